@@ -1,0 +1,139 @@
+/* Chooses the kernels of an instruction set and spreads a call over threads. */
+#include "internal.h"
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#include <xmmintrin.h>
+#endif
+
+static const hvdc_kernels *const tables[HVDC_ISA_COUNT] = {
+    [HVDC_SCALAR] = &hvdc_scalar,
+#if defined(__x86_64__)
+    [HVDC_AVX2] = &hvdc_avx2,
+    [HVDC_AVX512] = &hvdc_avx512,
+#elif defined(__aarch64__)
+    [HVDC_NEON] = &hvdc_neon,
+#endif
+};
+
+int hvdc_isa_supported(int isa) {
+    if (isa < 0 || isa >= HVDC_ISA_COUNT || !tables[isa]) return 0;
+#ifdef __x86_64__
+    unsigned a, b, c, d;
+    if (isa == HVDC_AVX2)
+        return __builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+    if (isa == HVDC_AVX512)
+        return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq");
+#endif
+    return 1;
+}
+
+int hvdc_has_openmp(void) {
+#ifdef _OPENMP
+    return 1;
+#else
+    return 0;
+#endif
+}
+
+uint64_t hvdc_enter_ieee(void) {
+    uint64_t saved = 0;
+#if defined(__x86_64__)
+    saved = _mm_getcsr();
+    _mm_setcsr(0x1f80);
+#elif defined(__aarch64__)
+    __asm__ volatile("mrs %0, fpcr\n\tmsr fpcr, xzr" : "=r"(saved) : : "memory");
+#endif
+    return saved;
+}
+
+void hvdc_leave_ieee(uint64_t saved) {
+#if defined(__x86_64__)
+    _mm_setcsr((unsigned)saved);
+#elif defined(__aarch64__)
+    __asm__ volatile("msr fpcr, %0" : : "r"(saved) : "memory");
+#else
+    (void)saved;
+#endif
+}
+
+static int run_range(hvdc_kernel *kernel, const hvdc_job *job, size_t begin, size_t end) {
+    const uint64_t saved = hvdc_enter_ieee();
+    const int status = kernel(job, begin, end);
+    hvdc_leave_ieee(saved);
+    return status;
+}
+
+/* Fewer values than this are done sooner than a thread wakes. */
+enum { THREAD_GRAIN = 64 * HVDC_BLOCK };
+
+/* Give each thread one run of `items`, in multiples of `grain`. */
+static int run(const hvdc_cpu *cpu, hvdc_kernel *kernel, const hvdc_job *job, size_t items,
+               size_t grain) {
+#ifdef _OPENMP
+    const size_t grains = (items + grain - 1) / grain;
+    const int threads = (int)min_size((size_t)cpu->threads, items / grain);
+    if (threads > 1) {
+        int status = 0;
+#pragma omp parallel for num_threads(threads) schedule(static) reduction(| : status)
+        for (int t = 0; t < threads; t++) {
+            const size_t begin = grains * (size_t)t / (size_t)threads * grain;
+            const size_t end = grains * (size_t)(t + 1) / (size_t)threads * grain;
+            status |= run_range(kernel, job, begin, min_size(end, items));
+        }
+        return status;
+    }
+#else
+    (void)cpu;
+    (void)grain;
+#endif
+    return run_range(kernel, job, 0, items);
+}
+
+#define RUN(kernel, ...) run(cpu, tables[cpu->isa]->kernel, &(hvdc_job){__VA_ARGS__}, n, THREAD_GRAIN)
+
+void hvdc_encode_blocks(const hvdc_cpu *cpu, const hvdc_format *format, uint64_t key,
+                        uint64_t first_block, const float *x, float *residual, float carry,
+                        float release, size_t n, uint8_t *payload) {
+    RUN(encode, .format = format, .key = key, .first_block = first_block, .x = x,
+        .residual = residual, .carry = carry, .release = release, .bytes = payload);
+}
+
+int hvdc_decode_blocks(const hvdc_cpu *cpu, const hvdc_format *format, uint64_t key,
+                       uint64_t first_block, const uint8_t *rows, size_t start, size_t stride,
+                       size_t count, size_t n, float *out) {
+    return RUN(decode, .format = format, .key = key, .first_block = first_block,
+               .rows = rows + start, .stride = stride, .count = count, .out = out);
+}
+
+void hvdc_narrow(const hvdc_cpu *cpu, int dtype, const float *x, size_t n, uint8_t *out) {
+    RUN(narrow, .dtype = dtype, .x = x, .bytes = out);
+}
+
+int hvdc_mean(const hvdc_cpu *cpu, int dtype, const uint8_t *rows, size_t start, size_t stride,
+              size_t count, size_t n, float *out) {
+    return RUN(mean, .dtype = dtype, .rows = rows + start, .stride = stride, .count = count,
+               .out = out);
+}
+
+int hvdc_accumulate(const hvdc_cpu *cpu, const float *x, float *residual, float carry, size_t n) {
+    return RUN(accumulate, .x = x, .residual = residual, .carry = carry);
+}
+
+void hvdc_mark(const hvdc_cpu *cpu, const float *x, float *residual, float carry, size_t n,
+               uint32_t threshold, uint8_t *marks) {
+    RUN(mark, .x = x, .residual = residual, .carry = carry, .threshold = threshold, .bytes = marks);
+}
+
+void hvdc_nesterov(const hvdc_cpu *cpu, const float *x, float gain, const float *before,
+                   float keep, float mu, float add, size_t n, float *after, float *out) {
+    RUN(nesterov, .x = x, .gain = gain, .before = before, .keep = keep, .mu = mu, .add = add,
+        .after = after, .out = out);
+}
+
+int hvdc_expand(const hvdc_cpu *cpu, const float *left, const float *right, size_t rank,
+                size_t height, size_t width, float *residual, float *out) {
+    const hvdc_job job = {.left = left, .right = right, .count = rank, .height = height,
+                          .width = width, .residual = residual, .out = out};
+    return run(cpu, tables[cpu->isa]->expand, &job, height, THREAD_GRAIN / (width + 1) + 1);
+}

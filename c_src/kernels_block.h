@@ -1,0 +1,354 @@
+/* Codecs that send a scale and a few bits a value for each block.
+ *
+ * A block is read from memory once, and all further work stays in the first-level cache.
+ */
+
+enum {
+    VECTORS = HVDC_BLOCK / W,
+    GROUP = 16 / W, /* vectors in a group of 16 values, the unit of packing */
+    GROUPS = HVDC_BLOCK / 16,
+    PLANE = HVDC_BLOCK / 8, /* bytes that hold one bit of each value */
+};
+/* A block below this is sent as zero, so that an idle residual never decays into denormals. */
+#define TINY 0x1p-100f
+
+typedef struct __attribute__((packed, may_alias)) {
+    float scale;
+    uint8_t codes[];
+} wire_block;
+_Static_assert(sizeof(wire_block) == 4, "a block is a float32 followed by its codes");
+
+INLINE size_t block_bytes(const hvdc_format *f) {
+    return sizeof(wire_block) + PLANE * (size_t)f->bits;
+}
+
+/* The sum of `term`, an expression in the vector index `i`, by repeated halving. That order
+ * is the same at every lane count. */
+#define BLOCK_SUM(term)                                                            \
+    ({                                                                             \
+        vf part[VECTORS / 4];                                                      \
+        UNROLL for (int at = 0; at < VECTORS / 4; at++) {                          \
+            vf q[4];                                                               \
+            UNROLL for (int k = 0; k < 4; k++) {                                   \
+                const int i = at + k * (VECTORS / 4);                              \
+                q[k] = (term);                                                     \
+            }                                                                      \
+            part[at] = (q[0] + q[2]) + (q[1] + q[3]);                              \
+        }                                                                          \
+        UNROLL for (int half = VECTORS / 8; half; half /= 2)                       \
+            UNROLL for (int at = 0; at < half; at++) part[at] += part[at + half];  \
+        lane_sum(part[0]);                                                         \
+    })
+
+INLINE float block_max(const vf *y) {
+    vi top = {0};
+    UNROLL for (int i = 0; i < VECTORS; i++) top = max_int(top, magnitude(y[i]));
+    return bits_float(lane_max(top));
+}
+
+INLINE vu random_bits(uint64_t key, uint32_t counter) {
+    vu h;
+    UNROLL for (int lane = 0; lane < W; lane++) h[lane] = (uint32_t)lane;
+    h += counter;
+    HASH(h, key);
+    return h;
+}
+
+/* ---- Rotation: random signs, then an unnormalised Hadamard transform ---- */
+
+/* Value 16 g + l of a block changes sign if bit 31 - g of word l is set. */
+typedef struct {
+    vu words[GROUP];
+} signs;
+
+INLINE signs draw_signs(uint64_t key, uint64_t block) {
+    signs s;
+    UNROLL for (int k = 0; k < GROUP; k++)
+        s.words[k] = random_bits(key, (uint32_t)(16 * block) + (uint32_t)(k * W));
+    return s;
+}
+
+INLINE vf flip(const signs *s, int i, vf v) {
+    return (vf)((vu)v ^ (s->words[i % GROUP] << (i / GROUP) & SIGN_BIT));
+}
+
+/* The stages that pair vectors `stride` to `stride * radix / 2` apart, done in registers.
+ * Memory would idle during this arithmetic, so it also fetches the block after `next`. */
+INLINE void hadamard_pass(vf *y, int stride, int radix, const float *next) {
+    UNROLL for (int run = 0; run < VECTORS / radix; run++) {
+        vf r[8], *first = y + run / stride * stride * radix + run % stride;
+        UNROLL for (int k = 0; k < radix; k++) {
+            r[k] = stride == 1 ? lane_butterflies(first[k]) : first[k * stride];
+            if (stride == 1 && (run * radix + k) % GROUP == 0) prefetch(next + (run * radix + k) * W);
+        }
+        UNROLL for (int h = 1; h < radix; h *= 2)
+            UNROLL for (int k = 0; k < radix; k++)
+                if (!(k & h)) {
+                    vf a = r[k], b = r[k + h];
+                    r[k] = a + b;
+                    r[k + h] = a - b;
+                }
+        UNROLL for (int k = 0; k < radix; k++) first[k * stride] = r[k];
+    }
+}
+
+static void hadamard(vf *y, const float *next) {
+    hadamard_pass(y, 1, 8, next);
+    hadamard_pass(y, 8, VECTORS < 64 ? VECTORS / 8 : 8, next);
+    if (VECTORS > 64) hadamard_pass(y, 64, VECTORS / 64, next);
+}
+
+/* ---- Bit planes: bit i of a plane belongs to value i ---- */
+
+INLINE void store_plane(uint8_t *plane, int g, const vu *group, int bit) {
+    uint16_t word = 0;
+    UNROLL for (int k = 0; k < GROUP; k++)
+        word |= (uint16_t)(top_bits(group[k] << (31 - bit)) << (k * W));
+    memcpy(plane + 2 * g, &word, sizeof word);
+}
+
+INLINE vu load_plane(const uint8_t *plane, int i, uint32_t value) {
+    uint16_t word;
+    memcpy(&word, plane + 2 * (i / GROUP), sizeof word);
+    return where_bits((unsigned)word >> (i % GROUP * W), splat(value));
+}
+
+/* ---- Quantisers: each writes the codes of y and returns the scale ---- */
+
+/* `filled` is how many values of y are not padding. */
+static float encode_signs(const hvdc_format *f, const vf *y, size_t filled, uint8_t *codes) {
+    UNROLL for (int g = 0; g < GROUPS; g++) store_plane(codes, g, (const vu *)y + g * GROUP, 31);
+    const float l1 = BLOCK_SUM(absolute(y[i]));
+    if (!isfinite(l1)) return NAN;
+    if (f->scale == HVDC_UNIT) return 1;
+    if (l1 < TINY) return 0;
+    if (f->scale == HVDC_MEAN) return l1 / (float)filled;
+    const float inverse = 1 / l1; /* Squares alone could overflow or vanish. */
+    return BLOCK_SUM(y[i] * inverse * y[i]);
+}
+
+/* Codes of a plain block are centred on zero, which keeps zeros. A rotated block is close to
+ * Gaussian, so it uses all codes, half a step off zero, and may clip its tails. */
+INLINE float integer_centre(const hvdc_format *f) {
+    return (float)(1 << (f->bits - 1)) - (f->rotate ? 0.5f : 1.0f);
+}
+
+INLINE float encode_integers(const hvdc_format *f, int bits, const vf *y, uint8_t *codes) {
+    const float top = block_max(y), centre = integer_centre(f);
+    if (!isfinite(top)) return NAN;
+    if (top < TINY) return 0;
+    float step = top / centre;
+    if (f->rotate && bits < 8) {
+        /* The best uniform step for a Gaussian, in units of its mean magnitude. */
+        const float best = bits == 2 ? 1.25f / HVDC_BLOCK : 0.421875f / HVDC_BLOCK;
+        const float fitted = BLOCK_SUM(absolute(y[i])) * best;
+        step = fitted < step ? fitted : step;
+    }
+    const float inverse = 1 / step, rounder = 0x1.8p23f;
+    const vi last = (vi)splat((uint32_t)(2 * centre));
+    const int run = VECTORS * bits / 8;
+    UNROLL for (int at = 0; at < run; at++) {
+        vu byte = {0};
+        UNROLL for (int k = 0; k < 8 / bits; k++) {
+            vi code = (vi)((vu)(y[at + k * run] * inverse + centre + rounder) - float_bits(rounder));
+            byte |= (vu)min_int(max_int(code, (vi){0}), last) << (k * bits);
+        }
+        store_u8(codes + at * W, byte);
+    }
+    return step;
+}
+
+INLINE vf level_value(const hvdc_format *f, vu level) {
+    if (f->scheme == HVDC_LINEAR) return __builtin_convertvector((vi)level, vf);
+    return (vf)((level + (uint32_t)(127 - f->levels)) << 23 & (vu)(level != 0));
+}
+
+/* Round `share`, in [0, 1], at random to a neighbouring level. */
+INLINE vu dither(const hvdc_format *f, vf share, vu random) {
+    if (f->scheme == HVDC_LINEAR) {
+        vf uniform = __builtin_convertvector((vi)(random >> 8), vf) * 0x1p-24f;
+        vi level = __builtin_convertvector(share * (float)f->levels + uniform, vi);
+        return (vu)min_int(level, (vi)splat((uint32_t)f->levels));
+    }
+    /* Random bits added to the mantissa carry into the exponent with the right chance. A share
+     * below the lowest level is lifted by it, and gets the level before. */
+    const uint32_t lowest = (uint32_t)(128 - f->levels) << 23;
+    vi small = (vi)share < (int32_t)lowest;
+    vu lifted = (vu)(share + (vf)((vu)small & lowest));
+    return ((lifted + (random >> 9)) >> 23) - (uint32_t)(127 - f->levels) + (vu)small;
+}
+
+static float encode_dithered(const hvdc_format *format, uint64_t key, uint64_t block, const vf *y,
+                             uint8_t *codes, const float *next) {
+    const hvdc_format f = *format;
+    float norm = block_max(y);
+    if (!isfinite(norm)) return NAN;
+    if (norm < TINY) return 0;
+    if (f.scale == HVDC_L2) {
+        const float inverse = 1 / norm;
+        norm *= sqrtf(BLOCK_SUM((y[i] * inverse) * (y[i] * inverse)));
+    }
+    const float inverse = 1 / norm;
+    vu level[VECTORS];
+    for (int i = 0; i < VECTORS; i++) {
+        vi share = min_int((vi)(absolute(y[i]) * inverse), (vi)splat(float_bits(1.0f)));
+        uint32_t counter = (uint32_t)(HVDC_BLOCK * block) + (uint32_t)(i * W);
+        level[i] = dither(&f, (vf)share, random_bits(key, counter));
+        if (i % GROUP == 0) prefetch(next + i * W);
+    }
+    UNROLL for (int g = 0; g < GROUPS; g++) store_plane(codes, g, (const vu *)y + g * GROUP, 31);
+    for (int bit = 0; bit < f.bits - 1; bit++)
+        UNROLL for (int g = 0; g < GROUPS; g++)
+            store_plane(codes + PLANE * (bit + 1), g, level + g * GROUP, bit);
+    if (!f.shrink) return f.scheme == HVDC_LINEAR ? norm / (float)f.levels : norm;
+    const float square = BLOCK_SUM(level_value(&f, level[i]) * level_value(&f, level[i]));
+    return square ? BLOCK_SUM(level_value(&f, level[i]) * absolute(y[i])) / square : 0;
+}
+
+/* ---- Their inverses: each adds a block, times `scale`, to `sum`, or starts `sum` with it ---- */
+
+INLINE void add_to(vf *sum, int i, vf v, int first) { sum[i] = first ? v : sum[i] + v; }
+
+INLINE void decode_integers(const hvdc_format *f, int bits, const uint8_t *codes, float scale,
+                            vf *sum, int first) {
+    const float centre = integer_centre(f);
+    const int run = VECTORS * bits / 8;
+    UNROLL for (int at = 0; at < run; at++) {
+        vu byte = load_u8(codes + at * W);
+        UNROLL for (int k = 0; k < 8 / bits; k++) {
+            vi code = (vi)(byte >> (k * bits) & ((1u << bits) - 1));
+            add_to(sum, at + k * run, (__builtin_convertvector(code, vf) - centre) * scale, first);
+        }
+    }
+}
+
+static int decode_dithered(const hvdc_format *format, const uint8_t *codes, float scale, vf *sum,
+                           int first) {
+    const hvdc_format f = *format;
+    vi top = {0};
+    for (int i = 0; i < VECTORS; i++) {
+        vu level = {0};
+        for (int bit = 0; bit < f.bits - 1; bit++)
+            level |= load_plane(codes + PLANE * (bit + 1), i, 1u << bit);
+        top = max_int(top, (vi)level);
+        vf v = level_value(&f, level) * scale;
+        add_to(sum, i, (vf)((vu)v ^ load_plane(codes, i, SIGN_BIT)), first);
+    }
+    return top_bits((vu)(top > f.levels)) ? HVDC_CORRUPT : 0;
+}
+
+INLINE int decode_block(const hvdc_format *f, const uint8_t *codes, float scale, vf *sum, int first) {
+    if (f->scheme == HVDC_SIGN) {
+        const vu bits = splat(float_bits(scale));
+        UNROLL for (int i = 0; i < VECTORS; i++)
+            add_to(sum, i, (vf)(bits ^ load_plane(codes, i, SIGN_BIT)), first);
+    } else if (f->scheme != HVDC_INTEGER) {
+        return decode_dithered(f, codes, scale, sum, first);
+    } else if (f->bits == 2) {
+        decode_integers(f, 2, codes, scale, sum, first);
+    } else if (f->bits == 4) {
+        decode_integers(f, 4, codes, scale, sum, first);
+    } else {
+        decode_integers(f, 8, codes, scale, sum, first);
+    }
+    return 0;
+}
+
+/* ---- Whole blocks ---- */
+
+INLINE void encode_block(const hvdc_job *j, int rotate, uint64_t block, size_t filled,
+                         const float *x, float *residual, wire_block *out) {
+    const hvdc_format *f = j->format;
+    const float carry = j->carry, release = j->release;
+    const signs s = rotate ? draw_signs(j->key, block) : (signs){0};
+    vf y[VECTORS];
+    UNROLL for (int i = 0; i < VECTORS; i++) {
+        vf v = load(x + i * W, W);
+        if (!rotate && i % GROUP == 0) prefetch(x + i * W);
+        if (residual) {
+            vf carried = carry * load(residual + i * W, W);
+            store(residual + i * W, v + carried, W);
+            v += release * carried;
+        }
+        y[i] = rotate ? flip(&s, i, v) : v;
+    }
+    if (rotate) hadamard(y, x);
+
+    float scale = f->scheme == HVDC_SIGN      ? encode_signs(f, y, filled, out->codes)
+                  : f->scheme != HVDC_INTEGER ? encode_dithered(f, j->key, block, y, out->codes, x)
+                  : f->bits == 2              ? encode_integers(f, 2, y, out->codes)
+                  : f->bits == 4              ? encode_integers(f, 4, y, out->codes)
+                                              : encode_integers(f, 8, y, out->codes);
+    if (rotate) scale *= 1.0f / HVDC_BLOCK; /* Transforming twice multiplies by the block size. */
+    if (!isfinite(scale)) scale = NAN;
+    out->scale = scale;
+    if (!(scale > 0)) memset(out->codes, 0, PLANE * (size_t)f->bits);
+    if (!residual) return;
+    if (isnan(scale)) {
+        memset(residual, 0, HVDC_BLOCK * sizeof *residual);
+        return;
+    }
+
+    decode_block(f, out->codes, scale, y, 1);
+    if (rotate) hadamard(y, residual);
+    UNROLL for (int i = 0; i < VECTORS; i++) {
+        if (!rotate && i % GROUP == 0) prefetch(residual + i * W);
+        store(residual + i * W, load(residual + i * W, W) - (rotate ? flip(&s, i, y[i]) : y[i]), W);
+    }
+}
+
+static void encode_padded(const hvdc_job *j, size_t at, size_t filled, const float *x,
+                          float *residual) {
+    const size_t index = at / HVDC_BLOCK;
+    wire_block *out = (wire_block *)(j->bytes + index * block_bytes(j->format));
+    if (j->format->rotate)
+        encode_block(j, 1, j->first_block + index, HVDC_BLOCK, x, residual, out);
+    else
+        encode_block(j, 0, j->first_block + index, filled, x, residual, out);
+}
+
+static int encode(const hvdc_job *j, size_t begin, size_t end) {
+    size_t at = begin;
+    for (; at + HVDC_BLOCK <= end; at += HVDC_BLOCK)
+        encode_padded(j, at, HVDC_BLOCK, j->x + at, j->residual ? j->residual + at : NULL);
+    if (at == end) return 0;
+
+    const size_t size = (end - at) * sizeof(float);
+    float x[HVDC_BLOCK] = {0}, residual[HVDC_BLOCK] = {0};
+    memcpy(x, j->x + at, size);
+    if (j->residual) memcpy(residual, j->residual + at, size);
+    encode_padded(j, at, end - at, x, j->residual ? residual : NULL);
+    if (j->residual) memcpy(j->residual + at, residual, size);
+    return 0;
+}
+
+static int decode(const hvdc_job *j, size_t begin, size_t end) {
+    const hvdc_format f = *j->format;
+    const float count = (float)j->count;
+    int status = 0;
+    vi top = {0};
+    for (size_t at = begin; at < end; at += HVDC_BLOCK) {
+        const size_t index = at / HVDC_BLOCK;
+        vf y[VECTORS];
+        for (size_t r = 0; r < j->count; r++) {
+            const wire_block *in =
+                (const wire_block *)(j->rows + r * j->stride + index * block_bytes(&f));
+            if (in->scale < 0) status |= HVDC_CORRUPT;
+            status |= r ? decode_block(&f, in->codes, in->scale / count, y, 0)
+                        : decode_block(&f, in->codes, in->scale / count, y, 1);
+        }
+        float tail[HVDC_BLOCK], *out = at + HVDC_BLOCK <= end ? j->out + at : tail;
+        signs s = {0};
+        if (f.rotate) {
+            s = draw_signs(j->key, j->first_block + index);
+            hadamard(y, out);
+        }
+        UNROLL for (int i = 0; i < VECTORS; i++) {
+            if (!f.rotate && i % GROUP == 0) prefetch(out + i * W);
+            top = max_int(top, magnitude(y[i]));
+            store(out + i * W, flip(&s, i, y[i]), W);
+        }
+        if (out == tail) memcpy(j->out + at, tail, (end - at) * sizeof(float));
+    }
+    return status | finite_status(top);
+}

@@ -1,0 +1,136 @@
+/* Kernels that treat each value alone. */
+
+/* Run the statements for each vector of [begin, end): `m` values from index `i`. */
+#define EACH_VECTOR(begin, end, ...)     \
+    do {                                 \
+        size_t i = (begin);              \
+        for (; i + W <= (end); i += W) { \
+            const size_t m = W;          \
+            __VA_ARGS__                  \
+        }                                \
+        if (i < (end)) {                 \
+            const size_t m = (end) - i;  \
+            __VA_ARGS__                  \
+        }                                \
+    } while (0)
+
+INLINE void store_as(int dtype, uint8_t *p, size_t i, vf v, size_t m) {
+    if (dtype == HVDC_FLOAT32) {
+        store(p + 4 * i, v, m);
+        return;
+    }
+    uint8_t tail[2 * W], *to = m == W ? p + 2 * i : tail;
+    if (dtype == HVDC_FLOAT16) {
+        store_f16(to, v);
+    } else {
+        vu bits = (vu)v, rounded = bits + 0x7fff + (bits >> 16 & 1);
+        /* Rounding could carry a NaN into infinity or zero. */
+        store_u16(to, choose(magnitude(v) > (int32_t)INFINITY_BITS, bits | 0x400000, rounded) >> 16);
+    }
+    if (m < W) memcpy(p + 2 * i, tail, 2 * m);
+}
+
+INLINE vf load_as(int dtype, const uint8_t *p, size_t i, size_t m) {
+    if (dtype == HVDC_FLOAT32) return load(p + 4 * i, m);
+    uint8_t tail[2 * W] = {0};
+    const uint8_t *from = m == W ? p + 2 * i : memcpy(tail, p + 2 * i, 2 * m);
+    return dtype == HVDC_FLOAT16 ? load_f16(from) : (vf)(load_u16(from) << 16);
+}
+
+/* Call `function` with the job's dtype as a constant, so that each gets a loop of its own. */
+#define BY_DTYPE(function, job, begin, end)                                    \
+    (job->dtype == HVDC_FLOAT32   ? function(HVDC_FLOAT32, *job, begin, end)   \
+     : job->dtype == HVDC_FLOAT16 ? function(HVDC_FLOAT16, *job, begin, end)   \
+                                  : function(HVDC_BFLOAT16, *job, begin, end))
+
+INLINE int narrow_to(int dtype, const hvdc_job j, size_t begin, size_t end) {
+    EACH_VECTOR(begin, end, prefetch(j.x + i); store_as(dtype, j.bytes, i, load(j.x + i, m), m););
+    return 0;
+}
+
+static int narrow(const hvdc_job *job, size_t begin, size_t end) {
+    return BY_DTYPE(narrow_to, job, begin, end);
+}
+
+INLINE int mean_of(int dtype, const hvdc_job j, size_t begin, size_t end) {
+    const float count = (float)j.count, share = 1.0f / count;
+    const int share_is_exact = !(j.count & (j.count - 1));
+    vi top = {0};
+    EACH_VECTOR(begin, end,
+        vf sum = load_as(dtype, j.rows, i, m);
+        for (size_t r = 1; r < j.count; r++) sum += load_as(dtype, j.rows + r * j.stride, i, m);
+        sum = share_is_exact ? sum * share : sum / count;
+        top = max_int(top, magnitude(sum));
+        prefetch(j.out + i);
+        store(j.out + i, sum, m););
+    return finite_status(top);
+}
+
+static int mean(const hvdc_job *job, size_t begin, size_t end) {
+    return BY_DTYPE(mean_of, job, begin, end);
+}
+
+INLINE vf accumulated(const hvdc_job *j, size_t i, size_t m) {
+    vf v = load(j->x + i, m);
+    prefetch(j->x + i);
+    if (j->residual) {
+        prefetch(j->residual + i);
+        v += j->carry * load(j->residual + i, m);
+        store(j->residual + i, v, m);
+    }
+    return v;
+}
+
+static int accumulate(const hvdc_job *job, size_t begin, size_t end) {
+    const hvdc_job j = *job;
+    vi top = {0};
+    EACH_VECTOR(begin, end, top = max_int(top, magnitude(accumulated(&j, i, m))););
+    return finite_status(top);
+}
+
+static int mark(const hvdc_job *job, size_t begin, size_t end) {
+    const hvdc_job j = *job;
+    for (size_t at = begin; at < end; at += 64) {
+        const size_t stop = min_size(at + 64, end);
+        uint64_t word = 0;
+        /* The threshold is above zero, so padding lanes stay unmarked. */
+        EACH_VECTOR(at, stop,
+            vu below = (vu)magnitude(accumulated(&j, i, m)) - j.threshold;
+            word |= (uint64_t)top_bits(~below) << (i - at););
+        memcpy(j.bytes + at / 8, &word, sizeof word);
+    }
+    return 0;
+}
+
+static int nesterov(const hvdc_job *job, size_t begin, size_t end) {
+    const hvdc_job j = *job;
+    EACH_VECTOR(begin, end,
+        vf g = j.gain * load(j.x + i, m), after = j.keep * load(j.before + i, m) + g;
+        /* An idle weight's momentum would decay into denormals, which are slow. */
+        after = (vf)((vu)after & (vu)(magnitude(after) >= (int32_t)float_bits(TINY)));
+        vf result = g + j.mu * after;
+        store(j.after + i, after, m);
+        store(j.out + i, j.add ? load(j.out + i, m) + j.add * result : result, m););
+    return 0;
+}
+
+/* The items are rows of the matrix, and `count` is the rank. */
+static int expand(const hvdc_job *job, size_t begin, size_t end) {
+    const hvdc_job j = *job;
+    vi top = {0};
+    for (size_t row = begin; row < end; row++) {
+        const size_t at = row * j.width;
+        EACH_VECTOR(0, j.width,
+            vf sum = j.left[row] * load(j.right + i, m);
+            for (size_t r = 1; r < j.count; r++)
+                sum += j.left[r * j.height + row] * load(j.right + r * j.width + i, m);
+            top = max_int(top, magnitude(sum));
+            prefetch(j.out + at + i);
+            store(j.out + at + i, sum, m);
+            if (j.residual) {
+                prefetch(j.residual + at + i);
+                store(j.residual + at + i, load(j.residual + at + i, m) - sum, m);
+            });
+    }
+    return finite_status(top);
+}

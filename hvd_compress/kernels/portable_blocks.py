@@ -1,0 +1,189 @@
+"""The block codecs in array operations, bit for bit as c_src/kernels_block.h computes them."""
+
+from __future__ import annotations
+
+import math
+
+from .arrays import Arrays
+from .formats import BLOCK, TINY, Array, BlockFormat, Finite
+
+_WORD = 0xFFFFFFFF
+
+
+def random_bits(counters: Array, key: int) -> Array:
+    """32 random bits for each int64 counter."""
+    h = (counters + (key & _WORD)) & _WORD
+    h = (((h ^ (h >> 16)) * 0x21F0AAAD) & _WORD) ^ (key >> 32)
+    h = ((h ^ (h >> 15)) * 0x735A2D97) & _WORD
+    return h ^ (h >> 15)
+
+
+def block_sum(blocks: Array) -> Array:
+    """Each row's sum by repeated halving, as a column."""
+    while blocks.shape[1] > 1:
+        half = blocks.shape[1] // 2
+        blocks = blocks[:, :half] + blocks[:, half:]
+    return blocks
+
+
+class BlockKernels(Arrays):
+    """Arrays here have a row for each block, and scales are columns."""
+
+    def encode_blocks(
+        self,
+        form: BlockFormat,
+        key: int,
+        first_block: int,
+        x: Array,
+        residual: Array | None,
+        carry: float,
+        release: float,
+        payload: Array,
+    ) -> None:
+        """Encode x + release carry residual; keep the unsent part of x + carry residual."""
+        xp, size = self.xp, len(x)
+        y = self._blocks(x if residual is None else x + release * (carry * residual))
+        if form.rotate:
+            signs = self._signs(key, first_block, len(y))
+            y = self._hadamard(y * signs)
+        if form.scheme == "sign":
+            scale, codes = self._encode_signs(form, y, BLOCK * len(y) if form.rotate else size)
+        elif form.scheme == "integer":
+            scale, codes = self._encode_integers(form, y)
+        else:
+            scale, codes = self._encode_dithered(form, key, first_block, y)
+        if form.rotate:
+            scale = scale * (1 / BLOCK)
+        scale = xp.where(xp.isfinite(scale), scale, math.nan)
+        codes = codes * (scale > 0)
+        out = payload.reshape(len(y), form.block_bytes)
+        out[:, :4] = self.bitcast(scale, "uint8")
+        out[:, 4:] = codes
+        if residual is not None:
+            sent = self._decode(form, codes, scale)
+            if form.rotate:
+                sent = self._hadamard(sent) * signs
+            left = self._blocks(x + carry * residual) - sent
+            residual[:] = xp.where(xp.isnan(scale), 0, left).reshape(-1)[:size]
+
+    def decode_blocks(
+        self, form: BlockFormat, key: int, first_block: int, rows: Array, start: int, out: Array
+    ) -> Finite:
+        """Write the mean of the payloads that begin at column `start` of each row."""
+        total = None
+        for row in rows[:, start : start + form.payload_size(len(out))]:
+            blocks = row.reshape(-1, form.block_bytes)
+            scale = self.bitcast(blocks[:, :4], "float32")
+            self.require(~(scale < 0), "a negative scale")
+            part = self._decode(form, blocks[:, 4:], self.divide(scale, len(rows)))
+            total = part if total is None else total + part
+        assert total is not None
+        if form.rotate:
+            total = self._hadamard(total) * self._signs(key, first_block, len(total))
+        out[:] = total.reshape(-1)[: len(out)]
+        return self.xp.isfinite(total).all()
+
+    def pack_bits(self, bits: Array) -> Array:
+        """Eight values of 0 or 1 a byte along the last axis, the first in the lowest bit."""
+        shifted = self.cast(bits, "uint8").reshape(*bits.shape[:-1], -1, 8) << self._shifts(1)
+        return shifted.sum(-1, dtype=self.xp.uint8)
+
+    def unpack_bits(self, packed: Array) -> Array:
+        return ((packed[..., None] >> self._shifts(1)) & 1).reshape(*packed.shape[:-1], -1)
+
+    def _shifts(self, bits: int) -> Array:
+        return self.cast(self.arange(8 // bits) * bits, "uint8")
+
+    def _blocks(self, x: Array) -> Array:
+        if len(x) % BLOCK:
+            x = self.xp.concatenate([x, self.zeros(-len(x) % BLOCK)])
+        return x.reshape(-1, BLOCK)
+
+    def _signs(self, key: int, first_block: int, count: int) -> Array:
+        words = random_bits(self.arange(16 * count) + 16 * first_block, key).reshape(count, 1, 16)
+        shifts = self.cast(31 - self.arange(32), "int32").reshape(32, 1)
+        flipped = (self.cast(words, "int32") >> shifts) & 1
+        return 1 - 2 * self.cast(flipped, "float32").reshape(count, BLOCK)
+
+    def _hadamard(self, y: Array) -> Array:
+        for stage in range(BLOCK.bit_length() - 1):
+            pairs = y.reshape(-1, 2, 1 << stage)
+            y = self.xp.stack([pairs[:, 0] + pairs[:, 1], pairs[:, 0] - pairs[:, 1]], 1)
+        return y.reshape(-1, BLOCK)
+
+    def _guard(self, measure: Array, scale: Array) -> Array:
+        """NaN for a block whose `measure` of size is not finite, and 0 where it is tiny."""
+        xp = self.xp
+        return xp.where(xp.isfinite(measure), xp.where(measure < TINY, 0, scale), math.nan)
+
+    def _encode_signs(self, form: BlockFormat, y: Array, filled: int) -> tuple[Array, Array]:
+        xp = self.xp
+        l1 = block_sum(abs(y))
+        if form.scale == "unit":
+            scale = l1 * 0 + 1
+        elif form.scale == "mean":
+            counts = xp.clip(filled - BLOCK * self.arange(len(y)), 1, BLOCK)[:, None]
+            scale = self._guard(l1, l1 / self.cast(counts, "float32"))
+        else:
+            scale = self._guard(l1, block_sum(y * (1 / l1) * y))
+        return scale, self.pack_bits(xp.signbit(y))
+
+    def _encode_integers(self, form: BlockFormat, y: Array) -> tuple[Array, Array]:
+        xp, centre = self.xp, _centre(form)
+        top = xp.amax(abs(y), 1)[:, None]
+        step = self.divide(top, centre)
+        if form.rotate and form.bits < 8:
+            best = 1.25 if form.bits == 2 else 0.421875
+            step = xp.minimum(step, block_sum(abs(y)) * (best / BLOCK))
+        codes = self.cast(xp.clip(xp.round(y * (1 / step) + centre), 0, 2 * centre), "uint8")
+        runs = codes.reshape(len(y), 8 // form.bits, -1) << self._shifts(form.bits)[:, None]
+        return self._guard(top, step), runs.sum(1, dtype=xp.uint8)
+
+    def _encode_dithered(
+        self, form: BlockFormat, key: int, first_block: int, y: Array
+    ) -> tuple[Array, Array]:
+        xp = self.xp
+        norm = top = xp.amax(abs(y), 1)[:, None]
+        if form.scale == "l2":
+            unit = y * (1 / top)
+            norm = top * self.cast(xp.sqrt(self.cast(block_sum(unit * unit), "float64")), "float32")
+        share = xp.clip(abs(y) * (1 / norm), 0, 1)
+        random = random_bits(self.arange(BLOCK * len(y)) + BLOCK * first_block, key).reshape(y.shape)
+        if form.scheme == "linear":
+            uniform = self.cast(random >> 8, "float32") * 2.0**-24
+            level = xp.clip(self.cast(share * form.levels + uniform, "int32"), 0, form.levels)
+            scale = self.divide(norm, form.levels)
+        else:
+            lowest = 2.0 ** (1 - form.levels)
+            small = share < lowest
+            lifted = self.bitcast(xp.where(small, share + lowest, share), "int32")
+            exponent = self.cast((lifted + (random >> 9)) >> 23, "int32")
+            level, scale = exponent - (127 - form.levels) - self.cast(small, "int32"), norm
+        if form.shrink:
+            value = self._level_value(form, level)
+            square = block_sum(value * value)
+            scale = xp.where(square > 0, block_sum(value * abs(y)) / square, 0)
+        planes = [xp.signbit(y), *((level >> bit) & 1 for bit in range(form.bits - 1))]
+        return self._guard(top, scale), xp.concatenate([self.pack_bits(p) for p in planes], 1)
+
+    def _level_value(self, form: BlockFormat, level: Array) -> Array:
+        if form.scheme == "linear":
+            return self.cast(level, "float32")
+        power = self.bitcast((level + (127 - form.levels)) << 23, "float32")
+        return self.xp.where(level > 0, power, 0)
+
+    def _decode(self, form: BlockFormat, codes: Array, scale: Array) -> Array:
+        if form.scheme == "integer":
+            runs = (codes[:, None] >> self._shifts(form.bits)[:, None]) & ((1 << form.bits) - 1)
+            return (self.cast(runs, "float32").reshape(-1, BLOCK) - _centre(form)) * scale
+        planes = self.unpack_bits(codes).reshape(-1, form.bits, BLOCK)
+        if form.scheme != "sign":
+            digits = self.cast(planes[:, 1:], "int32")
+            level: Array = sum(digits[:, bit] << bit for bit in range(form.bits - 1))
+            self.require(level <= form.levels, "a level out of range")
+            scale = self._level_value(form, level) * scale
+        return self.xp.where(planes[:, 0] > 0, -scale, scale)
+
+
+def _centre(form: BlockFormat) -> float:
+    return 2 ** (form.bits - 1) - (0.5 if form.rotate else 1.0)
