@@ -1,0 +1,29 @@
+"""The `hvd-compress` command."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from . import install_horovod
+from .errors import CommandError
+
+_COMMANDS = {
+    "install-horovod": (install_horovod, "build Horovod 0.28.1 for the installed frameworks"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="hvd-compress")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, (module, summary) in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    args = parser.parse_args(argv)
+    try:
+        return int(args.run(args))
+    except CommandError as error:
+        print(f"hvd-compress {args.command}: {error}", file=sys.stderr)
+        return 1
