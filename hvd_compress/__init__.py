@@ -1,0 +1,41 @@
+"""Gradient compression for Horovod and PyTorch DDP.
+
+hvd.DistributedOptimizer(optimizer, compression=OneBit(ef=True))
+"""
+
+from ._version import __version__
+from .checkpoint import load, save
+from .codecs import Codec, Context
+from .compressors import (
+    BF16,
+    FP16,
+    Auto,
+    Compressor,
+    Dithering,
+    OneBit,
+    PowerSGD,
+    Quantize,
+    RandomK,
+    TopK,
+)
+from .registry import from_config, register
+
+__all__ = [
+    "BF16",
+    "FP16",
+    "Auto",
+    "Codec",
+    "Compressor",
+    "Context",
+    "Dithering",
+    "OneBit",
+    "PowerSGD",
+    "Quantize",
+    "RandomK",
+    "TopK",
+    "__version__",
+    "from_config",
+    "load",
+    "register",
+    "save",
+]

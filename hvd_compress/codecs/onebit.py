@@ -1,0 +1,30 @@
+"""A sign bit a value and a scale a block."""
+
+from __future__ import annotations
+
+from .. import validation
+from ..kernels import BlockFormat
+from .block import BlockCodec
+
+# With an unbiased scale, a quarter of the residual a step keeps the residual as small as
+# offering all of it does (variance 1.4 against 1.3 of the gradient's), at half the noise a step.
+_UNBIASED_RELEASE = 0.25
+
+
+class OneBitCodec(BlockCodec):
+    """Rotated, the scale is |y|_2^2 / |y|_1. Otherwise it is the mean magnitude, or 1.
+
+    The mean magnitude sends only 2/pi of the signal and feedback sends the rest late. That delay,
+    not the noise, is what costs accuracy under an optimizer with momentum.
+    """
+
+    name = "onebit"
+
+    def __init__(self, scaling: bool = True, rotate: bool | None = None) -> None:
+        self.scaling = validation.flag("scaling", scaling)
+        self.rotate = self.scaling if rotate is None else validation.flag("rotate", rotate)
+        if self.rotate and not self.scaling:
+            raise ValueError("rotate=True needs scaling=True: rotated signs alone carry no size")
+        scale = "unbiased" if self.rotate else "mean" if self.scaling else "unit"
+        self._format = BlockFormat("sign", scale, 1, rotate=self.rotate)
+        self._release = _UNBIASED_RELEASE if self.rotate else 1.0

@@ -1,0 +1,208 @@
+"""The objects that users pass as `compression`."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+from . import codecs, seams
+from .codecs import Codec
+from .exchange import Runtime
+from .exchange.tuner import AutoCodec
+from .options import resolve
+from .state import read_snapshot
+from .stats import Stats
+
+CONFIG_VERSION = 1
+STATE_VERSION = 1
+
+
+class Compressor:
+    """A codec with feedback, buckets and an exchange. docs/api.md lists the shared options.
+
+    Use it directly for a codec of your own: `Compressor(MyCodec(), ef=True)`.
+    """
+
+    def __init__(self, codec: Codec, **options: Any) -> None:
+        if not isinstance(codec, Codec) or not codec.name:
+            raise TypeError(f"expected an instance of a Codec subclass with a name, not {codec!r}")
+        resolved = resolve(codec, options)
+        codec = copy.copy(codec)
+        codec.seed, codec.threads = resolved.seed, resolved.threads
+        codec.wire_dtype = resolved.wire_dtype
+        if resolved.ef:
+            codec._use_feedback()
+        codec._kernels()  # A wrong HVD_COMPRESS_ISA fails here, not in the first step.
+        config = {"version": CONFIG_VERSION, "compressor": codec.name, **codec._options()}
+        self._runtime = Runtime(codec, resolved, {**config, **resolved.config()})
+        seams.install()
+
+    @property
+    def codec(self) -> Codec:
+        """Encodes and decodes NumPy arrays, with no Horovod."""
+        return self._runtime.codec
+
+    def stats(self) -> Stats:
+        """Bytes, times and errors on this rank so far."""
+        return self._runtime.ledger.report()
+
+    def get_config(self) -> dict[str, Any]:
+        """Every option but `loss_scale`, resolved, in JSON's types. `from_config` reads it."""
+        return copy.deepcopy(self._runtime.config)
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of this rank's state, in plain Python types and NumPy arrays."""
+        state = self._runtime.store.snapshot()
+        return {"version": STATE_VERSION, "config": self.get_config(), **state}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take back this rank's own state. If it does not fit, raise and change nothing."""
+        try:
+            self._check_stored(state["version"], state["config"])
+            tensors, decisions = read_snapshot(state), dict(state["decisions"])
+        except (KeyError, TypeError, AttributeError) as error:
+            raise ValueError(f"this is not a compressor's state_dict: {error!r}") from error
+        self._runtime.store.check({key: tensor.shape for key, tensor in tensors.items()})
+        self._runtime.store.replace(tensors, decisions)
+
+    def compress(self, tensor: Any) -> NoReturn:
+        """Horovod sums whatever this returns, and packed bytes cannot be summed."""
+        raise TypeError(
+            f"{self!r} works through hvd.DistributedOptimizer and hvd.DistributedGradientTape, "
+            "which know each tensor's name. For hvd.allreduce and the like, leave `compression` "
+            "out or pass hvd.Compression.fp16."
+        )
+
+    def decompress(self, tensor: Any, ctx: Any) -> NoReturn:
+        self.compress(tensor)
+
+    def _check_stored(self, version: int, config: Mapping[str, Any]) -> None:
+        """Refuse state that means something else under this compressor."""
+        if version != STATE_VERSION:
+            raise ValueError(
+                f"the state has format {version!r} and this release reads format {STATE_VERSION}; "
+                "upgrade hvd_compress"
+            )
+        for name in ("compressor", *self.codec._option_names(), "ef", "momentum"):
+            theirs, ours = config.get(name), self._runtime.config[name]
+            if theirs != ours:
+                raise ValueError(
+                    f"the state was saved with {name}={theirs!r}, but this compressor has "
+                    f"{name}={ours!r}. Use the same setting, or start without the state."
+                )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Copies and pickles hold the options and the state, and belong to no optimizer."""
+        options = {**self._runtime.options.config(), "loss_scale": self._runtime.options.loss_scale}
+        return _rebuild, (type(self), self.codec, options, self.state_dict())
+
+    def __repr__(self) -> str:
+        codec, defaults = self.codec, resolve(self.codec, {}).config()
+        changed = {k: v for k, v in self._runtime.options.config().items() if v != defaults[k]}
+        plain = type(self) is Compressor
+        shown = {**({} if plain else codec._options()), **changed}
+        arguments = [repr(codec)] * plain + [f"{name}={value!r}" for name, value in shown.items()]
+        return f"{type(self).__name__}({', '.join(arguments)})"
+
+
+def make(kind: type[Compressor], codec: Codec, options: Mapping[str, Any]) -> Compressor:
+    """A compressor of this class around a codec that is already made."""
+    compressor = kind.__new__(kind)
+    Compressor.__init__(compressor, codec, **options)
+    return compressor
+
+
+def _rebuild(
+    kind: type[Compressor], codec: Codec, options: Mapping[str, Any], state: Mapping[str, Any]
+) -> Compressor:
+    compressor = make(kind, codec, options)
+    compressor.load_state_dict(state)
+    return compressor
+
+
+def runtime_of(compression: Any) -> Runtime | None:
+    """What is behind a `compression` argument, or None if it is not one of ours."""
+    if isinstance(compression, Compressor):
+        return compression._runtime
+    if isinstance(compression, type) and issubclass(compression, Compressor):
+        raise TypeError(f"compression must be an instance: write {compression.__name__}()")
+    return None
+
+
+class FP16(Compressor):
+    """IEEE half precision on the wire, summed in float32."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(codecs.FP16Codec(), **options)
+
+
+class BF16(Compressor):
+    """bfloat16 on the wire, with the range of float32, summed in float32."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(codecs.BF16Codec(), **options)
+
+
+class OneBit(Compressor):
+    """A sign bit a value and a scale for each block of 512: 30 times fewer bytes.
+
+    `rotate`, which is on unless `scaling` is off, turns each block by a random Hadamard transform
+    and scales it without bias. `rotate=False` sends sign(p) times the block's mean |p|.
+    """
+
+    def __init__(self, scaling: bool = True, rotate: bool | None = None, **options: Any) -> None:
+        super().__init__(codecs.OneBitCodec(scaling, rotate), **options)
+
+
+class Quantize(Compressor):
+    """Integers of 2, 4 or 8 bits, with a step for each block of 512, rounded to nearest."""
+
+    def __init__(self, bits: int = 4, rotate: bool = False, **options: Any) -> None:
+        super().__init__(codecs.QuantizeCodec(bits, rotate), **options)
+
+
+class Dithering(Compressor):
+    """|p| / norm rounded at random to a level, so that the mean is right.
+
+    Linear levels are i / levels. Natural ones are 0 and the top `levels` powers of two up to 1.
+    """
+
+    def __init__(
+        self, levels: int = 7, partition: str = "linear", normalize: str = "max", **options: Any
+    ) -> None:
+        super().__init__(codecs.DitheringCodec(levels, partition, normalize), **options)
+
+
+class TopK(Compressor):
+    """The largest values and their positions. `k` is a fraction below 1, else a count a tensor."""
+
+    def __init__(self, k: float, **options: Any) -> None:
+        super().__init__(codecs.TopKCodec(k), **options)
+
+
+class RandomK(Compressor):
+    """Values at positions that all ranks draw alike. `k` is as for `TopK`."""
+
+    def __init__(self, k: float, **options: Any) -> None:
+        super().__init__(codecs.RandomKCodec(k), **options)
+
+
+class PowerSGD(Compressor):
+    """Two factors of `rank` columns for each matrix or, `batched`, for each bucket."""
+
+    def __init__(
+        self, rank: int = 4, warm_start: bool = True, batched: bool = False, **options: Any
+    ) -> None:
+        super().__init__(codecs.PowerSGDCodec(rank, warm_start, batched), **options)
+
+
+class Auto(Compressor):
+    """Times the first steps, then keeps the mildest codec that hides the exchange.
+
+    It tries dense, 16-bit, 8-bit, 4-bit and 1-bit, as far as their relative error a step (0,
+    0.004, 0.01, 0.12 and 0.8) is at most `max_error`.
+    """
+
+    def __init__(self, max_error: float = 1.0, **options: Any) -> None:
+        super().__init__(AutoCodec(max_error), **options)

@@ -1,0 +1,47 @@
+"""The seam that lets a compressor be part of `hvd.elastic` state, in both frameworks.
+
+Horovod would broadcast rank 0's copy of the compressor. Here each rank commits and restores its
+own state, and the handshake after a reset merges the states of the ranks that are left.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from . import seams
+from .compressors import Compressor
+from .exchange import Runtime
+from .state import read_snapshot
+
+
+def install() -> None:
+    from horovod.common.elastic import ObjectState
+
+    @seams.wrap(ObjectState, "__init__", "bcast_object get_rank kwargs")
+    def initialise(original: Any, state: Any, *args: Any, **kwargs: Any) -> None:
+        ours = {name: value for name, value in kwargs.items() if isinstance(value, Compressor)}
+        original(state, *args, **{k: v for k, v in kwargs.items() if k not in ours})
+        vars(state).update(ours)
+        _commit(state)
+
+    @seams.wrap(ObjectState, "save", "self")
+    def save(original: Any, state: Any) -> None:
+        original(state)
+        _commit(state)
+
+    @seams.wrap(ObjectState, "restore", "self")
+    def restore(original: Any, state: Any) -> None:
+        original(state)
+        for runtime, snapshot in vars(state).get("_hvd_compress_commits", ()):
+            runtime.store.replace(read_snapshot(snapshot), snapshot["decisions"])
+
+
+def _commit(state: Any) -> None:
+    """Keep the state of each compressor that `state` holds, itself or through an optimizer."""
+    runtimes: dict[Runtime, None] = {}
+    for value in vars(state).values():
+        for holder in (value, getattr(value, "inner_optimizer", None)):
+            runtime = getattr(getattr(holder, "_hvd_compress", holder), "_runtime", None)
+            if isinstance(runtime, Runtime):
+                runtimes[runtime] = None
+    vars(state)["_hvd_compress_commits"] = [(r, r.store.snapshot()) for r in runtimes]

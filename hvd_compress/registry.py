@@ -1,0 +1,134 @@
+"""Compressors by name, from a config of ours or from BytePS's `compression_params`."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from . import codecs, compressors, options, validation
+from .codecs import Codec
+from .compressors import CONFIG_VERSION, Compressor
+from .exchange.tuner import AutoCodec
+
+C = TypeVar("C", bound="type[Codec]")
+
+REGISTRY: dict[str, tuple[type[Codec], type[Compressor]]] = {
+    codec.name: (codec, compressor)
+    for codec, compressor in (
+        (codecs.ExactCodec, Compressor),
+        (codecs.FP16Codec, compressors.FP16),
+        (codecs.BF16Codec, compressors.BF16),
+        (codecs.OneBitCodec, compressors.OneBit),
+        (codecs.QuantizeCodec, compressors.Quantize),
+        (codecs.DitheringCodec, compressors.Dithering),
+        (codecs.TopKCodec, compressors.TopK),
+        (codecs.RandomKCodec, compressors.RandomK),
+        (codecs.PowerSGDCodec, compressors.PowerSGD),
+        (AutoCodec, compressors.Auto),
+    )
+}
+_BUILT_IN = frozenset(REGISTRY)
+_WORDS = {
+    **dict.fromkeys(("true", "yes", "on"), True),
+    **dict.fromkeys(("false", "no", "off"), False),
+    **dict.fromkeys(("none", "null", ""), None),
+    **{"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"},
+}
+_FLAGS = ("scaling", "rotate", "warm_start", "batched", "fp16")
+_NESTEROV_MU = 0.9
+
+
+def register(codec: C) -> C:
+    """A class decorator that lets `from_config`, and so saved Keras models, find your codec."""
+    if not (isinstance(codec, type) and issubclass(codec, Codec) and codec.name):
+        raise TypeError(f"register takes a subclass of Codec that has a name, not {codec!r}")
+    name = _plain(codec.name)
+    if name in REGISTRY and (name in _BUILT_IN or REGISTRY[name][0].__name__ != codec.__name__):
+        raise ValueError(f"the name {codec.name!r} is taken; give the codec another")
+    REGISTRY[name] = codec, Compressor
+    return codec
+
+
+def from_config(config: Mapping[str, Any]) -> Compressor:
+    """The compressor that `get_config` described, or that BytePS's keys ask for.
+
+    Keys and words may have any letter case, and numbers and booleans may be text.
+    """
+    if not isinstance(config, Mapping):
+        raise TypeError(f"a config is a mapping such as {{'compressor': 'onebit'}}, not {config!r}")
+    given: dict[str, Any] = {}
+    for typed, value in config.items():
+        key = re.sub(r"[-\s]", "_", str(typed).strip().lower())
+        if key in given:
+            raise ValueError(f"the config gives {key!r} twice")
+        given[key] = value
+    version = _read("version", given.pop("version", CONFIG_VERSION))
+    if version != CONFIG_VERSION:
+        raise ValueError(f"the config has version {version!r}; upgrade hvd_compress to read it")
+    name = _codec_name(given)
+    codec, kind = REGISTRY[name]
+    own = {option.lower(): option for option in codec._option_names()}
+    known = [*own, *options.NAMES, "compressor", "fp16", "momentum_mu"]
+    if name == "dithering" and "k" in given and "levels" not in given:
+        given["levels"] = given.pop("k")
+    for key in given:
+        if key not in known:
+            raise ValueError(f"{name} has no key {key!r}; {validation.nearest(key, known)}")
+    # The options of a user's codec are the user's to interpret.
+    given = {
+        key: value if key in own and name not in _BUILT_IN else _read(key, value)
+        for key, value in given.items()
+    }
+    _translate_byteps(codec, given)
+    arguments = {option: given.pop(key) for key, option in own.items() if key in given}
+    for option, parameter in inspect.signature(codec).parameters.items():
+        if option in own.values() and option not in arguments and parameter.default is parameter.empty:
+            raise ValueError(f"{name} needs the key {option!r}")
+    return compressors.make(kind, codec(**arguments), given)
+
+
+def _plain(name: object) -> str:
+    return re.sub(r"[-_\s]", "", str(name).lower())
+
+
+def _codec_name(given: dict[str, Any]) -> str:
+    if "compressor" not in given and "fp16" not in given:
+        hint = f"; found {', '.join(map(repr, given))}" if given else ""
+        raise ValueError(f"the config needs the key 'compressor', such as 'onebit'{hint}")
+    typed = given.pop("compressor", None)
+    name = _plain(typed).replace("1bit", "onebit")
+    if name not in REGISTRY:
+        raise ValueError(f"there is no compressor {typed!r}; {validation.nearest(name, REGISTRY)}")
+    return "fp16" if name == "none" and _read("fp16", given.get("fp16")) else name
+
+
+def _read(key: str, value: Any) -> Any:
+    """What a person meant by a value."""
+    if key == "exclude":  # Names are case-sensitive.
+        return [p.strip() for p in value.split(",") if p.strip()] if isinstance(value, str) else value
+    if isinstance(value, str):
+        text = value.strip().lower()
+        value = _WORDS.get(text, text)
+        if re.fullmatch(r"[+-]?\d+", text):
+            value = int(text)
+        elif match := re.fullmatch(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)( ?%)?", text):
+            value = float(match[1]) / (100 if match[2] else 1)
+            if match[2] and value >= 1:
+                raise ValueError(f"{key} must be below 100%, not {text!r}")
+        elif key == "ef" and text == "none":
+            value = False
+    return bool(value) if key in _FLAGS and value in (0, 1) else value
+
+
+def _translate_byteps(codec: type[Codec], given: dict[str, Any]) -> None:
+    mu = given.pop("momentum_mu", None)
+    if given.get("momentum") == "nesterov":
+        given["momentum"] = _NESTEROV_MU if mu is None else mu
+    elif mu is not None:
+        raise ValueError("momentum_mu goes with momentum='nesterov'; or give momentum a number")
+    half = given.pop("fp16", None)
+    # The other codecs already send fewer than 16 bits a value.
+    if half is not None and validation.flag("fp16", half) and "float16" in codec.wire_dtypes:
+        given.setdefault("wire_dtype", "float16")

@@ -1,0 +1,130 @@
+"""Installs each front end's seam once its part of Horovod is imported, in any import order.
+
+This is the one place where the core reaches up to the front ends, and it does so by name.
+"""
+
+from __future__ import annotations
+
+import importlib
+import importlib.abc
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from .exchange import Solo, Transport
+
+KNOWN_HOROVOD = "0.28.1"
+_SEAMS = {
+    "horovod.common.elastic": "hvd_compress.elastic",
+    "horovod.torch": "hvd_compress.torch.seam",
+    "horovod.tensorflow": "hvd_compress.tensorflow.seam",
+    "horovod._keras": "hvd_compress.keras.seam",
+}
+_TRANSPORTS = {
+    "horovod.torch": "hvd_compress.torch.transport",
+    "horovod.tensorflow": "hvd_compress.tensorflow.transport",
+    "torch.distributed": "hvd_compress.torch.ddp",
+}
+_installed: set[str] = set()
+
+
+def install() -> None:
+    """Put in the seams of what is imported now, and watch for the rest."""
+    for name in _SEAMS:
+        if name in sys.modules:
+            _install(name)
+    if not any(isinstance(finder, _Watcher) for finder in sys.meta_path):
+        sys.meta_path.insert(0, _Watcher())
+
+
+def default_transport() -> Transport | None:
+    """All ranks of whichever framework is running, for a compressor not yet given to one."""
+    for framework, module in _TRANSPORTS.items():
+        running = getattr(sys.modules.get(framework), "is_initialized", None)
+        if running and running():
+            transport: Transport | None = importlib.import_module(module).connect()
+            return transport
+    return Solo()
+
+
+def wrap(owner: Any, name: str, parameters: str) -> Callable[[Callable[..., Any]], None]:
+    """A decorator that puts `replacement(original, ...)` in the place of `owner.name`.
+
+    The original must take all of the space-separated `parameters`.
+    """
+    original = _known(owner, name, parameters)
+
+    def decorate(replacement: Callable[..., Any]) -> None:
+        def seam(*args: Any, **kwargs: Any) -> Any:
+            return replacement(original, *args, **kwargs)
+
+        seam.__name__, seam.__doc__ = name, original.__doc__
+        seam.__signature__ = inspect.signature(original)  # type: ignore[attr-defined]
+        setattr(owner, name, seam)
+
+    return decorate
+
+
+def arguments(function: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
+    """A call's arguments by name, defaults included."""
+    bound = inspect.signature(function).bind(*args, **kwargs)
+    bound.apply_defaults()
+    return dict(bound.arguments)
+
+
+def _known(owner: Any, name: str, parameters: str) -> Any:
+    function = getattr(owner, name, None)
+    if not callable(function) or not set(parameters.split()) <= set(
+        inspect.signature(function).parameters
+    ):
+        raise _unknown(f"{owner.__name__}.{name} is missing or has changed")
+    return function
+
+
+def _unknown(fault: str) -> RuntimeError:
+    return RuntimeError(
+        f"hvd_compress does not know this Horovod or Keras: {fault}. "
+        f"Install Horovod {KNOWN_HOROVOD} with `hvd-compress install-horovod --force`."
+    )
+
+
+def _install(name: str) -> None:
+    if name in _installed:
+        return
+    version = sys.modules["horovod"].__version__
+    if version.split("+")[0] != KNOWN_HOROVOD:
+        raise _unknown(f"Horovod's version is {version}")
+    seam = importlib.import_module(_SEAMS[name])
+    if name not in _installed:  # Importing a front end's package can get here first.
+        seam.install()
+        _installed.add(name)
+
+
+class _Watcher(importlib.abc.MetaPathFinder):
+    """Lets the usual finders load a part of Horovod, then installs its seam."""
+
+    _finding = False
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in _SEAMS or self._finding:
+            return None
+        self._finding = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._finding = False
+        if spec is not None and spec.loader is not None:
+            execute = spec.loader.exec_module
+
+            def execute_and_install(module: ModuleType) -> None:
+                execute(module)
+                _install(name)
+
+            spec.loader.exec_module = execute_and_install  # type: ignore[method-assign]
+        return spec

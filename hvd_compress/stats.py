@@ -1,0 +1,160 @@
+"""Counters, and the report that `compression.stats()` gives."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+_MOST_ROWS = 20
+
+
+@dataclasses.dataclass
+class TensorStats:
+    """One tensor's totals on this rank."""
+
+    method: str = ""  # how it was last sent
+    dense_bytes: float = 0
+    wire_bytes: float = 0
+    #: |sent - offered| / |offered| on this rank, when it was last sampled.
+    relative_error: float = 0.0
+
+    @property
+    def ratio(self) -> float:
+        return _ratio(self.dense_bytes, self.wire_bytes)
+
+
+@dataclasses.dataclass
+class Stats:
+    """Totals on this rank since the compressor was made. It prints as a table."""
+
+    steps: int
+    skipped_steps: int  # of those, the ones with a gradient that was not finite
+    dense_bytes: int  # what a ring allreduce of the same gradients would have sent
+    wire_bytes: int
+    messages: int  # collective operations
+    codec_seconds: float
+    wait_seconds: float
+    relative_error: float
+    tensors: dict[str, TensorStats]
+    notes: list[str]
+
+    @property
+    def ratio(self) -> float:
+        return _ratio(self.dense_bytes, self.wire_bytes)
+
+    def __str__(self) -> str:
+        largest = sorted(self.tensors.items(), key=lambda item: -item[1].dense_bytes)
+        rows: list[tuple[str, Any]] = [*largest[:_MOST_ROWS], ("total", self)]
+        table = [("tensor", "sent as", "dense", "wire", "ratio", "error")]
+        for name, row in rows:
+            sizes = format_bytes(row.dense_bytes), format_bytes(row.wire_bytes)
+            figures = f"{row.ratio:.1f}x", f"{row.relative_error:.3f}"
+            table.append((name, getattr(row, "method", ""), *sizes, *figures))
+        if len(largest) > _MOST_ROWS:
+            table.insert(-1, (f"({len(largest) - _MOST_ROWS} more)", "", "", "", "", ""))
+        each = 1000 / max(self.steps, 1)
+        times = (
+            f"{self.steps} steps ({self.skipped_steps} not finite); a step took "
+            f"{self.codec_seconds * each:.1f} ms in codecs and {self.wait_seconds * each:.1f} ms waiting"
+        )
+        return "\n".join([format_table(table, left=2), times, *self.notes])
+
+
+class Account:
+    """What each step of one plan sends. Steps only count themselves, to stay cheap."""
+
+    def __init__(self) -> None:
+        self.tensors: dict[str, TensorStats] = {}
+        self.overhead = 0.0  # padding and bookkeeping bytes
+        self.messages = 0
+
+
+class Ledger:
+    """One compressor's counters."""
+
+    def __init__(self) -> None:
+        self.steps = self.skipped_steps = self.messages = 0
+        self.codec_seconds = self.wait_seconds = self._overhead = 0.0
+        self.notes: dict[str, str] = {}
+        #: The last sample of each tensor's squared error and squared size, maybe on a device.
+        self.errors: dict[str, tuple[Any, Any]] = {}
+        self._tensors: dict[str, TensorStats] = {}
+        self._unsettled: dict[Account, int] = {}
+
+    def count(self, account: Account, finite: bool) -> None:
+        self.steps += 1
+        self.skipped_steps += not finite
+        if account not in self._unsettled and len(self._unsettled) >= 8:
+            self._settle()
+        self._unsettled[account] = self._unsettled.pop(account, 0) + 1
+
+    def add(self, key: str, sent: TensorStats, times: int = 1) -> None:
+        total = self._tensors.setdefault(key, TensorStats())
+        total.method = sent.method
+        total.dense_bytes += times * sent.dense_bytes
+        total.wire_bytes += times * sent.wire_bytes
+
+    def bypass(self, key: str, size: float, ranks: int) -> None:
+        """Count a sparse gradient of `size` bytes that was gathered without compression."""
+        self.add(key, TensorStats("sparse, bypassed", size * (ranks - 1), size * (ranks - 1)))
+
+    def _settle(self) -> None:
+        for account, times in self._unsettled.items():
+            self._overhead += times * account.overhead
+            self.messages += times * account.messages
+            for key, sent in account.tensors.items():
+                self.add(key, sent, times)
+        self._unsettled.clear()
+
+    def report(self) -> Stats:
+        self._settle()
+        squares = {key: (float(error), float(size)) for key, (error, size) in self.errors.items()}
+        tensors = {
+            key: TensorStats(
+                total.method,
+                round(total.dense_bytes),
+                round(total.wire_bytes),
+                _relative([squares[key]] if key in squares else []),
+            )
+            for key, total in self._tensors.items()
+        }
+        dense = round(sum(total.dense_bytes for total in self._tensors.values()))
+        wire = round(sum(total.wire_bytes for total in self._tensors.values()) + self._overhead)
+        notes = list(self.notes.values())
+        if dense > wire and self.codec_seconds:
+            even = 8 * (dense - wire) / self.codec_seconds / 1e9
+            notes.append(f"On a link faster than {even:.1f} Gbit/s, coding takes longer than it saves.")
+        elif dense:
+            notes.append("No bytes were saved: see how each tensor is sent.")
+        return Stats(
+            self.steps, self.skipped_steps, dense, wire, self.messages, self.codec_seconds,
+            self.wait_seconds, _relative(list(squares.values())), tensors, notes,
+        )  # fmt: skip
+
+
+def format_bytes(count: float) -> str:
+    for power, unit in ((9, "GB"), (6, "MB"), (3, "kB")):
+        if count >= 10**power:
+            return f"{count / 10**power:.1f} {unit}"
+    return f"{count:.0f} B"
+
+
+def format_table(rows: list[Any], left: int = 1) -> str:
+    """Rows of text in columns, the first `left` flush left and the others flush right."""
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return "\n".join(
+        "  ".join(
+            cell.ljust(width) if index < left else cell.rjust(width)
+            for index, (cell, width) in enumerate(zip(row, widths))
+        ).rstrip()
+        for row in rows
+    )
+
+
+def _ratio(dense: float, wire: float) -> float:
+    return dense / wire if wire else 1.0
+
+
+def _relative(squares: list[tuple[float, float]]) -> float:
+    size = sum(size for _, size in squares)
+    return (sum(error for error, _ in squares) / size) ** 0.5 if size else 0.0
