@@ -62,7 +62,9 @@ class _Outcome:
         try:
             yield
         except Exception as error:
-            kind = next((n for n, known in _RAISED.items() if isinstance(error, known)), "ValueError")
+            kind = next(
+                (n for n, known in _RAISED.items() if isinstance(error, known)), "ValueError"
+            )
             damaged = isinstance(error, _DAMAGE) or not isinstance(error, (OSError, ValueError))
             text = f"it is truncated, damaged or not a checkpoint ({error!r})" if damaged else error
             self.failure = self.failure or (kind, str(text))
@@ -228,7 +230,9 @@ class _Reader:
         return data
 
     def _merge(self, merges: dict[str, Merge], ranks: int) -> None:
-        sums: dict[str, dict[str, Any]] = {k: dict.fromkeys(m.lengths, 0) for k, m in merges.items()}
+        sums: dict[str, dict[str, Any]] = {
+            k: dict.fromkeys(m.lengths, 0) for k, m in merges.items()
+        }
         for rank, theirs in enumerate(self._stored):
             for key, state in _split(theirs, self._read_stored(rank)).items():
                 for name in sums[key]:

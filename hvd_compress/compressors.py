@@ -66,16 +66,18 @@ class Compressor:
         self._runtime.store.check({key: tensor.shape for key, tensor in tensors.items()})
         self._runtime.store.replace(tensors, decisions)
 
-    def compress(self, tensor: Any) -> NoReturn:
+    @staticmethod
+    def compress(tensor: Any) -> NoReturn:
         """Horovod sums whatever this returns, and packed bytes cannot be summed."""
         raise TypeError(
-            f"{self!r} works through hvd.DistributedOptimizer and hvd.DistributedGradientTape, "
+            "this compressor works through hvd.DistributedOptimizer and DistributedGradientTape, "
             "which know each tensor's name. For hvd.allreduce and the like, leave `compression` "
             "out or pass hvd.Compression.fp16."
         )
 
-    def decompress(self, tensor: Any, ctx: Any) -> NoReturn:
-        self.compress(tensor)
+    @staticmethod
+    def decompress(tensor: Any, ctx: Any) -> NoReturn:
+        Compressor.compress(tensor)
 
     def _check_stored(self, version: int, config: Mapping[str, Any]) -> None:
         """Refuse state that means something else under this compressor."""
@@ -121,13 +123,16 @@ def _rebuild(
     return compressor
 
 
-def runtime_of(compression: Any) -> Runtime | None:
-    """What is behind a `compression` argument, or None if it is not one of ours."""
-    if isinstance(compression, Compressor):
-        return compression._runtime
+def is_ours(compression: Any) -> bool:
+    """Whether a `compression` argument is for the engine, and not for Horovod."""
     if isinstance(compression, type) and issubclass(compression, Compressor):
         raise TypeError(f"compression must be an instance: write {compression.__name__}()")
-    return None
+    return isinstance(compression, Compressor) or hasattr(compression, "_for_group")
+
+
+def compressor_of(compression: Any, group: Any) -> Compressor:
+    """The compressor that a `compression` argument of ours stands for in this group of ranks."""
+    return compression if isinstance(compression, Compressor) else compression._for_group(group)
 
 
 class FP16(Compressor):

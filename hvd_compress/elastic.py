@@ -6,6 +6,7 @@ own state, and the handshake after a reset merges the states of the ranks that a
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 from . import seams
@@ -35,13 +36,22 @@ def install() -> None:
         for runtime, snapshot in vars(state).get("_hvd_compress_commits", ()):
             runtime.store.replace(read_snapshot(snapshot), snapshot["decisions"])
 
+    @seams.wrap(ObjectState, "sync", "self")
+    def sync(original: Any, state: Any) -> None:
+        original(state)
+        for holder in _holders(state):
+            if not isinstance(holder, Compressor):
+                holder.reset()
+
+
+def _holders(state: Any) -> Iterator[Any]:
+    """The compressors in `state`, and what front ends have attached to its optimizers."""
+    for value in vars(state).values():
+        holder = getattr(getattr(value, "inner_optimizer", value), "_hvd_compress", value)
+        if isinstance(getattr(holder, "_runtime", None), Runtime):
+            yield holder
+
 
 def _commit(state: Any) -> None:
-    """Keep the state of each compressor that `state` holds, itself or through an optimizer."""
-    runtimes: dict[Runtime, None] = {}
-    for value in vars(state).values():
-        for holder in (value, getattr(value, "inner_optimizer", None)):
-            runtime = getattr(getattr(holder, "_hvd_compress", holder), "_runtime", None)
-            if isinstance(runtime, Runtime):
-                runtimes[runtime] = None
+    runtimes = {holder._runtime for holder in _holders(state)}
     vars(state)["_hvd_compress_commits"] = [(r, r.store.snapshot()) for r in runtimes]

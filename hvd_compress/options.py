@@ -50,7 +50,9 @@ def resolve(codec: Codec, given: Mapping[str, Any]) -> Options:
     def get(name: str, default: Any) -> Any:
         return default if given.get(name) is None else given[name]
 
-    ef = validation.choice("ef", get("ef", codec.biased), (True, False, "vanilla", "corrected"))
+    ef: Any = validation.choice(
+        "ef", get("ef", codec.biased), (True, False, "vanilla", "corrected")
+    )
     threads, loss_scale = given.get("threads"), given.get("loss_scale")
     if not (loss_scale is None or callable(getattr(loss_scale, "get_scale", loss_scale))):
         raise TypeError(f"loss_scale must be a GradScaler or a callable, not {loss_scale!r}")
@@ -67,7 +69,9 @@ def resolve(codec: Codec, given: Mapping[str, Any]) -> Options:
         exchange=validation.choice(
             f"exchange of {codec.name}", get("exchange", "auto"), ("auto", *exchanges_of(codec))
         ),
-        bucket_bytes=validation.integer("bucket_bytes", get("bucket_bytes", DEFAULT_BUCKET_BYTES), 1),
+        bucket_bytes=validation.integer(
+            "bucket_bytes", get("bucket_bytes", DEFAULT_BUCKET_BYTES), 1
+        ),
         seed=validation.integer("seed", get("seed", 0)),
         threads=None if threads is None else validation.integer("threads", threads, 1),
         loss_scale=loss_scale,
@@ -80,12 +84,16 @@ def exchanges_of(codec: Codec) -> tuple[str, ...]:
         validation.choice(f"{codec.name}'s exchanges", name, ("gather", "sharded", "allreduce"))
     usable = tuple(name for name in codec.exchanges if codec.splittable or name != "sharded")
     if not usable:
-        raise ValueError(f"{codec.name} allows no exchange; one that is not splittable needs gather")
+        raise ValueError(
+            f"{codec.name} allows no exchange; one that is not splittable needs gather"
+        )
     return usable
 
 
 def _patterns(value: Any) -> tuple[str, ...]:
-    patterns = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    patterns = (
+        tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    )
     if not all(isinstance(pattern, str) for pattern in patterns):
         raise TypeError(f"exclude must be name patterns such as ['embed*'], not {value!r}")
     return patterns

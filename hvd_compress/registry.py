@@ -84,7 +84,11 @@ def from_config(config: Mapping[str, Any]) -> Compressor:
     _translate_byteps(codec, given)
     arguments = {option: given.pop(key) for key, option in own.items() if key in given}
     for option, parameter in inspect.signature(codec).parameters.items():
-        if option in own.values() and option not in arguments and parameter.default is parameter.empty:
+        if (
+            option in own.values()
+            and option not in arguments
+            and parameter.default is parameter.empty
+        ):
             raise ValueError(f"{name} needs the key {option!r}")
     return compressors.make(kind, codec(**arguments), given)
 
@@ -107,7 +111,9 @@ def _codec_name(given: dict[str, Any]) -> str:
 def _read(key: str, value: Any) -> Any:
     """What a person meant by a value."""
     if key == "exclude":  # Names are case-sensitive.
-        return [p.strip() for p in value.split(",") if p.strip()] if isinstance(value, str) else value
+        return (
+            [p.strip() for p in value.split(",") if p.strip()] if isinstance(value, str) else value
+        )
     if isinstance(value, str):
         text = value.strip().lower()
         value = _WORDS.get(text, text)

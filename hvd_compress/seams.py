@@ -27,7 +27,7 @@ _SEAMS = {
 _TRANSPORTS = {
     "horovod.torch": "hvd_compress.torch.transport",
     "horovod.tensorflow": "hvd_compress.tensorflow.transport",
-    "torch.distributed": "hvd_compress.torch.ddp",
+    "torch.distributed": "hvd_compress.torch.distributed",
 }
 _installed: set[str] = set()
 
@@ -98,10 +98,12 @@ def _install(name: str) -> None:
     version = sys.modules["horovod"].__version__
     if version.split("+")[0] != KNOWN_HOROVOD:
         raise _unknown(f"Horovod's version is {version}")
-    seam = importlib.import_module(_SEAMS[name])
-    if name not in _installed:  # Importing a front end's package can get here first.
-        seam.install()
-        _installed.add(name)
+    _installed.add(name)  # Importing a front end's package gets here again.
+    try:
+        importlib.import_module(_SEAMS[name]).install()
+    except BaseException:
+        _installed.remove(name)
+        raise
 
 
 class _Watcher(importlib.abc.MetaPathFinder):

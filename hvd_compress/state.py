@@ -15,6 +15,7 @@ from .kernels.arrays import to_host
 
 FIELDS = ("residual", "momentum", "decay", "factor")
 _SHARD = "shard@"
+_SCALARS: dict[str, Any] = {"step": int, "rank": int, "ranks": int, "scale": float, "unit": float}
 
 
 @dataclasses.dataclass
@@ -41,7 +42,7 @@ class TensorState:
 
     def describe(self) -> dict[str, Any]:
         """All but the values, in JSON's types."""
-        scalars = {name: getattr(self, name) for name in ("step", "rank", "ranks", "scale", "unit")}
+        scalars = {name: getattr(self, name) for name in _SCALARS}
         lengths = {name: len(array) for name, array in self.items()}
         return {"shape": list(self.shape), **scalars, "lengths": lengths}
 
@@ -50,8 +51,7 @@ class TensorState:
         """The inverse of `describe` and `items`. It copies the arrays."""
         state = cls(
             tuple(map(int, described["shape"])),
-            *(int(described[name]) for name in ("step", "rank", "ranks")),
-            *(float(described[name]) for name in ("scale", "unit")),
+            **{name: kind(described[name]) for name, kind in _SCALARS.items()},
         )
         for name, length in described["lengths"].items():
             array = np.array(arrays[name], np.float32)
@@ -113,7 +113,9 @@ def read_snapshot(snapshot: Mapping[str, Any]) -> dict[str, TensorState]:
 def _require_same(model: Mapping[str, Any], stored: Mapping[str, Any]) -> None:
     for key in (*model, *stored):
         if model.get(key) != stored.get(key):
-            here, there = (f"has shape {s[key]}" if key in s else "is absent" for s in (model, stored))
+            here, there = (
+                f"has shape {s[key]}" if key in s else "is absent" for s in (model, stored)
+            )
             raise ValueError(
                 f"the compressor state is of another model: {key!r} {here} in this model but "
                 f"{there} in the state. Load state that was saved with this model, after making "

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
+ALONE = "There is one rank, so nothing is sent or saved."
 _MOST_ROWS = 20
 
 
@@ -55,7 +56,8 @@ class Stats:
         each = 1000 / max(self.steps, 1)
         times = (
             f"{self.steps} steps ({self.skipped_steps} not finite); a step took "
-            f"{self.codec_seconds * each:.1f} ms in codecs and {self.wait_seconds * each:.1f} ms waiting"
+            f"{self.codec_seconds * each:.1f} ms in codecs and "
+            f"{self.wait_seconds * each:.1f} ms waiting"
         )
         return "\n".join([format_table(table, left=2), times, *self.notes])
 
@@ -87,6 +89,14 @@ class Ledger:
         if account not in self._unsettled and len(self._unsettled) >= 8:
             self._settle()
         self._unsettled[account] = self._unsettled.pop(account, 0) + 1
+
+    def count_alone(self) -> None:
+        """Count a step of a single rank, which needed no engine."""
+        self.steps += 1
+        self.notes["ranks"] = ALONE
+
+    def note_host_memory(self) -> None:
+        self.notes["host"] = "Gradients on a device go through host memory to be coded."
 
     def add(self, key: str, sent: TensorStats, times: int = 1) -> None:
         total = self._tensors.setdefault(key, TensorStats())
@@ -123,7 +133,9 @@ class Ledger:
         notes = list(self.notes.values())
         if dense > wire and self.codec_seconds:
             even = 8 * (dense - wire) / self.codec_seconds / 1e9
-            notes.append(f"On a link faster than {even:.1f} Gbit/s, coding takes longer than it saves.")
+            notes.append(
+                f"On a link faster than {even:.1f} Gbit/s, coding takes longer than it saves."
+            )
         elif dense:
             notes.append("No bytes were saved: see how each tensor is sent.")
         return Stats(

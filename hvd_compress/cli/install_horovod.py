@@ -35,19 +35,21 @@ KNOWN_FAILURES = (
     (r"Killed signal|out of memory|virtual memory exhausted",
      "the compiler ran out of memory; use --jobs 1"),
     (r"No space left on device", "the disk is full; free space or set TMPDIR"),
-    (r"Could NOT find MPI", "MPI was asked for but not found; install it or unset HOROVOD_WITH_MPI"),
+    (r"Could NOT find MPI", "MPI was not found; install it or unset HOROVOD_WITH_MPI"),
     (r"Could NOT find NCCL", "NCCL was asked for but not found; set HOROVOD_NCCL_HOME"),
     (r"Could NOT find (Pytorch|Tensorflow)",
      "a framework that was asked for does not import; install it or unset HOROVOD_WITH_*"),
     (r"Python\.h: No such file", "the Python headers are missing; install python3-dev"),
-    (r"DO NOT MATCH THE HASHES", "the download is not the published Horovod; check the package index"),
-    (r"No matching distribution", "pip cannot reach a package; check the network and package index"),
+    (r"DO NOT MATCH THE HASHES", "the download is not the published one; check the index"),
+    (r"No matching distribution", "pip cannot reach a package; check the network and the index"),
 )  # fmt: skip
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--force", action="store_true", help="install even if Horovod works")
-    parser.add_argument("--jobs", type=int, help="parallel compilers (default: fit cores and memory)")
+    parser.add_argument(
+        "--jobs", type=int, help="parallel compilers (default: fit cores and memory)"
+    )
     parser.add_argument("--cache-dir", type=Path, help="where wheels and logs are kept")
 
 
@@ -71,7 +73,9 @@ def run(args: argparse.Namespace) -> int:
         probe = environment.probe_horovod(name)
         if not probe.works:
             wheel.unlink()
-            raise CommandError(f"horovod.{name} was built but fails: {probe.error}\nLog: {log.name}")
+            raise CommandError(
+                f"horovod.{name} was built but fails: {probe.error}\nLog: {log.name}"
+            )
     print(f"Horovod {VERSION} works with {' and '.join(frameworks)}.")
     return 0
 
@@ -184,7 +188,9 @@ def _fetch(scratch: Path, log: TextIO) -> Path:
     requirement = scratch / "requirement.txt"
     requirement.write_text(f"horovod=={VERSION} --hash=sha256:{SHA256}\n")
     options = ["--no-deps", "--no-build-isolation", "--no-binary", "horovod", "--require-hashes"]
-    _pip("download Horovod", ["download", *options, "-r", str(requirement), "-d", str(scratch)], log)
+    _pip(
+        "download Horovod", ["download", *options, "-r", str(requirement), "-d", str(scratch)], log
+    )
     with tarfile.open(scratch / f"horovod-{VERSION}.tar.gz") as archive:
         if hasattr(tarfile, "data_filter"):
             archive.extraction_filter = tarfile.data_filter

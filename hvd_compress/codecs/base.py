@@ -96,8 +96,8 @@ class Codec:
                 raise ValueError("residual must not share memory with x")
         payload = np.empty(self.payload_size(x.size, ctx), np.uint8)
         if x.size:
-            kernels = self._kernels()
-            self._encode(kernels, np.require(x, np.float32, "CA"), residual, 1.0, 1.0, payload, ctx)
+            x = np.require(x, np.float32, ["C", "A"])
+            self._encode(self._kernels(), x, residual, 1.0, 1.0, payload, ctx)
         return payload
 
     def decode(
@@ -184,7 +184,9 @@ class Codec:
         if residual is not None:
             residual -= self._unpack(payload, x.size, ctx)
 
-    def _decode(self, kernels: Kernels, rows: Array, start: int, out: Array, ctx: Context) -> Finite:
+    def _decode(
+        self, kernels: Kernels, rows: Array, start: int, out: Array, ctx: Context
+    ) -> Finite:
         """Write the mean of the payloads at column `start`. Several rows come in rank order."""
         out[:] = 0
         for rank, row in enumerate(rows[:, start : start + self._size(out.size, ctx)]):

@@ -30,6 +30,8 @@ class BlockCodec(Codec):
         key, first = self._key(ctx, self._draws_per_rank * ctx.rank), ctx.offset // BLOCK
         kernels.encode_blocks(self._format, key, first, x, residual, carry, release, payload)
 
-    def _decode(self, kernels: Kernels, rows: Array, start: int, out: Array, ctx: Context) -> Finite:
+    def _decode(
+        self, kernels: Kernels, rows: Array, start: int, out: Array, ctx: Context
+    ) -> Finite:
         first = ctx.offset // BLOCK
         return kernels.decode_blocks(self._format, self._key(ctx), first, rows, start, out)

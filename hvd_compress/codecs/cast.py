@@ -16,7 +16,7 @@ def send_values(kernels: Kernels, dtype: str, values: Array, payload: Array) -> 
 
 class CastCodec(Codec):
     biased = False
-    exchanges = ("allreduce", "gather", "sharded")
+    exchanges: tuple[str, ...] = ("allreduce", "gather", "sharded")
     default_min_bytes = 0
     on_device = True
 
@@ -39,7 +39,9 @@ class CastCodec(Codec):
             kernels.accumulate(x, residual, carry)
             residual -= send_values(kernels, self.wire_dtype, residual, payload)
 
-    def _decode(self, kernels: Kernels, rows: Array, start: int, out: Array, ctx: Context) -> Finite:
+    def _decode(
+        self, kernels: Kernels, rows: Array, start: int, out: Array, ctx: Context
+    ) -> Finite:
         return kernels.mean(self.wire_dtype, rows, start, out)
 
 

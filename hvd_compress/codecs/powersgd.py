@@ -117,7 +117,9 @@ class PowerSGDCodec(Codec):
         kernels.orthonormalize(left)
         return left
 
-    def _decode(self, kernels: Kernels, rows: Array, start: int, out: Array, ctx: Context) -> Finite:
+    def _decode(
+        self, kernels: Kernels, rows: Array, start: int, out: Array, ctx: Context
+    ) -> Finite:
         sides = self._matrix(len(out), ctx.shape)
         if not sides:
             return _EXACT._decode(kernels, rows, start, out, ctx)

@@ -48,7 +48,9 @@ class RandomKCodec(SparseCodec):
         values[:1] = kernels.xp.where(finite, values[:1], math.nan)
         self._send(kernels, values, positions, residual, payload)
 
-    def _decode(self, kernels: Kernels, rows: Array, start: int, out: Array, ctx: Context) -> Finite:
+    def _decode(
+        self, kernels: Kernels, rows: Array, start: int, out: Array, ctx: Context
+    ) -> Finite:
         positions = self._positions(kernels, len(out), ctx)
         values = kernels.empty(len(positions))
         finite = kernels.mean(self.wire_dtype, rows, start, values)

@@ -38,4 +38,6 @@ class SparseCodec(Codec):
             kernels.narrow(self.wire_dtype, values, payload)
         else:
             with np.errstate(invalid="ignore"):
-                residual[positions] = values - send_values(kernels, self.wire_dtype, values, payload)
+                residual[positions] = values - send_values(
+                    kernels, self.wire_dtype, values, payload
+                )

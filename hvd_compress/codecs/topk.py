@@ -36,7 +36,9 @@ class TopKCodec(SparseCodec):
         self._send(kernels, values, positions, residual, payload[:split])
         kernels.pack_positions(positions, len(x), payload[split:])
 
-    def _decode(self, kernels: Kernels, rows: Array, start: int, out: Array, ctx: Context) -> Finite:
+    def _decode(
+        self, kernels: Kernels, rows: Array, start: int, out: Array, ctx: Context
+    ) -> Finite:
         k = self._count(len(out), ctx)
         split, end = start + k * WIDTHS[self.wire_dtype], start + self._size(len(out), ctx)
         values = kernels.empty(k)

@@ -33,7 +33,9 @@ class Segment:
         self.channel = bucket.site.channels[piece.tensor]
         spec = self.channel.spec
         self.ctx = Context(spec.key, piece.offset, spec.shape, rank=bucket.site.rank)
-        self.span = None if piece.size == spec.size else slice(piece.offset, piece.offset + piece.size)
+        self.span = (
+            None if piece.size == spec.size else slice(piece.offset, piece.offset + piece.size)
+        )
         self.length = bucket.segment_bytes(self)
         self.payload: Array = None
 
@@ -163,11 +165,15 @@ def allreducing(site: Site, name: str, size: int, dtype: str) -> Gathering | Sum
 class PlainBucket(Bucket):
     """Gather and allreduce: payloads are encoded once."""
 
-    def __init__(self, site: Site, codec: Codec, name: str, pieces: list[Piece], summed: bool) -> None:
+    def __init__(
+        self, site: Site, codec: Codec, name: str, pieces: list[Piece], summed: bool
+    ) -> None:
         super().__init__(site, codec)
         _, size = self._lay(pieces)
         self._route = (
-            allreducing(site, name, size, codec.wire_dtype) if summed else Gathering(site, name, size)
+            allreducing(site, name, size, codec.wire_dtype)
+            if summed
+            else Gathering(site, name, size)
         )
         self.rounds, self.traffic = self._route.rounds, self._route.traffic
         self._bind(self._route.buffer)

@@ -13,6 +13,7 @@ from ..codecs import Codec
 from ..feedback import Channel, TensorSpec
 from ..kernels import Array, Finite, Kernels
 from ..kernels.arrays import to_host
+from ..stats import ALONE
 from . import handshake
 from .buckets import Site
 from .lowrank import LowRankBucket
@@ -47,33 +48,31 @@ class Engine:
         summed: bool = False,
     ) -> None:
         runtime.store.declare({spec.key: spec.shape for spec in specs})
+        self.kernels = kernels or runtime.host_kernels(transport)
+        setting = {"op": "Sum" if summed else "Average", "the back end": self.kernels.place}
         try:
-            keys, serial = handshake.agree(runtime, specs, transport, summed, Engine._serial)
+            keys, serial = handshake.agree(runtime, specs, transport, setting, Engine._serial)
         finally:
             transport.rest()
         Engine._serial = serial + 1
         self.transport = transport
-        self.kernels = kernels or runtime.host_kernels(transport)
-        self._runtime, self._summed, self._name = runtime, summed, f"hvd_compress.{serial}"
+        #: Whether no step has messages in flight. An engine that was cut short must be replaced.
+        self.settled = True
+        self._runtime, self._summed, self.name = runtime, summed, f"hvd_compress.{serial}"
         self._wire = transport if transport.size > 1 else Solo()
         # Front ends number tensors as they listed them, and plans as rank 0 did.
         place = {key: index for index, key in enumerate(keys)}
         self._places = [place[spec.key] for spec in specs]
         self._specs = sorted(specs, key=lambda spec: place[spec.key])
-        self._roll = Collective("allgather", f"{self._name}.roll", np.zeros(16, np.uint8))
+        self._roll = Collective("allgather", f"{self.name}.roll", np.zeros(16, np.uint8))
         self._version = -1
         self._plan: Plan | None = None
         self._scheduler: Scheduler | None = None
         self._finished_at = time.perf_counter()
         if transport.size == 1:
-            runtime.ledger.notes["ranks"] = "There is one rank, so nothing is sent or saved."
+            runtime.ledger.notes["ranks"] = ALONE
         else:
             runtime.ledger.notes.pop("ranks", None)
-
-    @property
-    def busy(self) -> bool:
-        """Whether a step has begun and not finished."""
-        return self._scheduler is not None
 
     def begin(self, scale: float = 1.0, rates: Sequence[float] | None = None) -> None:
         """Start a step at this loss scale. Corrected feedback needs each tensor's learning rate."""
@@ -93,7 +92,10 @@ class Engine:
         if not self._sampled or self._step % _ERROR_SAMPLE_STEPS == 0:
             self._errors = {}
         self._scheduler = Scheduler(self._wire, [1, *(bucket.rounds for bucket in plan.buckets)])
-        own = all(s.ranks == 0 or (s.rank, s.ranks) == (transport.rank, transport.size) for s in states)
+        own = all(
+            s.ranks == 0 or (s.rank, s.ranks) == (transport.rank, transport.size) for s in states
+        )
+        self.settled = False
         self._scheduler.add(0, self._roll_call(own, plan.codec))
         self._coding, self._waiting = time.perf_counter() - started, 0.0
 
@@ -122,14 +124,21 @@ class Engine:
                 scheduler.poll()
         self._coding += time.perf_counter() - started
 
-    def finish(self, decay: Decay | None = None) -> bool:
-        """Wait for every mean, and say whether all are finite. If not, the state forgets the step."""
+    def finish(
+        self, decay: Decay | None = None, bypassed: Callable[[], bool] | None = None
+    ) -> bool:
+        """Wait for every mean, and say whether all are finite. If not, the state forgets the step.
+
+        `bypassed` is called once no message is in flight. It says, alike on all ranks, whether
+        the gradients that went around the engine are finite.
+        """
         started = time.perf_counter()
         plan, transport, ledger = self._plan, self.transport, self._runtime.ledger
         assert plan is not None and not any(self._missing)
         try:
             with np.errstate(all="ignore"):
                 finite = bool(self._finish_outputs(self._receive(plan)))
+                finite = (bypassed is None or bypassed()) and finite
                 if finite and decay:
                     self._add_decay(decay)
             for channel in self._channels:
@@ -145,7 +154,9 @@ class Engine:
             ledger.wait_seconds += self._waiting
             ledger.count(plan.account, finite)
             if self._tuner and finite and plan.codec is not EXACT:
-                self._tuner.observe(now - self._finished_at, self._coding + self._waiting, transport)
+                self._tuner.observe(
+                    now - self._finished_at, self._coding + self._waiting, transport
+                )
                 ledger.notes[f"auto {self._specs[0].key}"] = self._tuner.note()
         finally:
             self.abandon()
@@ -177,7 +188,7 @@ class Engine:
         if self._plan is None or self._plan.codec is not codec:
             self._plan = None  # Free its buffers first.
             site = Site(self.kernels, self._channels, transport.rank, transport.size)
-            self._plan = Plan(site, f"{self._name}.{codec.name}", runtime.options, codec, why)
+            self._plan = Plan(site, f"{self.name}.{codec.name}", runtime.options, codec, why)
             self._plan.account.overhead += len(self._roll.data) * (transport.size - 1)
             self._plan.account.messages += transport.size > 1
             self._follow_up = any(bucket.rounds > 1 for bucket in self._plan.buckets)
@@ -191,7 +202,10 @@ class Engine:
 
     def _roll_call(self, own_state: bool, codec: Codec) -> Rounds:
         """Seeds follow the step, so ranks whose state has drifted would decode different means."""
-        self._roll.data.view(np.int64)[:] = self._step, own_state and zlib.crc32(repr(codec).encode())
+        self._roll.data.view(np.int64)[:] = (
+            self._step,
+            own_state and zlib.crc32(repr(codec).encode()),
+        )
         rows = to_host((yield self._roll)).view(np.int64).reshape(-1, 2)
         return None if rows[:, 1].all() and (rows == rows[0]).all() else rows[:, 0].tolist()
 
@@ -214,6 +228,7 @@ class Engine:
                     f"ranks disagree on the compressor's state: they are at steps {result}, or "
                     f"one holds another's. {handshake.STATE_DIFFERS}"
                 )
+        self.settled = True
         return finite
 
     def _finish_outputs(self, finite: Finite) -> Finite:

@@ -33,7 +33,11 @@ def digest(value: Any) -> str:
 
 
 def agree(
-    runtime: Runtime, specs: Sequence[TensorSpec], transport: Transport, summed: bool, serial: int
+    runtime: Runtime,
+    specs: Sequence[TensorSpec],
+    transport: Transport,
+    setting: Mapping[str, str],
+    serial: int,
 ) -> tuple[list[str], int]:
     """Raise the same error on every rank, or give rank 0's order of the keys and a serial number
     that no rank has used. After an elastic resize this also merges the ranks' state.
@@ -41,15 +45,19 @@ def agree(
     facts: dict[str, Any] = {
         "the wire version": WIRE_VERSION,
         "the hvd_compress version": __version__,
-        "op": "Sum" if summed else "Average",
+        **setting,
         **{f"the option {k}": v for k, v in runtime.config.items() if k != "threads"},
     }
     for spec in specs:
         reason = exact_reason(spec, runtime.options)
-        facts[f"the tensor {spec.key!r}"] = f"{spec.dtype} {spec.shape}" + bool(reason) * f", {reason}"
+        facts[f"the tensor {spec.key!r}"] = (
+            f"{spec.dtype} {spec.shape}" + bool(reason) * f", {reason}"
+        )
     keys = [spec.key for spec in specs]
     states = [runtime.store.tensors[key] for key in sorted(keys)]
-    mine = all(s.ranks == 0 or (s.rank, s.ranks) == (transport.rank, transport.size) for s in states)
+    mine = all(
+        s.ranks == 0 or (s.rank, s.ranks) == (transport.rank, transport.size) for s in states
+    )
     summary = {
         "facts": digest(facts),
         "order": digest(keys),

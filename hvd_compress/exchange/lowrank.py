@@ -98,7 +98,9 @@ class LowRankBucket(Bucket):
 
     def _payload(self, matrix: _Matrix, side: int) -> Array:
         start = matrix.starts[side]
-        return self._routes[side].buffer[start : start + self.codec._factor_bytes(matrix.sides[side])]
+        return self._routes[side].buffer[
+            start : start + self.codec._factor_bytes(matrix.sides[side])
+        ]
 
     def _project_left(self, matrix: _Matrix) -> None:
         kernels, codec, first = self.site.kernels, self.codec, matrix.segments[0]

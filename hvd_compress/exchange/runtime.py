@@ -15,6 +15,12 @@ from ..options import Options
 from ..state import Store
 from ..stats import Ledger
 from .transport import Transport
+from .weights import Weights
+
+OP_REFUSAL = (
+    "compressed gradients can only be averaged or summed. Use op=hvd.Average or op=hvd.Sum, or "
+    "for Adasum and the other ops, Horovod's own Compression."
+)
 
 
 def is_elastic() -> bool:
@@ -28,6 +34,7 @@ class Runtime:
     config: dict[str, Any]
     store: Store = dataclasses.field(default_factory=Store)
     ledger: Ledger = dataclasses.field(default_factory=Ledger)
+    weights: Weights = dataclasses.field(default_factory=Weights)
     #: Makes a transport to the ranks that this compressor trains with, or None outside them.
     connect: Callable[[], Transport | None] | None = None
     #: For front ends to keep their own things with the compressor.

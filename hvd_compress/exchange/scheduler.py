@@ -28,7 +28,9 @@ class Scheduler:
         self.flying: dict[int, Any] = {}
         #: Exchanges that have ended, with what they returned.
         self.arrived: collections.deque[tuple[int, Any]] = collections.deque()
-        turns = sorted((i + _LAG * r, -r, i) for i, count in enumerate(rounds) for r in range(count))
+        turns = sorted(
+            (i + _LAG * r, -r, i) for i, count in enumerate(rounds) for r in range(count)
+        )
         self._turns = collections.deque(index for _, _, index in turns)
 
     def add(self, index: int, exchange: Rounds) -> None:

@@ -18,6 +18,11 @@ from ..kernels import Array
 from ..kernels.arrays import to_host
 
 POLL_SECONDS = 1e-4
+JOIN_REFUSAL = (
+    "a rank has called hvd.join() while others still train, and Horovod cannot gather from it. "
+    "Give every rank the same number of steps: a rank with no data may call step() without "
+    "backward()."
+)
 
 
 @dataclasses.dataclass(eq=False)

@@ -1,4 +1,4 @@
-"""`Auto`: time each allowed codec for a few steps, mildest first, and keep the first good enough."""
+"""`Auto`: time each allowed codec for a few steps, mildest first, and keep the first that does."""
 
 from __future__ import annotations
 
@@ -68,7 +68,9 @@ class Tuner:
         )
         if "choice" not in self._decision:
             return f"Auto is timing {self.label}."
-        return f"Auto chose {self.label}: {self._decision['why']}." + bool(timed) * f" Steps: {timed}."
+        return (
+            f"Auto chose {self.label}: {self._decision['why']}." + bool(timed) * f" Steps: {timed}."
+        )
 
     def observe(self, step_seconds: float, exchange_seconds: float, transport: Transport) -> None:
         """Count a step. At the end of a trial all ranks pool their times and decide alike."""

@@ -9,37 +9,18 @@ The carry c is 1 unless the loss scale or, for corrected feedback, the learning 
 
 from __future__ import annotations
 
-import dataclasses
-import math
-
 from ..kernels import Array, Kernels
 from ..options import Options
 from ..state import TensorState
-
-
-@dataclasses.dataclass(frozen=True)
-class TensorSpec:
-    """A gradient as a front end announces it."""
-
-    key: str
-    shape: tuple[int, ...]
-    dtype: str = "float32"
-    #: The framework's own name, if it is not the key. `exclude` matches either.
-    alias: str = dataclasses.field(default="", compare=False)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        return self.size * {"float64": 8, "float32": 4}.get(self.dtype, 2)
+from .spec import TensorSpec
 
 
 class Channel:
     """`open` readies a gradient for coding. Then the step either `commit`s or `discard`s."""
 
-    def __init__(self, spec: TensorSpec, state: TensorState, options: Options, kernels: Kernels) -> None:
+    def __init__(
+        self, spec: TensorSpec, state: TensorState, options: Options, kernels: Kernels
+    ) -> None:
         self.spec, self.state, self._options, self._kernels = spec, state, options, kernels
         #: Whether the plan in force feeds this tensor's error back.
         self.feeds_back = False

@@ -54,7 +54,9 @@ def _pointer_maker(ctype: str, dtype: type) -> Any:
         if array is None:
             return ffi.NULL
         if array.dtype != wanted or array.size != size:
-            raise ValueError(f"expected {size} values of {wanted}, got {array.size} of {array.dtype}")
+            raise ValueError(
+                f"expected {size} values of {wanted}, got {array.size} of {array.dtype}"
+            )
         return from_buffer(array_type, array, writable)
 
     return pointer

@@ -148,7 +148,9 @@ class BlockKernels(Arrays):
             unit = y * (1 / top)
             norm = top * self.cast(xp.sqrt(self.cast(block_sum(unit * unit), "float64")), "float32")
         share = xp.clip(abs(y) * (1 / norm), 0, 1)
-        random = random_bits(self.arange(BLOCK * len(y)) + BLOCK * first_block, key).reshape(y.shape)
+        random = random_bits(self.arange(BLOCK * len(y)) + BLOCK * first_block, key).reshape(
+            y.shape
+        )
         if form.scheme == "linear":
             uniform = self.cast(random >> 8, "float32") * 2.0**-24
             level = xp.clip(self.cast(share * form.levels + uniform, "int32"), 0, form.levels)

@@ -1,0 +1,34 @@
+"""A gradient as a front end announces it."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+_WIDTHS = {"float32": 4, "float16": 2, "bfloat16": 2, "float64": 8}
+
+
+@dataclasses.dataclass(frozen=True)
+class TensorSpec:
+    key: str
+    shape: tuple[int, ...]
+    dtype: str = "float32"
+    #: The framework's own name, if it is not the key. `exclude` matches either.
+    alias: str = dataclasses.field(default="", compare=False)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * _WIDTHS[self.dtype]
+
+
+def check_dtype(name: str, dtype: str) -> str:
+    if dtype not in _WIDTHS:
+        raise TypeError(
+            f"{name} is {dtype}, and only {', '.join(_WIDTHS)} can be compressed. "
+            "Give it to an optimizer of its own, without `compression`."
+        )
+    return dtype
