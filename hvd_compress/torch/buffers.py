@@ -1,0 +1,32 @@
+"""The tensors behind a collective, which both PyTorch transports keep from step to step."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+
+from ..exchange import Collective
+from ..kernels import Array
+
+
+class Buffers:
+    """What to send and where to receive, on the device that the library wants them on."""
+
+    def __init__(self, collective: Collective, ranks: int, device: torch.device | None) -> None:
+        data = collective.data
+        self._numpy = isinstance(data, np.ndarray)
+        # Horovod only reads this, but torch warns of a read-only array.
+        self._data = torch.from_numpy(np.require(data, requirements="W")) if self._numpy else data
+        self._device = device or self._data.device
+        if collective.splits:
+            size = sum(collective.splits[1])
+        else:
+            size = len(data) * (ranks if collective.kind == "allgather" else 1)
+        self.received = torch.empty(size, dtype=torch.uint8, device=self._device)
+
+    def outgoing(self) -> torch.Tensor:
+        return self._data.to(self._device)
+
+    def result(self) -> Array:
+        received = self.received.to(self._data.device)
+        return received.numpy() if self._numpy else received

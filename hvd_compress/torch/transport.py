@@ -1,0 +1,58 @@
+"""Collectives through `horovod.torch`. They are named, so ranks may start them in any order."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import horovod.torch as hvd
+import torch
+from horovod.torch import mpi_ops
+
+from ..exchange import Collective, Transport
+from ..exchange.runtime import is_elastic
+from ..exchange.transport import JOIN_REFUSAL
+from ..kernels import Array
+from .buffers import Buffers
+
+
+def generation() -> object:
+    """An object that each `hvd.init()` replaces."""
+    return mpi_ops._handle_map
+
+
+class HorovodTransport(Transport):
+    def __init__(self, process_set: hvd.ProcessSet) -> None:
+        self.rank, self.size = process_set.rank(), process_set.size()
+        self.local_size, self.elastic = hvd.local_size(), is_elastic()
+        self._process_set, self._generation = process_set, generation()
+        self._device = None if hvd.nccl_built() else torch.device("cpu")
+
+    def start(self, collective: Collective) -> Any:
+        if collective.cache is None:
+            collective.cache = Buffers(collective, self.size, self._device)
+        buffers, where = collective.cache, (collective.name, self._process_set)
+        # The public calls would allocate, and so page in, a new output every step.
+        if collective.kind == "allgather":
+            return mpi_ops._allgather_async(buffers.outgoing(), buffers.received, *where), buffers
+        splits = collective.splits and collective.splits[0]
+        outputs = buffers.received, torch.empty(self.size, dtype=torch.int32)
+        return mpi_ops._alltoall_async(buffers.outgoing(), splits, *outputs, *where), buffers
+
+    def done(self, handle: Any) -> bool:
+        return bool(hvd.poll(handle[0]))
+
+    def result(self, handle: Any) -> Array:
+        try:
+            hvd.synchronize(handle[0])
+        except hvd.HorovodInternalError as error:
+            if "with Join" in str(error):
+                raise RuntimeError(JOIN_REFUSAL) from error
+            raise
+        return handle[1].result()
+
+    def expired(self) -> bool:
+        return self._generation is not generation()
+
+
+def connect(process_set: hvd.ProcessSet = hvd.global_process_set) -> Transport | None:
+    return HorovodTransport(process_set) if process_set.included() else None
