@@ -1,0 +1,128 @@
+"""The callback for `fit`."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from typing import Any
+
+import horovod.tensorflow as hvd
+import tensorflow as tf
+
+from .. import checkpoint
+from ..compressors import Compressor, compressor_of, is_ours
+from ..tensorflow.transport import connect
+from .distribution import build
+from .optimizer import distribution_of
+
+
+class CompressionCallback(tf.keras.callbacks.Callback):
+    """Broadcasts the first weights, logs the compression, and checks that gradients are reduced.
+
+    List it before the callbacks that read the logs. Without `compression` it takes the one of the
+    model's optimizer. With `path`, which may hold `{epoch}`, it saves the compressor's state after
+    each epoch, and a compressor that has made no step yet starts from that file if it exists.
+    """
+
+    def __init__(
+        self, compression: Compressor | None = None, path: str | os.PathLike[str] | None = None
+    ) -> None:
+        super().__init__()
+        if compression is not None and not is_ours(compression):
+            raise TypeError(
+                f"compression must be a compressor such as OneBit(), not {compression!r}"
+            )
+        self._given, self._path = compression, path and os.fspath(path)
+        self._file(0)
+        self._supports_tf_logs = True  # Or Keras 2 would wait for the logs of every batch.
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        distribution = distribution_of(self.model.optimizer)
+        self._process_set = distribution.process_set if distribution else hvd.global_process_set
+        self._passes = distribution.settings.backward_passes_per_step if distribution else 1
+        if self._given is not None:
+            group = "tensorflow", self._process_set.process_set_id
+            self._compression = compressor_of(self._given, group)
+        elif distribution:
+            self._compression = distribution.compression
+        else:
+            raise ValueError(_nothing_reduced("the model's optimizer has no compressor"))
+        self._ledger = self._compression._runtime.ledger
+        self._steps, self._idle_batches = self._ledger.steps, 0
+        self._restoring = bool(self._path) and not self._ledger.steps
+        self._transport = connect(self._process_set)
+        if distribution:
+            distribution.reducer  # noqa: B018  (Ties the compressor to its ranks, for `load`.)
+            if self.model.built:
+                build(self.model.optimizer, self.model.trainable_weights)
+        self._broadcast_count = self._broadcast(unless=None)
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._before = self._compression.stats()
+        if self._restoring and self._transport:
+            self._restoring = False
+            try:
+                checkpoint.load(self._compression, self._file(epoch))
+            except FileNotFoundError:
+                if epoch and self._transport.rank == 0:
+                    text = f"{self._file(epoch)} is missing, so the residuals start from zero"
+                    warnings.warn(text, stacklevel=2)
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        if not self._transport:
+            return
+        self._idle_batches = 0 if self._ledger.steps > self._steps else self._idle_batches + 1
+        self._steps = self._ledger.steps
+        if self._idle_batches >= self._passes and self._transport.size > 1:
+            raise RuntimeError(
+                _nothing_reduced("a step passed and this compressor reduced nothing")
+            )
+        if self._broadcast_count is not None:  # The first batch may have made more variables.
+            self._broadcast(unless=self._broadcast_count)
+            self._broadcast_count = None
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        stats = self._compression.stats()
+        sent = stats.wire_bytes - self._before.wire_bytes
+        if logs is not None:
+            dense = stats.dense_bytes - self._before.dense_bytes
+            logs["compression_ratio"] = dense / sent if sent else 1.0
+            logs["compression_bytes"] = float(sent)
+            logs["compression_error"] = stats.relative_error
+        if self._path:
+            checkpoint.save(self._compression, self._file(epoch + 1))
+
+    def _file(self, epoch: int) -> str:
+        try:
+            return str(self._path).format(epoch=epoch)
+        except (KeyError, IndexError, ValueError) as error:
+            raise ValueError(f"path may hold {{epoch}} and no other field: {self._path}") from error
+
+    def _broadcast(self, unless: int | None) -> int | None:
+        """Give all ranks the first one's variables if they have as many, and say how many."""
+        if not self._transport:
+            return None
+        own = self.model.optimizer.variables
+        weights = self.model.weights if self.model.built else []
+        variables = [*weights, *(own() if callable(own) else own)]
+        counts = set(self._transport.gather_json("hvd_compress.variables", len(variables)))
+        if len(counts) > 1 and unless is not None:
+            raise ValueError(f"ranks have different numbers of variables: {sorted(counts)}")
+        if len(counts) > 1 or counts == {unless}:
+            return -1
+        for variable in variables:
+            value = tf.convert_to_tensor(variable)
+            carried = tf.bitcast(value, tf.uint8) if value.dtype == tf.bfloat16 else value
+            first = hvd.broadcast(
+                carried, self._process_set.ranks[0], process_set=self._process_set
+            )
+            variable.assign(first if carried is value else tf.bitcast(first, value.dtype))
+        return len(variables)
+
+
+def _nothing_reduced(fault: str) -> str:
+    return (
+        f"{fault}, so each rank would train alone. Compile the model with "
+        "hvd.DistributedOptimizer(optimizer, compression=compression), or load it with "
+        "hvd.load_model(path, compression=compression), and give the callback that compressor."
+    )

@@ -1,0 +1,166 @@
+"""What makes a Keras optimizer distributed: its settings, and the reduction before each update."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import horovod.tensorflow as hvd
+import tensorflow as tf
+from horovod.common import process_sets
+
+from ..compressors import Compressor
+from ..feedback import OptimizerTraits
+from ..tensorflow.reducer import Reducer, already_reduced
+from .accumulator import Accumulator
+
+
+@dataclasses.dataclass
+class Settings:
+    """The arguments of `hvd.DistributedOptimizer` that matter here, in JSON's types."""
+
+    summed: bool = False
+    sparse_as_dense: bool = False
+    backward_passes_per_step: int = 1
+    average_aggregated_gradients: bool = False
+    scale_local_gradients: bool = True
+    ranks: list[int] | None = None  # of the process set, unless it is the global one
+    has_local_variables: bool = False
+
+
+class Distribution:
+    """Needs Horovod to run only from the first update, so that a model can be loaded without."""
+
+    def __init__(self, compression: Compressor, settings: Settings) -> None:
+        self.compression, self.settings = compression, settings
+        self._runtime = compression._runtime
+        self._local: list[Any] = []
+        self._inside = False
+        self._accumulator: Accumulator | None = None
+
+    @functools.cached_property
+    def process_set(self) -> hvd.ProcessSet:
+        ranks = self.settings.ranks
+        if ranks is None:
+            return hvd.global_process_set
+        for number, members in process_sets._basics._get_process_set_ids_and_ranks().items():
+            if list(members) == ranks:
+                found = hvd.ProcessSet(ranks)
+                found.process_set_id = number
+                return found
+        raise ValueError(f"this optimizer needs the process set of ranks {ranks}; add it first")
+
+    @functools.cached_property
+    def reducer(self) -> Reducer:
+        hvd.size()  # Before `hvd.init()` this raises Horovod's own advice.
+        s = self.settings
+        op = hvd.Sum if s.summed else hvd.Average
+        reducer = Reducer(
+            self._runtime, self.process_set, op, s.sparse_as_dense, s.scale_local_gradients
+        )
+        reducer.peers.taped.clear()
+        return reducer
+
+    def check(self, optimizer: Any) -> None:
+        def number(name: str) -> float:
+            value = getattr(optimizer, name, None)
+            value = value() if callable(value) else value
+            return 0.0 if value is None else float(tf.convert_to_tensor(value))
+
+        with tf.init_scope():
+            momentum = number("momentum") or number("beta_1")
+            traits = OptimizerTraits(
+                momentum, number("weight_decay"), hasattr(optimizer, "epsilon")
+            )
+        self._runtime.check_optimizer(traits, warn=hvd.is_initialized() and hvd.rank() == 0)
+
+    def keep_local(self, variable: Any) -> None:
+        self.reducer.keep_local(variable)
+        self._local.append(variable)
+        self.settings.has_local_variables = True
+
+    def reset(self) -> None:
+        """Drop a step's passes so far, as ranks that have just joined have none."""
+        if self._accumulator:
+            self._accumulator.reset()
+
+    @tf.autograph.experimental.do_not_convert
+    def apply(
+        self,
+        outermost: Any,
+        optimizer: Any,
+        gradients: Sequence[Any],
+        variables: Sequence[Any],
+        update: Callable[[list[Any]], Any],
+    ) -> Any:
+        """Reduce, and `update`. `outermost` is the optimizer, or a LossScaleOptimizer around it."""
+        gradients, variables = list(gradients), list(variables)
+        if self._inside or not variables:
+            return update(gradients)
+        if self.settings.has_local_variables and not self._local:
+            raise ValueError(
+                "this optimizer was saved with local variables; call register_local_var for each "
+                "of them again before training"
+            )
+        self.check(optimizer)
+        build(outermost, variables)
+        taped = any(g is not None for g in gradients) and already_reduced(gradients)
+
+        def reduce_and_update(local: list[Any]) -> Any:
+            if not taped:
+                scale, rate = _loss_scale(outermost, optimizer), self._rate(optimizer)
+                decays = getattr(optimizer, "_use_weight_decay", lambda variable: True)
+                local = self.reducer.reduce(local, variables, scale, rate, decays)
+            self._inside = True
+            try:
+                return update(local)
+            finally:
+                self._inside = False
+
+        passes = self.settings.backward_passes_per_step
+        if passes == 1:
+            return reduce_and_update(gradients)
+        if self._accumulator is None:
+            self._accumulator = Accumulator(passes, self.settings.average_aggregated_gradients)
+        # As in Horovod, schedules count passes. Keras 3's `iterations` is not the variable itself.
+        iterations = getattr(optimizer, "_iterations", None)
+        iterations = optimizer.iterations if iterations is None else iterations
+        self._accumulator.add(
+            gradients, variables, reduce_and_update, lambda: iterations.assign_add(1)
+        )
+        return iterations
+
+    def _rate(self, optimizer: Any) -> Any:
+        if self._runtime.options.ef != "corrected":
+            return 1.0
+        if hasattr(optimizer, "_decayed_lr"):  # Keras 2's legacy optimizers
+            return optimizer._decayed_lr(tf.float32)
+        # On Keras 2, `learning_rate` is the last step's value of a schedule.
+        rate = optimizer._learning_rate
+        scheduled = callable(rate) and not is_keras_3(optimizer)
+        return rate(optimizer.iterations) if scheduled else optimizer.learning_rate
+
+
+def is_keras_3(optimizer: Any) -> bool:
+    return hasattr(optimizer, "stateless_apply")
+
+
+def build(optimizer: Any, variables: list[Any]) -> None:
+    """Make the optimizer's own variables, unless it has them."""
+    with tf.init_scope():
+        if is_keras_3(optimizer):
+            if not optimizer.built:
+                optimizer.build(variables)
+            return
+        inner = getattr(optimizer, "inner_optimizer", optimizer)
+        with tf.name_scope(getattr(inner, "name", None) or inner._name):
+            (getattr(inner, "_create_all_weights", None) or inner.build)(variables)
+
+
+def _loss_scale(outermost: Any, optimizer: Any) -> Any:
+    """What the gradients were multiplied by, or 0 if Keras does not know."""
+    if outermost is optimizer:
+        return float(getattr(optimizer, "loss_scale_factor", None) or 0)
+    return outermost.dynamic_scale if is_keras_3(optimizer) else 1.0  # Keras 2 unscales first.

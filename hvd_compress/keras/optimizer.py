@@ -1,0 +1,168 @@
+"""Distributed subclasses of Keras optimizers, for Keras 3, tf-keras and Keras 2.
+
+They reduce where gradients are applied, which every training loop passes through. A
+LossScaleOptimizer skips its inner optimizer when its own gradients are not finite, so the
+reduction has to come before that too.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import importlib
+from collections.abc import Iterable, Mapping
+from types import ModuleType
+from typing import Any
+
+from .. import seams
+from ..compressors import Compressor
+from ..registry import from_config
+from .distribution import Distribution, Settings, is_keras_3
+
+#: Of the config in saved models. docs/formats.md describes it.
+FORMAT_VERSION = 1
+
+
+def distribution_of(optimizer: Any) -> Distribution | None:
+    """The distribution of an optimizer, or of the one inside a LossScaleOptimizer."""
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    return inner._hvd_compress if isinstance(inner, DistributedOptimizer) else None
+
+
+def distribute(optimizer: Any, compression: Compressor, settings: Settings) -> Any:
+    """Make this very optimizer distributed, and give it back."""
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    distribution = Distribution(compression, settings)
+    distribution.check(inner)
+    if not isinstance(inner, DistributedOptimizer):
+        object.__setattr__(inner, "__class__", _subclass(inner.__class__))
+    object.__setattr__(inner, "_hvd_compress", distribution)
+    return optimizer
+
+
+class _Variables(list[Any]):
+    """Horovod calls `optimizer.variables()`, which in Keras 3 is a list."""
+
+    def __call__(self) -> _Variables:
+        return self
+
+    def __radd__(self, other: list[Any]) -> _Variables:
+        return _Variables([*other, *self])
+
+
+class DistributedOptimizer:
+    """The part that all subclasses share, and the class that saved models name."""
+
+    _hvd_compress: Distribution
+    _plain_class: Any
+
+    @property
+    def compression(self) -> Compressor:
+        return self._hvd_compress.compression
+
+    @property
+    def process_set(self) -> Any:
+        return self._hvd_compress.process_set
+
+    def register_local_var(self, var: Any) -> None:
+        self._hvd_compress.keep_local(var)
+
+    def get_config(self) -> dict[str, Any]:
+        plain = self._plain_class.from_config(self._plain_class.get_config(self))
+        keras = _keras_of(self._plain_class)
+        return {
+            "version": FORMAT_VERSION,
+            "keras": keras.__name__,
+            "optimizer": keras.optimizers.serialize(plain),
+            "compression": self.compression.get_config(),
+            "settings": dataclasses.asdict(self._hvd_compress.settings),
+        }
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any], custom_objects: Any = None) -> Any:
+        if config["version"] != FORMAT_VERSION:
+            raise ValueError(f"the optimizer has format {config['version']}; upgrade hvd_compress")
+        keras = _keras_of(cls._plain_class)
+        # Keras 2 would turn an optimizer of today into its legacy one.
+        how = {} if is_keras_3(cls._plain_class) else {"use_legacy_optimizer": False}
+        plain = keras.optimizers.deserialize(dict(config["optimizer"]), custom_objects, **how)
+        return distribute(plain, from_config(config["compression"]), Settings(**config["settings"]))
+
+
+class _Keras3(DistributedOptimizer):
+    @property
+    def variables(self) -> _Variables:
+        return _Variables(super().variables)  # type: ignore[misc]
+
+    def apply(self, grads: Any, trainable_variables: Any = None) -> None:
+        _apply(self._plain_class.apply, self, grads, trainable_variables)
+
+
+class _Keras2(DistributedOptimizer):
+    def apply_gradients(self, grads_and_vars: Any, *args: Any, **kwargs: Any) -> Any:
+        original = self._plain_class.apply_gradients
+        return _apply_gradients(original, self, grads_and_vars, *args, **kwargs)
+
+
+def _apply(original: Any, outermost: Any, grads: Any, trainable_variables: Any = None) -> Any:
+    distribution = distribution_of(outermost)
+    known = outermost._trainable_variables
+    variables = list(known if trainable_variables is None else trainable_variables)
+    if distribution is None or len(variables) != len(grads):  # Keras explains the latter.
+        return original(outermost, grads, trainable_variables)
+    inner = getattr(outermost, "inner_optimizer", outermost)
+    return distribution.apply(
+        outermost, inner, grads, variables, lambda means: original(outermost, means, variables)
+    )
+
+
+def _apply_gradients(
+    original: Any, outermost: Any, grads_and_vars: Iterable[Any], *args: Any, **kwargs: Any
+) -> Any:
+    distribution = distribution_of(outermost)
+    if distribution is None:
+        return original(outermost, grads_and_vars, *args, **kwargs)
+    pairs = list(grads_and_vars)
+    gradients, variables = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+
+    def update(means: list[Any]) -> Any:
+        return original(outermost, list(zip(means, variables)), *args, **kwargs)
+
+    inner = getattr(outermost, "inner_optimizer", outermost)
+    return distribution.apply(outermost, inner, gradients, variables, update)
+
+
+def _keras_of(kind: type) -> ModuleType:
+    for base in kind.__mro__:
+        package = base.__module__.split(".")[0]
+        if package in ("keras", "tf_keras"):
+            return importlib.import_module(package)
+    raise TypeError(f"{kind.__name__} is not an optimizer of Keras")
+
+
+@functools.cache
+def _subclass(plain: type) -> type:
+    keras = _keras_of(plain)
+    prepare(keras)
+    flavour = _Keras3 if is_keras_3(plain) else _Keras2
+    members = {"_plain_class": plain, "__module__": __name__}
+    made = type(plain)("DistributedOptimizer", (flavour, plain), members)
+    keras.utils.register_keras_serializable("hvd_compress")(made)
+    return made
+
+
+@functools.cache
+def prepare(keras: Any) -> None:
+    """Teach one Keras to load our optimizers, to reduce ahead of loss scaling, and to avoid XLA."""
+    base = keras.optimizers.Optimizer
+    loader = type("DistributedOptimizer", (DistributedOptimizer,), {"_plain_class": base})
+    keras.utils.register_keras_serializable("hvd_compress")(loader)
+    if not is_keras_3(base):
+        for kind in keras.mixed_precision.LossScaleOptimizer.__subclasses__():
+            seams.wrap(kind, "apply_gradients", "grads_and_vars")(_apply_gradients)
+        return
+    seams.wrap(keras.optimizers.LossScaleOptimizer, "apply", "grads trainable_variables")(_apply)
+
+    @seams.wrap(keras.Model, "_resolve_auto_jit_compile", "self")
+    def resolve_auto(original: Any, model: Any) -> bool:
+        return not distribution_of(getattr(model, "optimizer", None)) and bool(original(model))

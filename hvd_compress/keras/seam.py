@@ -1,0 +1,93 @@
+"""The seam in `horovod._keras`, which all three of Horovod's Keras entry points go through."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import horovod._keras as shared
+import horovod.tensorflow as hvd
+
+from .. import seams, validation
+from ..compressors import compressor_of, is_ours
+from ..exchange.runtime import OP_REFUSAL
+from .distribution import Settings
+from .optimizer import distribute, distribution_of, prepare
+
+_SETTINGS = (
+    "optimizer compression sparse_as_dense op backward_passes_per_step "
+    "average_aggregated_gradients process_set scale_local_gradients"
+)
+
+
+def install() -> None:
+    import tensorflow as tf
+
+    tf.keras.optimizers  # noqa: B018  (TensorFlow imports its Keras on first use.)
+    for name in ("keras", "tf_keras"):
+        if name in sys.modules:
+            prepare(sys.modules[name])
+
+    @seams.wrap(shared, "create_distributed_optimizer", _SETTINGS)
+    def create(original: Any, *args: Any, **kwargs: Any) -> Any:
+        given = seams.arguments(original, *args, **kwargs)
+        if not is_ours(given["compression"]):
+            return original(*args, **kwargs)
+        optimizer, process_set = given["optimizer"], given["process_set"]
+        if distribution_of(optimizer):
+            raise ValueError("this optimizer is already distributed; wrap the plain one")
+        compression = compressor_of(
+            given["compression"], ("tensorflow", process_set.process_set_id)
+        )
+        # Like Horovod, leave the user's optimizer as it is.
+        copy = type(optimizer).from_config(optimizer.get_config())
+        distribution = distribution_of(distribute(copy, compression, _settings(given)))
+        if distribution and hvd.is_initialized():
+            distribution.reducer  # noqa: B018  (Ties the compressor to its ranks, for `load`.)
+        return copy
+
+    @seams.wrap(
+        shared, "load_model", "keras wrap_optimizer filepath custom_optimizers custom_objects"
+    )
+    def load_model(original: Any, *args: Any, **kwargs: Any) -> Any:
+        given = seams.arguments(original, *args, **kwargs)
+        compression = inspect.getclosurevars(given["wrap_optimizer"]).nonlocals["compression"]
+        if not is_ours(compression):
+            return original(*args, **kwargs)
+        known = {kind.__name__: kind for kind in given["custom_optimizers"] or ()}
+        known.update(given["custom_objects"] or {})
+        model = given["keras"].models.load_model(given["filepath"], custom_objects=known)
+        if getattr(model, "optimizer", None) is not None:
+            saved = distribution_of(model.optimizer)
+            compression = compressor_of(compression, ("tensorflow", 0))
+            distribute(model.optimizer, compression, saved.settings if saved else Settings())
+        return model
+
+
+def _settings(given: Mapping[str, Any]) -> Settings:
+    op, process_set = _op_asked_for(given["op"]), given["process_set"]
+    if op not in (hvd.Average, hvd.Sum):
+        raise ValueError(OP_REFUSAL)
+    passes = validation.integer("backward_passes_per_step", given["backward_passes_per_step"], 1)
+    return Settings(
+        summed=op == hvd.Sum,
+        sparse_as_dense=bool(given["sparse_as_dense"]),
+        backward_passes_per_step=passes,
+        average_aggregated_gradients=bool(given["average_aggregated_gradients"]),
+        scale_local_gradients=bool(given["scale_local_gradients"]),
+        ranks=None if process_set.process_set_id == 0 else list(process_set.ranks),
+    )
+
+
+def _op_asked_for(op: Any) -> Any:
+    """`horovod.tensorflow.DistributedOptimizer` drops its `op` on the way here.
+
+    A seam around it would come too late: Python looks that function up before it makes the
+    compressor among its arguments.
+    """
+    frame = inspect.currentframe()
+    while frame and frame.f_code is not hvd.DistributedOptimizer.__code__:
+        frame = frame.f_back
+    return frame.f_locals["op"] if frame else op

@@ -1,0 +1,44 @@
+"""The three kinds of gradient that TensorFlow gives, and how one becomes another."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tensorflow as tf
+
+from ..feedback import TensorSpec
+
+# Where ranks differ, all take the latest of these.
+ABSENT, SPARSE, DENSE = KINDS = "0", "1", "2"
+
+
+def kind_of(gradient: Any) -> str:
+    if gradient is None:
+        return ABSENT
+    return SPARSE if isinstance(gradient, tf.IndexedSlices) else DENSE
+
+
+def conform(gradient: Any, spec: TensorSpec, kind: str) -> Any:
+    """The same values as a gradient of at least this kind."""
+    if kind <= kind_of(gradient):
+        return gradient
+    if gradient is not None:
+        return tf.convert_to_tensor(gradient)
+    if kind == DENSE:
+        return tf.zeros(spec.shape, spec.dtype)
+    rows = tf.zeros((0, *spec.shape[1:]), spec.dtype)
+    return tf.IndexedSlices(rows, tf.zeros(0, tf.int32), tf.constant(spec.shape))
+
+
+def sum_repeats(values: tf.Tensor, indices: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    with tf.device("CPU"):  # A GPU adds in no fixed order, and ranks would drift apart.
+        distinct, places = tf.unique(indices)
+        return tf.math.unsorted_segment_sum(values, places, tf.size(distinct)), distinct
+
+
+def divide(gradient: Any, number: Any) -> Any:
+    if kind_of(gradient) == SPARSE:
+        return tf.IndexedSlices(
+            divide(gradient.values, number), gradient.indices, gradient.dense_shape
+        )
+    return None if gradient is None else gradient / tf.cast(number, gradient.dtype)

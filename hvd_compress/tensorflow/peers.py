@@ -1,0 +1,125 @@
+"""Ranks agree at each step on which gradients exist, and so on the engine to use.
+
+A tape has no fixed list of weights, and any gradient may be None on some ranks only.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+
+import horovod.tensorflow as hvd
+import numpy as np
+
+from ..exchange import Collective, Engine, Runtime, handshake
+from ..feedback import TensorSpec
+from .gradients import DENSE
+from .keys import Keys
+from .pool import Pool
+from .transport import HorovodTransport, connect
+
+_NAME = "hvd_compress.attendance"
+_MOST_ENGINES = 8
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Request:
+    """One call's weights, with a character from `gradients.KINDS` for each."""
+
+    specs: list[TensorSpec]
+    kinds: str
+    summed: bool
+
+    @functools.cached_property
+    def label(self) -> str:
+        return handshake.digest([[spec.key for spec in self.specs], self.kinds, self.summed])
+
+    def positions(self, kind: str) -> list[int]:
+        """Last first, which is the order that gradients come in."""
+        return [i for i in reversed(range(len(self.kinds))) if self.kinds[i] == kind]
+
+
+class Peers:
+    """What all the tapes and optimizers of one compressor share."""
+
+    def __init__(self, runtime: Runtime, process_set: hvd.ProcessSet) -> None:
+        self.keys, self.pool = Keys(runtime), Pool()
+        #: Keys that a tape has reduced, so that an optimizer must not.
+        self.taped: set[str] = set()
+        self._runtime, self._process_set = runtime, process_set
+        self._transport: HorovodTransport | None = None
+        self._engines: dict[str, Engine] = {}
+        self._disputes: dict[str, str] = {}
+
+    @classmethod
+    def of(cls, runtime: Runtime, process_set: hvd.ProcessSet) -> Peers:
+        runtime.join(("tensorflow", process_set.process_set_id), lambda: connect(process_set))
+        if "peers" not in runtime.extras:
+            runtime.extras["peers"] = cls(runtime, process_set)
+        peers: Peers = runtime.extras["peers"]
+        return peers
+
+    @property
+    def transport(self) -> HorovodTransport:
+        if self._transport is None or self._transport.expired():
+            self._transport = HorovodTransport(self._process_set)
+            self._engines.clear()
+        return self._transport
+
+    def kinds_for_graph(self, request: Request) -> str:
+        """A graph cannot change its outputs later, so ranks compare theirs at the first trace.
+
+        Later traces may be one rank's alone, as may a new elastic worker's first.
+        """
+        weights = handshake.digest([spec.key for spec in request.specs])
+        if weights not in self._disputes:
+            alone = self.transport.elastic
+            everyone = [request.kinds] if alone else self._compare(request, fixed=False)
+            self._disputes[weights] = "".join(
+                max(kinds) if len(set(kinds)) > 1 else "0" for kinds in zip(*everyone)
+            )
+        return "".join(map(max, request.kinds, self._disputes[weights]))
+
+    def attend(self, request: Request, fixed: bool) -> tuple[Request, Engine]:
+        """The request that all ranks will serve, which must be this one if it is `fixed`."""
+        transport, store = self.transport, self._runtime.store
+        engine = self._engines.pop(request.label, None)
+        if engine is not None and not engine.settled:
+            engine = None
+        steps = sum(state.step for state in store.tensors.values())
+        mark = handshake.digest([request.label, engine and engine.name, steps, store.decisions])
+        own = np.frombuffer(mark.encode(), np.uint8)
+        if (transport.run(Collective("allgather", _NAME, own)).reshape(-1, len(own)) != own).any():
+            everyone = self._compare(request, fixed)
+            if len(set(everyone)) > 1:
+                self._keep(request, engine)
+                union = "".join(map(max, zip(*everyone)))
+                return self.attend(dataclasses.replace(request, kinds=union), fixed)
+            engine = None
+        if engine is None:
+            dense = [request.specs[position] for position in request.positions(DENSE)]
+            engine = Engine(self._runtime, dense, transport, summed=request.summed)
+        self._keep(request, engine)
+        return request, engine
+
+    def _keep(self, request: Request, engine: Engine | None) -> None:
+        if engine is not None:
+            self._engines[request.label] = engine
+        if len(self._engines) > _MOST_ENGINES:
+            del self._engines[next(iter(self._engines))]
+
+    def _compare(self, request: Request, fixed: bool) -> list[str]:
+        """Each rank's kinds. Every rank raises if they are not of the same weights."""
+        facts = {f"weight {i}": f"{s.key} {s.dtype} {s.shape}" for i, s in enumerate(request.specs)}
+        everyone = self.transport.gather_json(_NAME, [facts, request.kinds, fixed])
+        handshake.require_equal([facts for facts, _, _ in everyone])
+        for position, spec in enumerate(request.specs):
+            most = max(kinds[position] for _, kinds, _ in everyone)
+            for rank, (_, kinds, is_fixed) in enumerate(everyone):
+                if is_fixed and kinds[position] != most:
+                    raise ValueError(
+                        f"rank {rank}'s graph has no dense gradient for {spec.alias or spec.key}, "
+                        "but another rank's has. Choose between branches with tf.cond, or pass "
+                        "unconnected_gradients='zero' to tape.gradient."
+                    )
+        return [kinds for _, kinds, _ in everyone]

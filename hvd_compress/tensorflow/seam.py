@@ -1,0 +1,84 @@
+"""The seam in `horovod.tensorflow`: tapes, and the optimizers of `tf.compat.v1.train`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import horovod.tensorflow as hvd
+import tensorflow as tf
+
+from .. import seams
+from ..compressors import compressor_of, is_ours
+from .reducer import Reducer
+
+_SETTINGS = "compression sparse_as_dense op groups process_set"
+
+
+def install() -> None:
+    Tape = hvd._DistributedGradientTape
+
+    @seams.wrap(hvd, "_make_allreduce_grads_fn", _SETTINGS)
+    def make_function(original: Any, *args: Any, **kwargs: Any) -> Any:
+        given = seams.arguments(original, *args, **kwargs)
+        if not is_ours(given["compression"]):
+            return original(*args, **kwargs)
+        reducer = _make_reducer(given, "a tf.compat.v1 optimizer")
+        return lambda grads, vars, use_generic_names=False: reducer.reduce(grads, vars)
+
+    @seams.wrap(Tape, "__init__", f"{_SETTINGS} scale_local_gradients")
+    def initialise(original: Any, *args: Any, **kwargs: Any) -> None:
+        given = seams.arguments(original, *args, **kwargs)
+        if is_ours(given["compression"]):
+            local = given["scale_local_gradients"]
+            reducer = _make_reducer(given, "a tape", scale_local_gradients=local, tape=True)
+            given["self"]._hvd_compress = reducer
+            given.update(compression=hvd.Compression.none, groups=None)
+        original(**given)
+
+    # Horovod's own methods call `ref()`, which Keras 3's variables lack.
+    @seams.wrap(Tape, "register_local_source", "source")
+    def register_local_source(original: Any, tape: Any, source: Any) -> None:
+        reducer = _reducer(tape)
+        reducer.keep_local(source) if reducer else original(tape, source)
+
+    @seams.wrap(Tape, "gradient", "target sources output_gradients use_generic_names")
+    def gradient(original: Any, tape: Any, *args: Any, **kwargs: Any) -> Any:
+        return (_gradient if _reducer(tape) else original)(tape, *args, **kwargs)
+
+    @seams.wrap(Tape, "get_local_and_global_gradients", "target sources")
+    def split_gradients(original: Any, tape: Any, *args: Any, **kwargs: Any) -> Any:
+        reducer = _reducer(tape)
+        if not reducer:
+            return original(tape, *args, **kwargs)
+        sources = seams.arguments(original, tape, *args, **kwargs)["sources"]
+        pairs = list(zip(sources, tape.gradient(*args, **kwargs)))
+        return tuple(
+            [p for p in pairs if reducer.is_local(p[0]) == local] for local in (True, False)
+        )
+
+
+def _make_reducer(given: Mapping[str, Any], route: str, **more: Any) -> Reducer:
+    process_set = given["process_set"]
+    runtime = compressor_of(
+        given["compression"], ("tensorflow", process_set.process_set_id)
+    )._runtime
+    runtime.require_rate(route, "use ef=True, or hvd.DistributedOptimizer on a Keras optimizer")
+    return Reducer(runtime, process_set, given["op"], given["sparse_as_dense"], **more)
+
+
+def _reducer(tape: Any) -> Reducer | None:
+    return vars(tape).get("_hvd_compress")
+
+
+def _gradient(
+    tape: Any,
+    target: Any,
+    sources: Any,
+    output_gradients: Any = None,
+    use_generic_names: bool = False,
+    unconnected_gradients: Any = tf.UnconnectedGradients.NONE,
+) -> Any:
+    flat = tf.nest.flatten(sources)
+    local = super(type(tape), tape).gradient(target, flat, output_gradients, unconnected_gradients)
+    return tf.nest.pack_sequence_as(sources, tape._hvd_compress.reduce(local, flat))
