@@ -1,0 +1,111 @@
+"""One training run: dense, under PyTorch's PowerSGD hook, or on ranks of the real engine."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
+
+import hvd_compress
+from benchmarks.inprocess import Cluster
+from hvd_compress.feedback import TensorSpec
+
+from .tasks import Task
+
+#: Leaves the step's reduced gradients in the model.
+Backward = Callable[[int], None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """`config` is for `from_config`. With `momentum` in it, the optimizer has none."""
+
+    config: dict[str, Any] | None = None
+    nesterov: bool = False
+    hook_rank: int = 0
+
+    @property
+    def baseline(self) -> str:
+        """The dense recipe with the same update rule."""
+        return "dense, Nesterov" if self.nesterov or "momentum" in (self.config or {}) else "dense"
+
+    def optimizer(self, task: Task, model: nn.Module, rate: float) -> torch.optim.Optimizer:
+        momentum = 0.0 if "momentum" in (self.config or {}) else 0.9
+        if task.optimizer == "sgd":
+            return torch.optim.SGD(model.parameters(), rate, momentum, nesterov=self.nesterov)
+        return torch.optim.AdamW(model.parameters(), rate, betas=(momentum, 0.999))
+
+
+def train(
+    task: Task, recipe: Recipe, ranks: int, seed: int, rate: float
+) -> tuple[nn.Module, float]:
+    """The trained model, and the ratio of the tensors that were compressed."""
+    torch.manual_seed(seed)
+    model = task.model()
+    if recipe.config:
+        backward, ratio = _engine(task, model, recipe.config, ranks, seed)
+    elif recipe.hook_rank:
+        backward, ratio = _hook(task, model, recipe.hook_rank, ranks, seed)
+    else:
+        backward, ratio = _whole_batch(task, model, ranks, seed), lambda: 1.0
+    fit(task, recipe.optimizer(task, model, rate), backward, task.steps[ranks], rate)
+    return model, ratio()
+
+
+def fit(task: Task, optimizer: Any, backward: Backward, steps: int, rate: float) -> None:
+    for step in range(steps):
+        optimizer.param_groups[0]["lr"] = rate * task.schedule((step + 0.5) / steps)
+        optimizer.zero_grad()
+        backward(step)
+        optimizer.step()
+
+
+def _whole_batch(task: Task, model: nn.Module, ranks: int, seed: int) -> Backward:
+    def backward(step: int) -> None:
+        parts = zip(*(task.batch(seed, step, rank) for rank in range(ranks)))
+        task.loss(model, *map(torch.cat, parts)).backward()
+
+    return backward
+
+
+def _hook(
+    task: Task, model: nn.Module, rank: int, ranks: int, seed: int
+) -> tuple[Backward, Callable[[], float]]:
+    """PowerSGD with feedback is linear, so one rank with the whole batch does what N ranks do."""
+    if not dist.is_initialized():
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    wrapped = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1 << 10)
+    state = powerSGD_hook.PowerSGDState(None, rank, start_powerSGD_iter=2, random_seed=seed)
+    wrapped.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+    return _whole_batch(task, wrapped, ranks, seed), lambda: state.compression_stats()[0]
+
+
+def _engine(
+    task: Task, model: nn.Module, config: dict[str, Any], ranks: int, seed: int
+) -> tuple[Backward, Callable[[], float]]:
+    names, parameters = zip(*reversed(list(model.named_parameters())))
+    specs = [TensorSpec(name, tuple(p.shape)) for name, p in zip(names, parameters)]
+    cluster = Cluster(
+        [hvd_compress.from_config({**config, "seed": seed}) for _ in range(ranks)], specs
+    )
+
+    def backward(step: int) -> None:
+        losses = (task.loss(model, *task.batch(seed, step, rank)) for rank in range(ranks))
+        gradients = [[g.contiguous() for g in torch.autograd.grad(x, parameters)] for x in losses]
+        cluster.step([[g.numpy().ravel() for g in own] for own in gradients])
+        for parameter, mean in zip(parameters, gradients[0]):
+            parameter.grad = mean
+
+    def ratio() -> float:
+        tensors = cluster.compressors[0].stats().tensors.values()
+        coded = [tensor for tensor in tensors if not tensor.method.startswith("exact")]
+        return (
+            sum(t.dense_bytes for t in coded) / sum(t.wire_bytes for t in coded) if coded else 1.0
+        )
+
+    return backward, ratio

@@ -1,0 +1,123 @@
+"""Many ranks of the real engine in one process, a thread each."""
+
+from __future__ import annotations
+
+import collections
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from hvd_compress import Compressor
+from hvd_compress.exchange import Collective, Engine, Transport
+from hvd_compress.feedback import TensorSpec
+from hvd_compress.kernels import Kernels
+from hvd_compress.kernels.arrays import to_host
+
+_PATIENCE_SECONDS = 120
+
+
+class World:
+    """Matches collectives by name as Horovod does or, if `ordered`, by their order."""
+
+    def __init__(self, size: int, ordered: bool = False, elastic: bool = False) -> None:
+        self.size, self.ordered, self.elastic = size, ordered, elastic
+        self.changed = threading.Condition()
+        self.posted: dict[Any, dict[int, tuple[Collective, np.ndarray]]] = {}
+        self.transports = [_Member(self, rank) for rank in range(size)]
+        self._threads = ThreadPoolExecutor(size)
+
+    def each(self, work: Callable[[int], Any]) -> list[Any]:
+        """`work(rank)` on all ranks at once."""
+        futures = [self._threads.submit(work, rank) for rank in range(self.size)]
+        for future in futures:
+            future.exception()
+        return [future.result() for future in futures]
+
+
+class _Member(Transport):
+    def __init__(self, world: World, rank: int) -> None:
+        self.rank, self.size, self.local_size = rank, world.size, 1 << 16  # One thread a rank.
+        self.ordered, self.elastic = world.ordered, world.elastic
+        #: What a network would have carried away from this rank.
+        self.bytes_sent = 0
+        self._world = world
+        self._uses: collections.Counter[str] = collections.Counter()
+
+    def start(self, collective: Collective) -> Any:
+        world, name = self._world, "" if self.ordered else collective.name
+        self._uses[name] += 1
+        slot, data = (name, self._uses[name]), to_host(collective.data).copy()
+        copies = 1 if collective.kind == "allgather" else 1 / self.size
+        self.bytes_sent += round(len(data) * copies * (self.size - 1))
+        with world.changed:
+            posts = world.posted.setdefault(slot, {})
+            posts[self.rank] = collective, data
+            if len(posts) == self.size:
+                del world.posted[slot]
+                world.changed.notify_all()
+        return posts
+
+    def done(self, handle: Any) -> bool:
+        return len(handle) == self.size
+
+    def idle(self, handles: Sequence[Any]) -> None:
+        with self._world.changed:
+            if not self._world.changed.wait_for(
+                lambda: any(map(self.done, handles)), _PATIENCE_SECONDS
+            ):
+                raise TimeoutError(f"rank {self.rank} waits for {list(self._world.posted)}")
+
+    def result(self, handle: Any) -> Any:
+        own, parts = handle[self.rank][0], []
+        for collective, data in (handle[rank] for rank in range(self.size)):
+            if collective.name != own.name:
+                raise RuntimeError(f"{collective.name} met {own.name}")
+            if own.kind == "alltoall":
+                cuts = np.cumsum(collective.splits[0])[:-1] if own.splits else self.size
+                data = np.split(data, cuts)[self.rank]
+            parts.append(data)
+        received = np.concatenate(parts)
+        return received if isinstance(own.data, np.ndarray) else own.data.new_tensor(received)
+
+
+class Cluster:
+    """An engine for each of these compressors, all over the same tensors."""
+
+    def __init__(
+        self,
+        compressors: Sequence[Compressor],
+        specs: Sequence[TensorSpec],
+        world: World | None = None,
+        kernels: Kernels | None = None,
+    ) -> None:
+        self.compressors, self.world = compressors, world or World(len(compressors))
+
+        def connect(rank: int) -> Engine:
+            runtime, transport = compressors[rank]._runtime, self.world.transports[rank]
+            runtime.join("in process", lambda: transport)
+            return Engine(runtime, specs, transport, kernels)
+
+        self.engines = self.world.each(connect)
+
+    def step(
+        self,
+        gradients: Sequence[Sequence[Any]],
+        weights: Sequence[Any] = (),
+        scale: float = 1.0,
+        rate: float = 1.0,
+        orders: Sequence[Sequence[int]] | None = None,
+    ) -> list[bool]:
+        """Put the mean in the place of each rank's flat gradients. Say if each found it finite."""
+        decay = self.compressors[0].get_config()["weight_decay"]
+
+        def step(rank: int) -> bool:
+            engine, own = self.engines[rank], gradients[rank]
+            engine.begin(scale, [rate] * len(own))
+            for index in orders[rank] if orders else range(len(own)):
+                engine.submit(index, own[index], own[index])
+            return engine.finish((lambda index: (weights[index], decay)) if decay else None)
+
+        return self.world.each(step)
