@@ -11,7 +11,11 @@
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
+#ifdef __SANITIZE_ADDRESS__ /* Instrumented loops unroll badly, if at all. */
+#define UNROLL
+#else
 #define UNROLL _Pragma("GCC unroll 32")
+#endif
 
 #define SIGN_BIT 0x80000000u
 #define MAGNITUDE 0x7fffffffu

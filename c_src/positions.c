@@ -37,7 +37,10 @@ static void list_top(const float *x, const int64_t *at, size_t n, size_t k, int6
 
 INLINE size_t mark_words(size_t n) { return (n + 63) / 64; }
 INLINE size_t sample_count(size_t n) { return min_size(n / 32 + 1, MOST_SAMPLES); }
-INLINE size_t most_candidates(size_t n, size_t k) { return min_size(n, 2 * k + n / 128 + 1024); }
+/* The sample borrows the candidates' room, so that is never smaller. */
+INLINE size_t most_candidates(size_t n, size_t k) {
+    return min_size(n, 2 * k + n / 128 + 1024 + sample_count(n));
+}
 
 size_t hvdc_top_scratch(size_t n, size_t k) { return mark_words(n) + 2 * most_candidates(n, k); }
 

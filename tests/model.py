@@ -1,0 +1,129 @@
+"""The maths of a step in plain NumPy, with no buckets, transports or engine."""
+
+import fnmatch
+
+import numpy as np
+
+from hvd_compress import Context, from_config
+
+
+class Model:
+    """All ranks of one compressor. Its tensors must not be split, unless the codec has blocks."""
+
+    def __init__(self, config, ranks):
+        compression = from_config(config)
+        self.codec, self.options, self.ranks = compression.codec, compression.get_config(), ranks
+        self.steps, self.rate, self.kept = 0, None, {}
+        wanted, allowed = self.options["exchange"], self.codec.exchanges
+        auto = "allreduce" not in allowed and ranks > 4
+        self.sharded = wanted == "sharded" or (wanted == "auto" and auto)
+
+    def step(self, gradients, weights=None, rate=1.0):
+        """The means by name, from each rank's gradients by name."""
+        corrected = self.options["ef"] == "corrected" and self.rate
+        carry = np.float32(self.rate / rate if corrected else 1)
+        means = {}
+        for name in gradients[0]:
+            own = [self._ahead((name, r), g[name].ravel()) for r, g in enumerate(gradients)]
+            shape = gradients[0][name].shape
+            if self._is_exact(name, own[0]):
+                mean = np.mean(own, 0)
+            else:
+                places = [Context(name, 0, shape, self.steps, r) for r in range(self.ranks)]
+                mean = np.mean([self._send(x, ctx, carry) for x, ctx in zip(own, places)], 0)
+                if self.sharded:
+                    mean = self._send(mean, Context(name, 0, shape, self.steps, 0, 1), carry)
+            if decay := self.options["weight_decay"]:
+                mean = mean + self._ahead((name, "decay"), decay * weights[name].ravel())
+            means[name] = mean.reshape(shape)
+        self.steps, self.rate = self.steps + 1, rate
+        return means
+
+    def _is_exact(self, name, x):
+        return (
+            self.steps < self.options["warmup_steps"]
+            or x.nbytes < self.options["min_bytes"]
+            or any(fnmatch.fnmatchcase(name, pattern) for pattern in self.options["exclude"])
+        )
+
+    def _ahead(self, key, g):
+        mu = np.float32(self.options["momentum"])
+        self.kept[key] = mu * self.kept.get(key, np.float32(0)) + g
+        return g + mu * self.kept[key]
+
+    def _send(self, g, ctx, carry):
+        key = ctx.key, ctx.rank, ctx.stage
+        residual = carry * self.kept.get(key, np.float32(0))
+        release = np.float32(0.25 if self.codec.name == "onebit" and self.codec.rotate else 1)
+        payload = self.codec.encode(g + release * residual, ctx=ctx)
+        sent = self.codec.decode(payload, g.size, ctx=ctx)
+        if self.options["ef"]:
+            self.kept[key] = g + residual - sent
+        return sent
+
+
+def draw_case(seed):
+    """Random shapes by name, and a random config that `Model` can follow."""
+    rng = np.random.default_rng(seed)
+
+    def pick(*choices):
+        return choices[rng.integers(len(choices))]
+
+    shapes = {
+        f"w{index}": tuple(map(int, rng.integers(1, pick(4, 70), size=rng.integers(3))))
+        for index in range(rng.integers(1, 7))
+    }
+    shapes["large"] = (int(rng.integers(30, 90)), 77)
+    blocks = {"exchange": pick("gather", "sharded"), "bucket_bytes": pick(4096, 10_000, 1 << 20)}
+    config = pick(
+        {"compressor": "onebit", **blocks},
+        {"compressor": "onebit", "rotate": False, **blocks},
+        {"compressor": "quantize", "bits": pick(2, 4), "rotate": pick(True, False), **blocks},
+        {"compressor": "dithering", **blocks, "exchange": "gather"},
+        {"compressor": "topk", "k": pick(0.1, 3), "exchange": "gather"},
+        {"compressor": "randomk", "k": 0.2},
+        {"compressor": "bf16", **blocks, "exchange": "gather"},
+    )
+    config.update(
+        ef=pick(False, True, True, "corrected"),
+        momentum=pick(0, 0, 0.5),
+        weight_decay=pick(0, 0, 0.125),
+        warmup_steps=pick(0, 0, 2),
+        min_bytes=pick(0, 1000),
+        exclude=pick([], ["w1"], ["w[02]"]),
+        seed=int(rng.integers(100)),
+    )
+    return shapes, config
+
+
+def draw_gradients(shapes, ranks, *seed):
+    """Each rank's gradients by name, with a fifth of the small ones unused."""
+    rng = np.random.default_rng(seed)
+    return [
+        {
+            name: None
+            if name != "large" and rng.random() < 0.2
+            else np.asarray(rng.standard_normal(shape, np.float32))
+            for name, shape in shapes.items()
+        }
+        for _ in range(ranks)
+    ]
+
+
+def filled(gradients, shapes):
+    return [
+        {name: np.zeros(shapes[name], np.float32) if g is None else g for name, g in own.items()}
+        for own in gradients
+    ]
+
+
+def pending(state_dict, name):
+    """One rank's share of the mean that is still to be sent."""
+    state = state_dict["tensors"][name]
+    share = np.zeros(int(np.prod(state["shape"])))
+    for key, array in state["arrays"].items():
+        if key == "residual":
+            share += array / state["ranks"]
+        elif key.startswith("shard@"):
+            share[int(key[6:]) :][: len(array)] += array
+    return share.reshape(state["shape"]) * state["unit"]

@@ -1,0 +1,101 @@
+"""What tests of every kind share."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import hvd_compress
+
+ROOT = Path(__file__).parents[1]
+FIXTURES = ROOT / "tests" / "fixtures"
+
+#: One compressor for each way through the codecs.
+CONFIGS = {
+    "none": {"compressor": "none"},
+    "fp16": {"compressor": "fp16"},
+    "bf16": {"compressor": "bf16"},
+    "onebit": {"compressor": "onebit"},
+    "onebit-plain": {"compressor": "onebit", "rotate": False},
+    "onebit-unscaled": {"compressor": "onebit", "scaling": False},
+    "quantize-2": {"compressor": "quantize", "bits": 2},
+    "quantize-4": {"compressor": "quantize", "bits": 4},
+    "quantize-8": {"compressor": "quantize", "bits": 8},
+    "quantize-rotated": {"compressor": "quantize", "bits": 2, "rotate": True},
+    "dithering": {"compressor": "dithering"},
+    "dithering-natural": {"compressor": "dithering", "partition": "natural", "normalize": "l2"},
+    "dithering-fed": {"compressor": "dithering", "levels": 2, "ef": True},
+    "topk": {"compressor": "topk", "k": 0.05},
+    "topk-half": {"compressor": "topk", "k": 40, "wire_dtype": "float16"},
+    "randomk": {"compressor": "randomk", "k": 0.1},
+    "randomk-half": {"compressor": "randomk", "k": 0.1, "wire_dtype": "bfloat16", "ef": False},
+    "powersgd": {"compressor": "powersgd", "rank": 2},
+    "powersgd-batched": {"compressor": "powersgd", "batched": True, "wire_dtype": "bfloat16"},
+    "auto": {"compressor": "auto"},
+}
+#: One for each codec, for the tests that are slow.
+MAIN = ["fp16", "onebit", "quantize-4", "dithering", "topk", "randomk", "powersgd"]
+
+
+def make(name, **options):
+    """A compressor from CONFIGS that leaves no tensor out for being small."""
+    return hvd_compress.from_config({**CONFIGS[name], "min_bytes": 0, **options})
+
+
+def normal(shape, *seed):
+    return np.random.default_rng([7, *seed]).standard_normal(shape, np.float32)
+
+
+def relative_error(got, wanted):
+    wanted = np.asarray(wanted, np.float64)
+    return np.linalg.norm(np.asarray(got, np.float64) - wanted) / np.linalg.norm(wanted)
+
+
+def assert_same_bits(got, wanted):
+    """But any NaN stands for any other."""
+    got, wanted = np.asarray(got), np.asarray(wanted)
+    assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape)
+    np.testing.assert_array_equal(got, wanted)
+    numbers = got == got
+    assert got[numbers].tobytes() == wanted[numbers].tobytes()
+
+
+def require_program(name, package):
+    """A missing tool skips its tests on a developer's machine, and fails them in CI."""
+    if not (path := shutil.which(name)):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} needs {package}")
+    return path
+
+
+def run(command, timeout=300, check=True, cwd=ROOT, python=sys.executable, **env):
+    """The finished command, with its output in `stdout`. A time-out ends all that it started."""
+    path = os.pathsep.join([str(Path(python).parent), os.environ["PATH"]])
+    env = {**os.environ, "PATH": path, "TF_CPP_MIN_LOG_LEVEL": "2", **env}
+    with subprocess.Popen(
+        list(map(str, command)),
+        cwd=cwd,
+        env={name: str(value) for name, value in env.items() if value is not None},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    ) as process:
+        try:
+            output, _ = process.communicate(timeout=timeout)
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
+            pytest.fail(f"timed out:\n{process.communicate(timeout=60)[0][-20000:]}", False)
+    if check and process.returncode:
+        pytest.fail(f"exit status {process.returncode}:\n{output[-20000:]}", pytrace=False)
+    return subprocess.CompletedProcess(command, process.returncode, output)
+
+
+def horovodrun(ranks, *arguments, python=sys.executable, **how):
+    """Run `python arguments` on local ranks."""
+    launcher = [Path(python).with_name("horovodrun"), "-np", ranks, "--start-timeout", 120]
+    return run([*launcher, python, *arguments], python=python, **how)

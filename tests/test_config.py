@@ -1,0 +1,105 @@
+"""Options, configs and BytePS's keys, as people type them."""
+
+import copy
+import pickle
+
+import pytest
+
+import hvd_compress as hc
+from examples.custom_codec import Ternary
+from hvd_compress import from_config
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: hc.OneBit(eff=True), "no option 'eff'; the nearest is 'ef'"),
+        (lambda: hc.OneBit(ef="yes"), "ef must be one of"),
+        (lambda: hc.OneBit(scaling=False, rotate=True), "needs scaling=True"),
+        (lambda: hc.OneBit(scaling="False"), "True or False"),
+        (lambda: hc.OneBit(momentum=1), "below 1"),
+        (lambda: hc.OneBit(momentum=float("nan")), "momentum must"),
+        (lambda: hc.OneBit(weight_decay=-1), "at least 0"),
+        (lambda: hc.OneBit(warmup_steps=0.5), "whole number"),
+        (lambda: hc.OneBit(exclude=[3]), "name patterns"),
+        (lambda: hc.OneBit(exchange="allreduce"), "exchange of onebit must be one of"),
+        (lambda: hc.OneBit(wire_dtype="float16"), "wire_dtype of onebit"),
+        (lambda: hc.OneBit(loss_scale=1024), "GradScaler or a callable"),
+        (lambda: hc.OneBit(threads=0), "threads must"),
+        (lambda: hc.OneBit(bucket_bytes=0), "bucket_bytes must"),
+        (lambda: hc.Quantize(bits=3), "2, 4, 8"),
+        (lambda: hc.Dithering(0), "levels must"),
+        (lambda: hc.Dithering(partition="log"), "'linear', 'natural'"),
+        (lambda: hc.TopK(0), "fraction between 0 and 1 or a whole count"),
+        (lambda: hc.TopK(1.5), "fraction between 0 and 1 or a whole count"),
+        (lambda: hc.RandomK(0.1, exchange="sharded"), "exchange of randomk"),
+        (lambda: hc.PowerSGD(0), "rank must"),
+        (lambda: hc.PowerSGD(exchange="gather"), "exchange of powersgd"),
+        (lambda: hc.Auto(-1), "max_error must"),
+        (lambda: hc.Compressor(Ternary), "an instance of a Codec"),
+        (lambda: hc.Compressor(Ternary(), exchange="allreduce"), "exchange of ternary"),
+        (lambda: hc.register(type("Mine", (hc.Codec,), {"name": "topk"})), "is taken"),
+    ],
+)
+def test_wrong_options_fail_at_construction(make, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        make()
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ({"compressor": "onebit", "ef": "vanilla", "scaling": "True"}, hc.OneBit()),
+        ({"Compressor": " One-Bit ", "SCALING": "false", "ef": "None"}, hc.OneBit(False, ef=False)),
+        ({"compressor": "1bit", "momentum": "Nesterov"}, hc.OneBit(momentum=0.9)),
+        ({"compressor": "onebit", "momentum": "nesterov", "momentum_mu": ".8", "fp16": True},
+         hc.OneBit(momentum=0.8)),
+        ({"compressor": "TopK", "k": "1e-2", "fp16": "yes"}, hc.TopK(0.01, wire_dtype="float16")),
+        ({"compressor": "top_k", "k": "1%", "ef": 0}, hc.TopK(0.01, ef=False)),
+        ({"compressor": "randomk", "k": "3", "seed": "2020"}, hc.RandomK(3, seed=2020)),
+        ({"compressor": "dithering", "k": "4", "partition": "Natural", "normalize": "L2"},
+         hc.Dithering(4, "natural", "l2")),
+        ({"fp16": "TRUE"}, hc.FP16()),
+        ({"compressor": "quantize", "bits": "8.0", "min-bytes": "0", "exclude": "Emb*, head"},
+         hc.Quantize(8, min_bytes=0, exclude=["Emb*", "head"])),
+        ({"compressor": "powersgd", "warm_start": None, "rank": ""}, hc.PowerSGD()),
+        ({"compressor": "ternary", "threshold": "0.5"}, hc.Compressor(Ternary(0.5))),
+    ],
+)  # fmt: skip
+def test_typed_configs(typed, meant):
+    got = from_config(typed)
+    assert (type(got), got.get_config()) == (type(meant), meant.get_config())
+
+
+@pytest.mark.parametrize(
+    ("typed", "message"),
+    [
+        ({"compressor": "onebit", "scalling": True}, "the nearest is 'scaling'"),
+        ({"compressor": "topq", "k": 1}, "the nearest is 'topk'"),
+        ({"compresor": "onebit"}, "needs the key 'compressor'.*found 'compresor'"),
+        ({"compressor": "topk"}, "needs the key 'k'"),
+        ({"compressor": "topk", "k": None}, "needs the key 'k'"),
+        ({"compressor": "topk", "k": "0,01"}, "k must be a number"),
+        ({"compressor": "topk", "k": "100%"}, "below 100%"),
+        ({"compressor": "topk", "k": 1, "K": 2}, "twice"),
+        ({"compressor": "onebit", "momentum_mu": 0.9}, "goes with momentum='nesterov'"),
+        ({"compressor": "onebit", "version": 2}, "upgrade hvd_compress"),
+        ("onebit", "a config is a mapping"),
+    ],
+)
+def test_wrong_configs_name_the_fix(typed, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        from_config(typed)
+
+
+def test_a_config_holds_resolved_defaults():
+    config = hc.OneBit().get_config()
+    assert (config["rotate"], config["ef"], config["min_bytes"]) == (True, "vanilla", 65536)
+    assert (hc.FP16().get_config()["ef"], hc.FP16().get_config()["min_bytes"]) == (False, 0)
+
+
+def test_repr_copy_and_pickle_keep_the_options():
+    original = hc.TopK(0.01, momentum=0.9, exclude="bias*")
+    rebuilt = eval(repr(original), vars(hc))
+    for other in (rebuilt, copy.deepcopy(original), pickle.loads(pickle.dumps(original))):
+        assert (type(other), other.get_config()) == (hc.TopK, original.get_config())
