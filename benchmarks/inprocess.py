@@ -16,7 +16,7 @@ from hvd_compress.feedback import TensorSpec
 from hvd_compress.kernels import Kernels
 from hvd_compress.kernels.arrays import to_host
 
-_PATIENCE_SECONDS = 120
+_PATIENCE_SECONDS = 20
 
 
 class World:

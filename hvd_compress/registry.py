@@ -83,6 +83,8 @@ def from_config(config: Mapping[str, Any]) -> Compressor:
     }
     _translate_byteps(codec, given)
     arguments = {option: given.pop(key) for key, option in own.items() if key in given}
+    if name in _BUILT_IN:  # A key that is left empty takes its default.
+        arguments = {option: value for option, value in arguments.items() if value is not None}
     for option, parameter in inspect.signature(codec).parameters.items():
         if (
             option in own.values()

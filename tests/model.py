@@ -78,7 +78,9 @@ def draw_case(seed):
     config = pick(
         {"compressor": "onebit", **blocks},
         {"compressor": "onebit", "rotate": False, **blocks},
-        {"compressor": "quantize", "bits": pick(2, 4), "rotate": pick(True, False), **blocks},
+        {"compressor": "quantize", "bits": pick(2, 4), "rotate": True, **blocks},
+        # A mean of plain integers can lie half-way between two, and then rounding decides.
+        {"compressor": "quantize", **blocks, "exchange": "gather"},
         {"compressor": "dithering", **blocks, "exchange": "gather"},
         {"compressor": "topk", "k": pick(0.1, 3), "exchange": "gather"},
         {"compressor": "randomk", "k": 0.2},
@@ -97,16 +99,16 @@ def draw_case(seed):
 
 
 def draw_gradients(shapes, ranks, *seed):
-    """Each rank's gradients by name, with a fifth of the small ones unused."""
+    """Each rank's gradients by name, with some unused, but none by all ranks."""
     rng = np.random.default_rng(seed)
     return [
         {
             name: None
-            if name != "large" and rng.random() < 0.2
+            if name != "large" and index % ranks != rank and rng.random() < 0.3
             else np.asarray(rng.standard_normal(shape, np.float32))
-            for name, shape in shapes.items()
+            for index, (name, shape) in enumerate(shapes.items())
         }
-        for _ in range(ranks)
+        for rank in range(ranks)
     ]
 
 

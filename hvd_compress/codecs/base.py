@@ -97,7 +97,8 @@ class Codec:
         payload = np.empty(self.payload_size(x.size, ctx), np.uint8)
         if x.size:
             x = np.require(x, np.float32, ["C", "A"])
-            self._encode(self._kernels(), x, residual, 1.0, 1.0, payload, ctx)
+            with np.errstate(all="ignore"):
+                self._encode(self._kernels(), x, residual, 1.0, 1.0, payload, ctx)
         return payload
 
     def decode(
@@ -119,7 +120,8 @@ class Codec:
             )
         out = np.empty(size, np.float32) if out is None else _check_target("out", out, size)
         if size:
-            self._decode(self._kernels(), np.ascontiguousarray(payload)[None], 0, out, ctx)
+            with np.errstate(all="ignore"):
+                self._decode(self._kernels(), np.ascontiguousarray(payload)[None], 0, out, ctx)
         return out
 
     def __repr__(self) -> str:

@@ -8,8 +8,6 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
 from .. import validation
 from ..kernels import WIDTHS, Array, Finite, Kernels
 from ..kernels.portable_blocks import random_bits
@@ -70,8 +68,7 @@ class PowerSGDCodec(Codec):
         self, kernels: Kernels, factor: Array, matrix: Array, first: bool, payload: Array
     ) -> None:
         """Write this rank's part of the left factor if `first`, else of the right one."""
-        with np.errstate(invalid="ignore", over="ignore"):
-            product = kernels.matmul(factor, matrix, transpose=first)
+        product = kernels.matmul(factor, matrix, transpose=first)
         kernels.narrow(self.wire_dtype, product.reshape(-1), payload)
 
     def _factor(self, kernels: Kernels, rows: Array, start: int, length: int) -> Array:

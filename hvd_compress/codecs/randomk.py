@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
 from ..kernels import WIDTHS, Array, Finite, Kernels
 from .base import Context
 from .sparse import SparseCodec
@@ -42,8 +40,7 @@ class RandomKCodec(SparseCodec):
         positions = self._positions(kernels, len(x), ctx)
         values = (x if residual is None else residual)[positions]
         if self._scaled and residual is None:
-            with np.errstate(over="ignore"):
-                values *= len(x) / len(values)
+            values *= len(x) / len(values)
         # The sample must not hide an overflow elsewhere.
         values[:1] = kernels.xp.where(finite, values[:1], math.nan)
         self._send(kernels, values, positions, residual, payload)

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
 from .. import validation
 from ..kernels import WIDTHS, Array, Kernels
 from .base import Codec, Context
@@ -37,7 +35,4 @@ class SparseCodec(Codec):
         if residual is None:
             kernels.narrow(self.wire_dtype, values, payload)
         else:
-            with np.errstate(invalid="ignore"):
-                residual[positions] = values - send_values(
-                    kernels, self.wire_dtype, values, payload
-                )
+            residual[positions] = values - send_values(kernels, self.wire_dtype, values, payload)

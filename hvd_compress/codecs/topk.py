@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from ..kernels import WIDTHS, Array, Finite, Kernels
 from ..kernels.formats import position_layout
 from .base import Context
@@ -47,6 +45,5 @@ class TopKCodec(SparseCodec):
         for row in rows:
             positions = kernels.unpack_positions(row[split:end], len(out), k)
             finite = kernels.mean(self.wire_dtype, row[None], start, values) & finite
-            with np.errstate(invalid="ignore"):
-                out[positions] += kernels.divide(values, len(rows))
+            out[positions] += kernels.divide(values, len(rows))
         return finite

@@ -20,7 +20,7 @@ from .lowrank import LowRankBucket
 from .plan import EXACT, Plan
 from .runtime import Runtime
 from .scheduler import Rounds, Scheduler
-from .transport import Collective, Solo, Transport
+from .transport import JOIN_REFUSAL, Collective, Solo, Transport
 from .tuner import AutoCodec, Tuner
 
 #: Gives tensor i's flat float32 weights and its decay coefficient, or None for no decay.
@@ -64,7 +64,9 @@ class Engine:
         place = {key: index for index, key in enumerate(keys)}
         self._places = [place[spec.key] for spec in specs]
         self._specs = sorted(specs, key=lambda spec: place[spec.key])
-        self._roll = Collective("allgather", f"{self.name}.roll", np.zeros(16, np.uint8))
+        self._roll = Collective(
+            "allgather", f"{self.name}.roll", np.zeros(16, np.uint8), roll_call=True
+        )
         self._version = -1
         self._plan: Plan | None = None
         self._scheduler: Scheduler | None = None
@@ -105,6 +107,11 @@ class Engine:
         `out` gets the mean by the end of the step, and may be x itself.
         """
         started = time.perf_counter()
+        with np.errstate(all="ignore"):  # Values that are not finite are passed on, not warned of.
+            self._encode(index, x, out)
+        self._coding += time.perf_counter() - started
+
+    def _encode(self, index: int, x: Array, out: Array) -> None:
         plan, scheduler, place = self._plan, self._scheduler, self._places[index]
         assert plan is not None and scheduler is not None
         channel = self._channels[place]
@@ -113,16 +120,13 @@ class Engine:
             bucket = segment.bucket
             if self._errors is None or segment.ctx.offset or bucket.codec is EXACT:
                 bucket.put(segment, self._step)
-            else:
-                with np.errstate(all="ignore"):
-                    if squares := bucket.sample(segment, self._step):
-                        self._errors[channel.spec.key] = squares
+            elif squares := bucket.sample(segment, self._step):
+                self._errors[channel.spec.key] = squares
             self._missing[number] -= 1
             if not self._missing[number]:
                 scheduler.add(number + 1, bucket.exchange())
-            if self._follow_up and bucket.codec is not EXACT:
+            if (self._follow_up or scheduler.held) and bucket.codec is plan.codec:
                 scheduler.poll()
-        self._coding += time.perf_counter() - started
 
     def finish(
         self, decay: Decay | None = None, bypassed: Callable[[], bool] | None = None
@@ -201,13 +205,18 @@ class Engine:
         return self._plan
 
     def _roll_call(self, own_state: bool, codec: Codec) -> Rounds:
-        """Seeds follow the step, so ranks whose state has drifted would decode different means."""
-        self._roll.data.view(np.int64)[:] = (
-            self._step,
-            own_state and zlib.crc32(repr(codec).encode()),
-        )
-        rows = to_host((yield self._roll)).view(np.int64).reshape(-1, 2)
-        return None if rows[:, 1].all() and (rows == rows[0]).all() else rows[:, 0].tolist()
+        """Gives an error if ranks' state has drifted, as they would decode different means."""
+        mark = zlib.crc32(repr(codec).encode()) + 1 if own_state else -1
+        self._roll.data.view(np.int64)[:] = self._step, mark
+        steps, marks = to_host((yield self._roll)).view(np.int64).reshape(-1, 2).T
+        if not marks.all():
+            return RuntimeError(JOIN_REFUSAL)
+        if marks[0] < 0 or (marks != marks[0]).any() or (steps != steps[0]).any():
+            return ValueError(
+                f"ranks disagree on the compressor's state: they are at steps {steps.tolist()}, or "
+                f"one holds another's. {handshake.STATE_DIFFERS}"
+            )
+        return None
 
     def _receive(self, plan: Plan) -> Finite:
         scheduler, finite = self._scheduler, True
@@ -224,10 +233,7 @@ class Engine:
             if number:
                 finite = plan.buckets[number - 1].decode(result) & finite
             elif result:
-                raise ValueError(
-                    f"ranks disagree on the compressor's state: they are at steps {result}, or "
-                    f"one holds another's. {handshake.STATE_DIFFERS}"
-                )
+                raise result
         self.settled = True
         return finite
 

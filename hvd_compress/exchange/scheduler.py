@@ -18,7 +18,8 @@ _LAG = 2
 class Scheduler:
     """One step's exchanges, numbered alike on every rank, with `rounds[i]` collectives each.
 
-    No exchange waits for another's result, so ranks may add them in different orders.
+    Exchange 0 is the roll call. Where collectives have names, the others start once it has ended
+    with no result. They never wait for each other, so ranks may add them in different orders.
     """
 
     def __init__(self, transport: Transport, rounds: Sequence[int]) -> None:
@@ -26,6 +27,8 @@ class Scheduler:
         self._exchanges: dict[int, Rounds] = {}
         self._waiting: dict[int, Collective] = {}
         self.flying: dict[int, Any] = {}
+        #: Whether exchanges are waiting for the roll call.
+        self.held = not transport.ordered
         #: Exchanges that have ended, with what they returned.
         self.arrived: collections.deque[tuple[int, Any]] = collections.deque()
         turns = sorted(
@@ -47,11 +50,13 @@ class Scheduler:
         except StopIteration as end:
             del self._exchanges[index]
             self.arrived.append((index, end.value))
-            return
-        if not self._transport.ordered:
-            self._start(index)
-        while self._waiting and self._turns[0] in self._waiting:
-            self._start(self._turns.popleft())
+            self.held = self.held and end.value is not None
+        if self._transport.ordered:
+            while self._waiting and self._turns[0] in self._waiting:
+                self._start(self._turns.popleft())
+        else:
+            for waiting in [i for i in self._waiting if i == 0 or not self.held]:
+                self._start(waiting)
 
     def _start(self, index: int) -> None:
         self.flying[index] = self._transport.start(self._waiting.pop(index))

@@ -70,7 +70,8 @@ class Lender:
         return torch.empty(tensor.shape, dtype=torch.float32, device=device).copy_(tensor)
 
     def _flat(self, staged: torch.Tensor) -> Array:
-        return staged.numpy().ravel() if self._on_host else staged.view(-1)
+        # Writes through `data` do not count as the user's changes to a gradient.
+        return staged.numpy().ravel() if self._on_host else staged.data.view(-1)
 
 
 def _coding_device(runtime: Runtime, devices: set[torch.device]) -> torch.device | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import horovod.torch as hvd
+import numpy as np
 import torch
 from horovod.torch import mpi_ops
 
@@ -28,15 +29,30 @@ class HorovodTransport(Transport):
         self._device = None if hvd.nccl_built() else torch.device("cpu")
 
     def start(self, collective: Collective) -> Any:
+        if collective.roll_call:
+            return self._start_as_sum(collective)
         if collective.cache is None:
             collective.cache = Buffers(collective, self.size, self._device)
         buffers, where = collective.cache, (collective.name, self._process_set)
         # The public calls would allocate, and so page in, a new output every step.
         if collective.kind == "allgather":
-            return mpi_ops._allgather_async(buffers.outgoing(), buffers.received, *where), buffers
+            handle = mpi_ops._allgather_async(buffers.outgoing(), buffers.received, *where)
+            return handle, buffers.result
         splits = collective.splits and collective.splits[0]
         outputs = buffers.received, torch.empty(self.size, dtype=torch.int32)
-        return mpi_ops._alltoall_async(buffers.outgoing(), splits, *outputs, *where), buffers
+        return mpi_ops._alltoall_async(buffers.outgoing(), splits, *outputs, *where), buffers.result
+
+    def _start_as_sum(self, collective: Collective) -> Any:
+        """Once a rank has joined, Horovod hangs in any gather that it has cached. Sums work."""
+        rows = np.zeros((self.size, len(collective.data)), np.uint8)
+        rows[self.rank] = collective.data
+        handle = hvd.allreduce_async_(
+            torch.from_numpy(rows.view(np.int64)),
+            name=collective.name,
+            op=hvd.Sum,
+            process_set=self._process_set,
+        )
+        return handle, rows.ravel
 
     def done(self, handle: Any) -> bool:
         return bool(hvd.poll(handle[0]))
@@ -48,7 +64,7 @@ class HorovodTransport(Transport):
             if "with Join" in str(error):
                 raise RuntimeError(JOIN_REFUSAL) from error
             raise
-        return handle[1].result()
+        return handle[1]()
 
     def expired(self) -> bool:
         return self._generation is not generation()

@@ -22,14 +22,19 @@ class Job:
 
     def draw(self, step):
         return [
-            {n: np.asarray(normal(s, step, rank, i)) for i, (n, s) in enumerate(self.shapes.items())}
+            {
+                n: np.asarray(normal(s, step, rank, i))
+                for i, (n, s) in enumerate(self.shapes.items())
+            }
             for rank in range(self.ranks)
         ]
 
     def step(self, gradients, weights=None, **how):
         """The means by name, which all ranks must agree on. `finite` keeps their verdict."""
         adopt = self.cluster.engines[0].kernels.adopt
-        flat = [[adopt(np.array(own[n], np.float32).ravel()) for n in self.shapes] for own in gradients]
+        flat = [
+            [adopt(np.array(own[n], np.float32).ravel()) for n in self.shapes] for own in gradients
+        ]
         weights = [adopt(weights[name].ravel()) for name in self.shapes] if weights else ()
         (self.finite,) = set(self.cluster.step(flat, weights, **how))
         for own in flat[1:]:

@@ -35,12 +35,16 @@ def test_random_cases_match_the_plain_model(seed):
 def test_what_was_sent_plus_what_is_pending_is_the_input(name, ranks):
     options = {"ef": True, "bucket_bytes": 8000, "min_bytes": 0}
     custom = name == "ternary"
-    job = Job(lambda: hc.Compressor(Ternary(), **options) if custom else make(name, **options), ranks)
+    job = Job(
+        lambda: hc.Compressor(Ternary(), **options) if custom else make(name, **options), ranks
+    )
     gradients = job.draw(0)
     sent = sum(job.step(gradients)["matrix"].astype(float) for _ in range(12))
     # An allreduce in 16 bits rounds the mean once more, and nothing feeds that back.
-    rounded = ranks > 2 and job.compressors[0].codec.wire_dtype != "float32"
-    assert relative_error(sent + job.pending(), 12 * mean_of(gradients)) < (3e-3 if rounded else 1e-5)
+    rounded = ranks > 2 and (name == "auto" or job.compressors[0].codec.wire_dtype != "float32")
+    assert relative_error(sent + job.pending(), 12 * mean_of(gradients)) < (
+        3e-3 if rounded else 1e-5
+    )
 
 
 @pytest.mark.parametrize("name", ["onebit", "onebit-plain", "quantize-2", "dithering-fed", "topk"])
@@ -138,7 +142,9 @@ def test_nothing_piles_up_from_step_to_step(name):
     for _ in range(2):
         for _ in range(200):
             job.step(gradients)
-        mine = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*hvd_compress/*")])
+        mine = tracemalloc.take_snapshot().filter_traces(
+            [tracemalloc.Filter(True, "*hvd_compress/*")]
+        )
         held.append(len(mine.traces))
     tracemalloc.stop()
     assert held[1] < held[0] + 100
@@ -177,7 +183,9 @@ def test_warm_start_lowers_the_error_and_survives_a_zero_gradient(batched):
     x = (normal((80, 20), 0) * 0.85 ** np.arange(20)) @ normal((20, 80), 1)
     errors = []
     for warm in (False, True):
-        job = Job(lambda w=warm: hc.PowerSGD(4, w, batched, ef=False, min_bytes=0), 3, {"w": x.shape})
+        job = Job(
+            lambda w=warm: hc.PowerSGD(4, w, batched, ef=False, min_bytes=0), 3, {"w": x.shape}
+        )
         assert not job.step([{"w": 0 * x}] * 3)["w"].any()
         errors.append([relative_error(job.step([{"w": x}] * 3)["w"], x) for _ in range(20)][-1])
     values = np.linalg.svd(x)[1]
