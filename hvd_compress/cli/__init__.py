@@ -6,11 +6,13 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from . import install_horovod
+from . import bench, doctor, install_horovod
 from .errors import CommandError
 
 _COMMANDS = {
     "install-horovod": (install_horovod, "build Horovod 0.28.1 for the installed frameworks"),
+    "doctor": (doctor, "check the installation, and say how to mend what is wrong"),
+    "bench": (bench, "time the codecs, or whole training steps, beside their peers"),
 }
 
 

@@ -41,6 +41,15 @@ class Collective:
     roll_call: bool = False
     cache: Any = None
 
+    def addends(self, rank: int, ranks: int) -> np.ndarray:
+        """Rows whose sum over the ranks is the roll call's result.
+
+        Once a rank has joined, Horovod hangs in any gather that it has cached. Sums work.
+        """
+        rows = np.zeros((ranks, len(self.data)), np.uint8)
+        rows[rank] = self.data
+        return rows.view(np.int64)
+
 
 class Transport:
     """The ranks of one process set, for as long as their membership lasts."""

@@ -12,6 +12,7 @@ import horovod.tensorflow as hvd
 import numpy as np
 
 from ..exchange import Collective, Engine, Runtime, handshake
+from ..exchange.transport import JOIN_REFUSAL
 from ..feedback import TensorSpec
 from .gradients import DENSE
 from .keys import Keys
@@ -89,7 +90,11 @@ class Peers:
         steps = sum(state.step for state in store.tensors.values())
         mark = handshake.digest([request.label, engine and engine.name, steps, store.decisions])
         own = np.frombuffer(mark.encode(), np.uint8)
-        if (transport.run(Collective("allgather", _NAME, own)).reshape(-1, len(own)) != own).any():
+        roll = Collective("allgather", _NAME, own, roll_call=True)
+        marks = transport.run(roll).reshape(-1, len(own))
+        if not marks.all():
+            raise ValueError(JOIN_REFUSAL)
+        if (marks != own).any():
             everyone = self._compare(request, fixed)
             if len(set(everyone)) > 1:
                 self._keep(request, engine)

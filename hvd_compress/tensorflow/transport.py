@@ -68,20 +68,23 @@ class HorovodTransport(Transport):
 
     def run(self, collective: Collective) -> np.ndarray:
         """Only while nothing that was started is in flight."""
+        if collective.roll_call:
+            rows = collective.addends(self.rank, self.size)
+            return share(self._call(hvd.allreduce, rows, op=hvd.Sum)).view(np.uint8).ravel()
         if collective.kind == "allgather":
             return share(self.allgather(collective.data))
         if collective.splits:
             splits = np.array(collective.splits[0], np.int32)
-            return share(self._call(hvd.alltoall, collective.data, splits)[0])
+            return share(self._call(hvd.alltoall, collective.data, splits=splits)[0])
         return share(self._call(hvd.alltoall, collective.data))
 
     def allgather(self, rows: Any) -> tf.Tensor:
         """Every rank's rows, however many each has."""
         return self._call(hvd.allgather, rows)
 
-    def _call(self, operation: Callable[..., Any], data: Any, *args: Any) -> Any:
+    def _call(self, operation: Callable[..., Any], data: Any, **how: Any) -> Any:
         try:
-            return operation(tf.convert_to_tensor(data), *args, process_set=self._process_set)
+            return operation(tf.convert_to_tensor(data), process_set=self._process_set, **how)
         except tf.errors.OpError as error:
             if "with Join" in error.message:
                 raise ValueError(JOIN_REFUSAL) from error

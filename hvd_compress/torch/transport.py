@@ -43,16 +43,11 @@ class HorovodTransport(Transport):
         return mpi_ops._alltoall_async(buffers.outgoing(), splits, *outputs, *where), buffers.result
 
     def _start_as_sum(self, collective: Collective) -> Any:
-        """Once a rank has joined, Horovod hangs in any gather that it has cached. Sums work."""
-        rows = np.zeros((self.size, len(collective.data)), np.uint8)
-        rows[self.rank] = collective.data
+        rows = collective.addends(self.rank, self.size)
         handle = hvd.allreduce_async_(
-            torch.from_numpy(rows.view(np.int64)),
-            name=collective.name,
-            op=hvd.Sum,
-            process_set=self._process_set,
+            torch.from_numpy(rows), name=collective.name, op=hvd.Sum, process_set=self._process_set
         )
-        return handle, rows.ravel
+        return handle, rows.view(np.uint8).ravel
 
     def done(self, handle: Any) -> bool:
         return bool(hvd.poll(handle[0]))

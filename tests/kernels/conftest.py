@@ -9,7 +9,6 @@ from .remote import RemoteLibrary
 BUILDS = [
     *(f"{build}-{isa}" for build in ("installed", "sanitized") for isa in instruction_sets()),
     "arm-neon",
-    "arm-scalar",
 ]
 
 

@@ -111,7 +111,9 @@ def test_half_precision_keeps_40000_and_the_smallest_value(route):
     assert_same_bits(route(hc.FP16(), {"w": (2,)}).step({"w": values})["w"], values)
 
 
-@pytest.mark.parametrize(("dtype", "error"), [("float16", 1e-3), ("bfloat16", 8e-3), ("float64", 0)])
+@pytest.mark.parametrize(
+    ("dtype", "error"), [("float16", 1e-3), ("bfloat16", 8e-3), ("float64", 0)]
+)
 def test_other_dtypes_keep_their_dtype_and_get_the_plain_values(route, dtype, error):
     plain, other = (route(make("onebit"), SHAPES, kind) for kind in ("float32", dtype))
     for step in range(2):
@@ -140,7 +142,9 @@ def test_each_rank_uses_another_head(route, name):
     job = route(make(name, bucket_bytes=4000, **options), shapes)
     for step in range(3):
         ones = np.ones((60, 90))
-        got = job.step({key: ones if i == (RANK + step) % 2 else None for i, key in enumerate("ab")})
+        got = job.step(
+            {key: ones if i == (RANK + step) % 2 else None for i, key in enumerate("ab")}
+        )
         assert [got[key].mean() for key in "ab"] == pytest.approx([0.5, 0.5], abs=0.1)
         assert_equal_on_all_ranks(got.values())
 
@@ -159,7 +163,7 @@ def test_sum_predivide_and_groups_mean_what_they_do_in_horovod(route):
 
 @pytest.mark.routes(*HOROVOD)
 def test_adasum_is_refused(route):
-    with pytest.raises(ValueError, match="(?i)op"):
+    with pytest.raises(ValueError, match=r"(?i)\bop\b"):
         train(route(make("onebit"), SHAPES, op=hvd.Adasum), [0])
 
 
@@ -246,7 +250,7 @@ def test_auto_settles_alike_on_all_ranks_and_loses_nothing(route):
     job = route(compression, SHAPES)
     sent = sum(train(job, [0])["matrix"].astype(float) for _ in range(50))
     assert relative_error(sent + pending(compression), 50 * mean_of(draw(0))) < 1e-5
-    (note,) = {n for n in hvd.allgather_object(compression.stats().notes[0])}
+    (note,) = set(hvd.allgather_object(compression.stats().notes[0]))
     assert note.startswith("Auto chose")
 
 

@@ -56,7 +56,9 @@ def test_fit_with_a_lossless_codec_is_training_on_both_ranks_batches(entry):
     compression = make("none")
     model, alone = compiled(compression, entry=entry), network()
     fit(model)
-    both = np.stack([normal((64, 20), rank).reshape(4, 16, 20) for rank in (0, 1)], 1).reshape(-1, 20)
+    both = np.stack([normal((64, 20), rank).reshape(4, 16, 20) for rank in (0, 1)], 1).reshape(
+        -1, 20
+    )
     alone.compile(keras.optimizers.SGD(0.1), "mse")
     fit(alone, both, both[:, :3], batch_size=32)
     assert_same_weights(model, alone, 1e-6)

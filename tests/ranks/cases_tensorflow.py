@@ -112,7 +112,7 @@ def test_two_tapes_and_the_users_own_collectives_in_one_graph():
     def step(x):
         first = gradients(compression, lambda: a * x, a)
         total = hvd.allreduce(x, op=hvd.Sum)
-        return first, total, gradients(compression, lambda: b * x, b), hvd.allgather([x])
+        return first, total, gradients(compression, lambda: b * x, b), hvd.allgather(x[None])
 
     for _ in range(5):
         first, total, second, gathered = step(tf.constant(1.0 + RANK))

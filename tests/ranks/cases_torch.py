@@ -19,7 +19,9 @@ from .world import RANK, SIZE, assert_equal_on_all_ranks, hvd
 
 def network(dtype=torch.float32):
     torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(20, 64), nn.Tanh(), nn.Linear(64, 64), nn.Linear(64, 3)).to(dtype)
+    return nn.Sequential(nn.Linear(20, 64), nn.Tanh(), nn.Linear(64, 64), nn.Linear(64, 3)).to(
+        dtype
+    )
 
 
 def loss(model, step, rank=RANK):
@@ -86,7 +88,7 @@ def test_unnamed_collectives_between_backward_and_step_with_one_rank_late():
     for step in range(4):
         optimizer.zero_grad()
         loss(model, step).backward()
-        time.sleep(0.05 * (RANK == step % SIZE))
+        time.sleep(0.05 * (step % SIZE == RANK))
         assert hvd.allreduce(torch.tensor(float(RANK))) == (SIZE - 1) / 2
         assert hvd.allgather(torch.tensor([RANK])).tolist() == list(range(SIZE))
         optimizer.step()
@@ -112,7 +114,9 @@ def test_clipping_sees_the_means_and_feedback_advances_once():
     assert_equal_on_all_ranks([nn.utils.clip_grad_norm_(model.parameters(), 0.01)])
     with optimizer.skip_synchronize():
         optimizer.step()
-    moved = torch.cat([(a - b).flatten() for a, b in zip(model.parameters(), network().parameters())])
+    moved = torch.cat(
+        [(a - b).flatten() for a, b in zip(model.parameters(), network().parameters())]
+    )
     assert moved.norm().item() == pytest.approx(0.001, rel=0.01)
     loss(model, 1).backward()
     optimizer.synchronize()
@@ -171,7 +175,7 @@ def test_a_rank_without_data_may_step_without_backward():
     optimizer = distribute(model, make("onebit"))
     for step in range(4):
         optimizer.zero_grad(*())
-        if RANK != step % 2:
+        if step % 2 != RANK:
             loss(model, step).backward()
         optimizer.step()
     assert_ranks_agree(model)

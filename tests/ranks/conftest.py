@@ -1,4 +1,4 @@
-"""The cases_*.py files run on every rank of one `horovodrun`, which test_launches.py starts."""
+"""The cases_*.py files run on every rank of one `horovodrun`, which tests/launches starts."""
 
 import pytest
 

@@ -23,7 +23,9 @@ torch.set_num_threads(1)
 def start_distributed():
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     folder = hvd.broadcast_object(tempfile.mkdtemp() if hvd.rank() == 0 else "")
-    dist.init_process_group("gloo", f"file://{folder}/store", rank=hvd.rank(), world_size=hvd.size())
+    dist.init_process_group(
+        "gloo", f"file://{folder}/store", rank=hvd.rank(), world_size=hvd.size()
+    )
 
 
 class Weights(torch.nn.Module):
@@ -33,7 +35,9 @@ class Weights(torch.nn.Module):
             setattr(self, name, torch.nn.Parameter(torch.zeros(shape, dtype=getattr(torch, dtype))))
 
     def forward(self, gradients):
-        used = [(getattr(self, name), g) for name, g in reversed(gradients.items()) if g is not None]
+        used = [
+            (getattr(self, name), g) for name, g in reversed(gradients.items()) if g is not None
+        ]
         return sum((w * torch.tensor(np.asarray(g)).to(w)).sum() for w, g in used)
 
 

@@ -1,0 +1,138 @@
+"""`hvd-compress bench`: the arguments, and which process does the timing."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import json
+import os
+import platform
+import re
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from ..._version import __version__
+from ...kernels import Native
+from .. import environment, launch
+from ..errors import CommandError
+from . import methods, report
+
+_MODELS = {
+    "torch": ["wide", "deep", "resnet50", "gpt2", "small"],
+    "keras": ["wide", "deep", "small"],
+}
+_UNITS = {"": 1, "k": 10**3, "m": 10**6}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("what", nargs="?", choices=["steps", "kernels"], default="steps", help="default: steps")
+    add("--methods", nargs="+", metavar="METHOD", help=methods.HELP)
+    add("--json", type=Path, default=Path("bench.json"), help="default: bench.json")
+    add("--plot", type=Path, help="default: the JSON file's name with .png")
+    add = parser.add_argument_group("steps").add_argument
+    add("--models", nargs="+", choices=_MODELS["torch"], default=["wide"], help="default: wide")
+    add("--frameworks", nargs="+", choices=list(_MODELS), help="default: the first installed")
+    add("--links", nargs="+", choices=list(launch.LINKS), help="for each rank; default: loopback")
+    add("--ranks", nargs="+", type=_count, help="default: 2")
+    add("--rounds", type=_count, default=4, help="turns of each method; default: 4")
+    add("--steps", type=_count, default=4, help="timed steps in a turn; default: 4")
+    add = parser.add_argument_group("kernels").add_argument
+    sizes = [16_384, 10**6, 25_600_000, 10**8]
+    add("--sizes", nargs="+", type=_count, default=sizes, help="default: 16384 1M 25.6M 100M")
+
+
+def run(args: argparse.Namespace) -> int:
+    args.plot = args.plot or args.json.with_suffix(".png")
+    for method in args.methods or ():
+        methods.check(method, args.what)
+    args.frameworks = args.frameworks or [_default_framework(args.what)]
+    _check(args)
+    if args.what == "kernels":
+        from . import kernels
+
+        rows = kernels.measure(args.methods or methods.KERNELS, args.sizes)
+    elif launch.is_a_rank():
+        rows = _timer(args.frameworks[0]).measure(_job(args, args.frameworks[0], "own network"))
+    else:
+        rows = [
+            row
+            for ranks in args.ranks or [2]
+            for link in args.links or ["loopback"]
+            for framework in args.frameworks
+            for row in _launch(ranks, _job(args, framework, link))
+        ]
+    if rows:  # Only rank 0 has any.
+        print(report.table(args.what, rows))
+        args.json.write_text(report.as_json({"machine": _machine(), args.what: rows}))
+        print(f"Wrote {args.json}. {report.plot(args.what, rows, args.plot)}")
+    return 0
+
+
+def _check(args: argparse.Namespace) -> None:
+    for framework in ["torch"] if args.what == "kernels" else args.frameworks:
+        package = "tensorflow" if framework == "keras" else framework
+        if package not in environment.frameworks():
+            raise CommandError(f"this needs {package}: run `pip install {package}`")
+        if missing := set(args.models) - set(_MODELS[framework]):
+            raise CommandError(f"{framework} has no model {min(missing)}; leave it out of --models")
+    if launch.is_a_rank():
+        if args.links or args.ranks or len(args.frameworks) > 1 or args.what == "kernels":
+            raise CommandError(
+                "under horovodrun this times the steps of one framework, on those ranks and their "
+                "network; run it directly for kernels, --links, --ranks or several frameworks"
+            )
+        return
+    for path in (args.json, args.plot):
+        if path.is_dir() or not os.access(path.parent, os.W_OK):
+            raise CommandError(f"cannot write {path}; give a file in a folder that exists")
+
+
+def _default_framework(what: str) -> str:
+    only_tensorflow = list(environment.frameworks()) == ["tensorflow"]
+    return "keras" if only_tensorflow and what == "steps" else "torch"
+
+
+def _job(args: argparse.Namespace, framework: str, link: str) -> dict[str, Any]:
+    chosen = {name: getattr(args, name) for name in ("models", "rounds", "steps")}
+    return {
+        "framework": framework,
+        "link": link,
+        "methods": args.methods or methods.STEPS,
+        **chosen,
+    }
+
+
+def _timer(framework: str) -> Any:
+    return importlib.import_module(f"{__name__}.{framework}_steps")
+
+
+def _launch(ranks: int, job: dict[str, Any]) -> list[dict[str, Any]]:
+    with tempfile.TemporaryDirectory() as scratch:
+        result = Path(scratch, "rows.json")
+        arguments = ["-m", f"{__name__}.rank", json.dumps(job), str(result)]
+        if launch.run_ranks(ranks, arguments, job["link"]).returncode:
+            raise CommandError("a rank failed; see its message above, and `hvd-compress doctor`")
+        rows: list[dict[str, Any]] = json.loads(result.read_text())
+        return rows
+
+
+def _machine() -> dict[str, Any]:
+    described = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
+    name = re.search(r"model name\s*: (.*)", described)
+    return {
+        "processor": name[1] if name else platform.machine(),
+        "cores": os.cpu_count(),
+        "isa": Native().isa,
+        "hvd_compress": __version__,
+        **environment.frameworks(),
+    }
+
+
+def _count(text: str) -> int:
+    match = re.fullmatch(r"(\d+\.?\d*)([km]?)", text.lower())
+    count = round(float(match[1]) * _UNITS[match[2]]) if match else 0
+    if count < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a count such as 4, 16K or 25.6M")
+    return count

@@ -1,0 +1,41 @@
+"""The names of what can be timed: the peers, and our codecs with their options."""
+
+from __future__ import annotations
+
+from ...compressors import Compressor
+from ...registry import from_config
+from ..errors import CommandError
+
+ALONE, DENSE = "alone", "hvd-none"
+PEERS = (ALONE, DENSE, "hvd-fp16", "ddp", "ddp-fp16", "ddp-powersgd")
+#: Ahead of a codec, sends it through `ddp_hook` in place of Horovod.
+HOOK = "ddp:"
+STEPS = [*PEERS, "onebit", "quantize", "fp16", "powersgd", "topk,k=0.01"]
+KERNELS = [
+    *("fp16", "bf16", "onebit,rotate=false", "onebit"),
+    *("quantize,bits=2,rotate=true", "quantize,bits=4", "quantize,bits=8"),
+    *("dithering", "dithering,partition=natural", "topk,k=0.01", "randomk,k=0.01", "powersgd"),
+]
+#: The layers and width of the models that both frameworks have.
+STACKS = {"wide": (6, 2048), "deep": (150, 256), "small": (4, 1024)}
+HELP = (
+    "a codec with its options, such as onebit or topk,k=0.01,momentum=0.9; for steps also "
+    f"{HOOK}CODEC and the peers {', '.join(PEERS)} ({ALONE} exchanges nothing)"
+)
+
+
+def compressor(method: str) -> Compressor:
+    name, *options = method.removeprefix(HOOK).split(",")
+    for option in options:
+        if "=" not in option:
+            raise ValueError(f"write each option as key=value, not {option!r}")
+    return from_config({"compressor": name, **dict(o.split("=", 1) for o in options)})
+
+
+def check(method: str, what: str) -> None:
+    if what == "steps" and method in PEERS:
+        return
+    try:
+        compressor(method)
+    except (TypeError, ValueError) as error:
+        raise CommandError(f"--methods {method}: {error}. A method is {HELP}.") from error

@@ -1,0 +1,106 @@
+"""`hvd-compress doctor`: what is installed, whether it works, and the fix where it does not."""
+
+from __future__ import annotations
+
+import argparse
+import platform
+import re
+import subprocess
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from .._version import __version__
+from ..kernels import Native, default_threads, has_openmp, instruction_sets
+from ..seams import KNOWN_HOROVOD
+from . import environment, launch, selftest
+from .errors import CommandError
+
+_SELF_TEST_SECONDS = 300
+_REINSTALL = "pip install --force-reinstall --no-deps --no-cache-dir ."
+
+
+class Finding(NamedTuple):
+    level: str  # ok, note or FAIL
+    text: str
+    fix: str = ""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--no-self-test", action="store_true", help="start no ranks")
+
+
+def run(args: argparse.Namespace) -> int:
+    print(f"hvd_compress {__version__}, Python {platform.python_version()}, {platform.machine()}")
+    failed = False
+    for findings in (_library(), _frameworks(not args.no_self_test)):
+        for level, text, fix in findings:
+            print(f"{level:<5} {text}" + bool(fix) * f"\n      Fix: {fix}", flush=True)
+            failed = failed or level == "FAIL"
+    return int(failed)
+
+
+def _library() -> Iterator[Finding]:
+    available = instruction_sets()
+    try:
+        isa = Native().isa
+    except ValueError as error:
+        yield Finding("FAIL", f"instruction set: {error}", "unset HVD_COMPRESS_ISA")
+    else:
+        text = f"instruction set: {isa} (this processor runs {', '.join(available)})"
+        forced = isa != available[-1]
+        yield Finding("note", text, "unset HVD_COMPRESS_ISA") if forced else Finding("ok", text)
+    if has_openmp():
+        yield Finding("ok", f"OpenMP: the ranks of this host share {default_threads()} threads")
+    else:
+        fix = f"install GCC or libomp-dev, unset HVD_COMPRESS_OPENMP, and run `{_REINSTALL}`"
+        yield Finding("note", "OpenMP: not built in, so each rank codes on one thread", fix)
+
+
+def _frameworks(self_test: bool) -> Iterator[Finding]:
+    installed = environment.frameworks()
+    if not installed:
+        fix = "pip install torch, or tensorflow, then run `hvd-compress install-horovod`"
+        yield Finding("FAIL", "neither PyTorch nor TensorFlow is installed", fix)
+    keras = environment.version_of("keras") or ""
+    for name, version in installed.items():
+        yield Finding("ok", f"{name} {version}")
+        if name == "tensorflow" and keras and int(keras.split(".")[0]) >= 3:
+            yield Finding(
+                "note",
+                f"Keras {keras}: with Horovod's own Compression, each rank trains alone",
+                "pass a compressor of this package, or hvd_compress.tensorflow.Compression.none",
+            )
+        finding = _horovod(name)
+        yield finding
+        if self_test and finding.level == "ok":
+            yield _self_test(name)
+
+
+def _horovod(framework: str) -> Finding:
+    probe, name = environment.probe_horovod(framework), f"horovod.{framework}"
+    if not probe.works:
+        return Finding("FAIL", f"{name}: {probe.error}", "hvd-compress install-horovod")
+    if probe.version.split("+")[0] != KNOWN_HOROVOD:
+        text = f"{name} is {probe.version}, and only {KNOWN_HOROVOD} is supported"
+        return Finding("FAIL", text, "hvd-compress install-horovod --force")
+    return Finding("ok", f"{name} {probe.version}, built with {', '.join(probe.built_with)}")
+
+
+def _self_test(framework: str) -> Finding:
+    name, arguments = f"2 ranks of {framework}", ["-m", selftest.__name__, framework]
+    fix = f"see why in the output of `horovodrun -np 2 --verbose python {' '.join(arguments)}`"
+    try:
+        done = launch.run_ranks(
+            2, arguments, None, _SELF_TEST_SECONDS, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        )
+    except subprocess.TimeoutExpired:
+        return Finding("FAIL", f"{name}: no result in {_SELF_TEST_SECONDS} s", fix)
+    except CommandError as error:
+        return Finding("FAIL", f"{name}: {error}", "hvd-compress install-horovod --force")
+    if not done.returncode and (line := re.search(f"{selftest.PASSED}.*", done.stdout)):
+        return Finding("ok", f"{name}: {line[0]}")
+    if "run as root" in done.stdout:
+        fix = "run as another user, or set OMPI_ALLOW_RUN_AS_ROOT=1 and ..._ROOT_CONFIRM=1"
+    of_ranks = re.findall(r"<stderr>:\s*(\S.*)", done.stdout)
+    causes = [line for line in of_ranks if "Error" in line] or of_ranks or done.stdout.splitlines()
+    return Finding("FAIL", f"{name}: {causes[-1] if causes else 'no output'}", fix)

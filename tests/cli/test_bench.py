@@ -1,0 +1,60 @@
+"""The benchmarks run and count bytes rightly. Their times are not tested."""
+
+import json
+import os
+
+import pytest
+
+from hvd_compress.cli import main
+from hvd_compress.kernels import instruction_sets
+from tests.support import horovodrun, require_program, run
+
+SHORT = "--models", "small", "--rounds", 1, "--steps", 2
+
+
+def test_kernels(tmp_path, capsys):
+    path = tmp_path / "out.json"
+    arguments = "bench kernels --sizes 16K --methods fp16 topk,k=0.01 powersgd --json"
+    assert main([*arguments.split(), str(path)]) == 0
+    rows = json.loads(path.read_text())["kernels"]
+    assert {row["back_end"] for row in rows} == {*instruction_sets(), "torch"}
+    assert "x copy_" in capsys.readouterr().out
+    assert path.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_on_its_own_link_the_system_counts_the_bytes_that_stats_does(tmp_path):
+    require_program("tc", "iproute2")
+    if os.geteuid() and run(["unshare", "-rn", "true"], check=False).returncode:
+        pytest.skip("a network namespace needs root")
+    ours = ["onebit", "ddp:onebit", "quantize,exchange=sharded", "fp16", "topk,k=0.05"]
+    methods = "--methods", "alone", "hvd-none", "ddp-powersgd", *ours
+    where = "--links", "10gbit", "--frameworks", "torch", "keras"
+    done = run(["hvd-compress", "bench", *SHORT, *methods, *where], 600, cwd=tmp_path)
+    rows = json.loads((tmp_path / "bench.json").read_text())["steps"]
+    counted = [row for row in rows if row["method"] in ours]
+    assert len(counted) == 9 and "Gbit/s" in done.stdout and (tmp_path / "bench.png").exists()
+    for row in counted:  # Horovod's idle chatter grows with the time taken.
+        assert 0 <= row["counted_bytes"] - row["wire_bytes"] < 0.1 * row["wire_bytes"] + 3e5
+    dense = next(row for row in rows if row["method"] == "hvd-none")
+    assert dense["counted_bytes"] == pytest.approx(counted[0]["dense_bytes"], rel=0.05)
+
+
+def test_under_horovodrun_it_uses_those_ranks(tmp_path):
+    horovodrun(3, "-m", "hvd_compress.cli", "bench", *SHORT, "--methods", "onebit", cwd=tmp_path)
+    (row,) = json.loads((tmp_path / "bench.json").read_text())["steps"]
+    assert (row["ranks"], row["link"]) == (3, "own network")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        ("--methods onebti", "nearest is 'onebit'"),
+        ("--methods topk,0.01", "key=value"),
+        ("--methods topk", "needs the key 'k'"),
+        ("--frameworks keras --models gpt2", "keras has no model gpt2"),
+        ("--json missing/out.json", "cannot write"),
+    ],
+)
+def test_wrong_arguments_are_refused_before_anything_runs(arguments, named, capsys):
+    assert main(["bench", *arguments.split()]) == 1
+    assert named in capsys.readouterr().err

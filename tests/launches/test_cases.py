@@ -1,0 +1,36 @@
+"""Runs tests/ranks on real Horovod, with many cases in each launch."""
+
+import re
+
+import pytest
+
+from tests.support import horovodrun
+
+from .stacks import stack
+
+TORCH = "common examples docs ddp torch"
+KERAS = "docs keras tensorflow"
+LAUNCHES = [
+    ("current", "tensorflow", 2, f"common examples {KERAS}"),
+    ("current", "torch", 2, TORCH),
+    ("current", "tensorflow", 3, "common examples"),
+    ("current", "torch", 3, TORCH),
+    ("legacy", "tensorflow", 2, "common keras tensorflow"),
+    ("legacy", "torch", 2, "common ddp torch"),
+    ("tf-keras", "tensorflow", 2, KERAS),
+    *(("current", name, ranks, "common") for name in ("torch", "tensorflow") for ranks in (1, 4)),
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "framework", "ranks", "files"),
+    LAUNCHES,
+    ids=["-".join(map(str, launch[:3])) for launch in LAUNCHES],
+)
+def test_cases(name, framework, ranks, files):
+    # After one rank fails the others are out of step, so the first failure ends the launch.
+    options = "-x -q --tb=short --disable-warnings -p no:cacheprovider -p no:xdist -o addopts="
+    paths = [f"tests/ranks/cases_{file}.py" for file in files.split()]
+    arguments = "-m", "pytest", *options.split(), "-o", "faulthandler_timeout=240", *paths
+    done = horovodrun(ranks, *arguments, timeout=900, CASES_FRAMEWORK=framework, **stack(name))
+    assert len(re.findall(r"\d+ passed", done.stdout)) == ranks

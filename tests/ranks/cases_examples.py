@@ -1,0 +1,40 @@
+"""The examples learn the digits with every codec."""
+
+import importlib
+import json
+import os
+import re
+
+import pytest
+
+from tests.support import CONFIGS, MAIN, ROOT
+
+from .world import RANK, hvd
+
+TORCH = os.environ["CASES_FRAMEWORK"] == "torch"
+
+
+@pytest.fixture
+def train(monkeypatch, capsys):
+    def train(example, *arguments):
+        """Rank 0's accuracy and ratio."""
+        monkeypatch.syspath_prepend(ROOT / "examples")
+        monkeypatch.setattr("sys.argv", [example, "--epochs", "4", *arguments])
+        importlib.import_module(example).main()
+        found = re.search(r"accuracy ([\d.]+)%.* ([\d.]+) times", capsys.readouterr().out)
+        return hvd.broadcast_object(RANK or list(map(float, found.groups())))
+
+    return train
+
+
+@pytest.mark.ranks(2, 3)
+@pytest.mark.parametrize("name", MAIN)
+def test_every_codec_trains_the_example(train, name):
+    example = "train_torch" if TORCH else "train_keras"
+    accuracy, ratio = train(example, "--compression", json.dumps(CONFIGS[name]))
+    assert accuracy > 85 and ratio > 1.9
+
+
+def test_the_default_sends_over_25_times_fewer_bytes(train):
+    accuracy, ratio = train("train_torch" if TORCH else "train_tape")
+    assert accuracy > 90 and ratio > 25
