@@ -78,7 +78,7 @@ def _contender(method: str, shared: torch.nn.Module, batch: torch.Tensor) -> Con
         # On Gloo, PyTorch's PowerSGD hook can hang with more than one bucket.
         one_bucket = {"bucket_cap_mb": 1 << 11} if method == "ddp-powersgd" else {}
         model = torch.nn.parallel.DistributedDataParallel(
-            model, broadcast_buffers=False, gradient_as_bucket_view=True, **one_bucket
+            model, gradient_as_bucket_view=True, **one_bucket
         )
         if compression:
             model.register_comm_hook(*ddp_hook(compression, model, optimizer))
