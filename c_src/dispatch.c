@@ -21,7 +21,8 @@ int hvdc_isa_supported(int isa) {
 #ifdef __x86_64__
     unsigned a, b, c, d;
     if (isa == HVDC_AVX2)
-        return __builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+        return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+               __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
     if (isa == HVDC_AVX512)
         return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq");
 #endif

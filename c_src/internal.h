@@ -13,8 +13,13 @@
 #define INLINE static inline __attribute__((always_inline))
 #ifdef __SANITIZE_ADDRESS__ /* Instrumented loops unroll badly, if at all. */
 #define UNROLL
+#define UNROLL_4
+#define UNROLL_1
 #else
 #define UNROLL _Pragma("GCC unroll 32")
+/* For loops over a block. Unrolled whole, they would outgrow the cache of decoded instructions. */
+#define UNROLL_4 _Pragma("GCC unroll 4")
+#define UNROLL_1 _Pragma("GCC unroll 1")
 #endif
 
 #define SIGN_BIT 0x80000000u

@@ -1,28 +1,36 @@
-/* AVX2 and F16C. isa_scalar.c says what each primitive does. */
+/* AVX2, FMA and F16C. isa_scalar.c says what each primitive does. */
 #ifdef __x86_64__
 #include <immintrin.h>
 #ifdef __clang__
-#pragma clang attribute push(__attribute__((target("avx2,f16c"))), apply_to = function)
+#pragma clang attribute push(__attribute__((target("avx2,fma,f16c"))), apply_to = function)
 #else
-#pragma GCC target("avx2,f16c")
+#pragma GCC target("avx2,fma,f16c")
 #endif
 #define W 8
 #define KERNELS hvdc_avx2
 #include "internal.h"
 
 INLINE unsigned top_bits(vu v) { return (unsigned)_mm256_movemask_ps((__m256)v); }
-INLINE vu where_bits(unsigned bits, vu value) {
-    const vu lane = {1, 2, 4, 8, 16, 32, 64, 128};
-    return (vu)((lane & bits) == lane) & value;
-}
+
+/* For each byte, -1 in the lanes of its set bits and 1 in the others. */
+#define UNIT(b, lane) ((b) >> (lane) & 1 ? -1 : 1)
+#define ROW(b) \
+    {UNIT(b, 0), UNIT(b, 1), UNIT(b, 2), UNIT(b, 3), UNIT(b, 4), UNIT(b, 5), UNIT(b, 6), UNIT(b, 7)}
+#define ROWS_4(b) ROW(b), ROW(b + 1), ROW(b + 2), ROW(b + 3)
+#define ROWS_16(b) ROWS_4(b), ROWS_4(b + 4), ROWS_4(b + 8), ROWS_4(b + 12)
+#define ROWS_64(b) ROWS_16(b), ROWS_16(b + 16), ROWS_16(b + 32), ROWS_16(b + 48)
+static const vf units[256] = {ROWS_64(0), ROWS_64(64), ROWS_64(128), ROWS_64(192)};
+
+INLINE vu where_bits(unsigned bits, vu value) { return (vu)((vi)units[bits & 255] >> 31) & value; }
+INLINE vf signed_by(unsigned bits, vf v) { return units[bits & 255] * v; }
 INLINE vi max_int(vi a, vi b) { return (vi)_mm256_max_epi32((__m256i)a, (__m256i)b); }
 INLINE vi min_int(vi a, vi b) { return (vi)_mm256_min_epi32((__m256i)a, (__m256i)b); }
 
+/* A product with 1 or -1 is exact, so fusing it changes no bit. */
 INLINE vf lane_butterflies(vf v) {
-    const uint32_t s = SIGN_BIT;
-    v = _mm256_permute_ps(v, 0xb1) + (vf)((vu)v ^ (vu){0, s, 0, s, 0, s, 0, s});
-    v = _mm256_permute_ps(v, 0x4e) + (vf)((vu)v ^ (vu){0, 0, s, s, 0, 0, s, s});
-    return _mm256_permute2f128_ps(v, v, 1) + (vf)((vu)v ^ (vu){0, 0, 0, 0, s, s, s, s});
+    v = _mm256_fmadd_ps(v, units[0xaa], _mm256_shuffle_ps(v, v, 0xb1));
+    v = _mm256_fmadd_ps(v, units[0xcc], _mm256_shuffle_ps(v, v, 0x4e));
+    return _mm256_fmadd_ps(v, units[0xf0], _mm256_permute2f128_ps(v, v, 1));
 }
 INLINE float lane_sum(vf v) {
     __m128 four = _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1);

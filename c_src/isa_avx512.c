@@ -14,6 +14,9 @@ INLINE unsigned top_bits(vu v) { return _mm512_movepi32_mask((__m512i)v); }
 INLINE vu where_bits(unsigned bits, vu value) {
     return (vu)_mm512_maskz_mov_epi32((__mmask16)bits, (__m512i)value);
 }
+INLINE vf signed_by(unsigned bits, vf v) {
+    return (vf)((vu)v ^ where_bits(bits, (vu){0} + SIGN_BIT));
+}
 INLINE vi max_int(vi a, vi b) { return (vi)_mm512_max_epi32((__m512i)a, (__m512i)b); }
 INLINE vi min_int(vi a, vi b) { return (vi)_mm512_min_epi32((__m512i)a, (__m512i)b); }
 

@@ -9,6 +9,9 @@ INLINE unsigned top_bits(vu v) { return vaddvq_u32((uint32x4_t)(v >> 31 << (vu){
 INLINE vu where_bits(unsigned bits, vu value) {
     return (vu)vtstq_u32(vdupq_n_u32(bits), (uint32x4_t){1, 2, 4, 8}) & value;
 }
+INLINE vf signed_by(unsigned bits, vf v) {
+    return (vf)((vu)v ^ where_bits(bits, (vu){0} + SIGN_BIT));
+}
 INLINE vi max_int(vi a, vi b) { return (vi)vmaxq_s32((int32x4_t)a, (int32x4_t)b); }
 INLINE vi min_int(vi a, vi b) { return (vi)vminq_s32((int32x4_t)a, (int32x4_t)b); }
 

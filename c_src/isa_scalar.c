@@ -7,6 +7,10 @@
 INLINE unsigned top_bits(vu v) { return v[0] >> 31; }
 /* `value` in each lane whose bit is set, else 0. Bits from W on are ignored. */
 INLINE vu where_bits(unsigned bits, vu value) { return value & (0u - (bits & 1)); }
+/* v, negated in each lane whose bit is set. */
+INLINE vf signed_by(unsigned bits, vf v) {
+    return (vf)((vu)v ^ where_bits(bits, (vu){0} + SIGN_BIT));
+}
 INLINE vi max_int(vi a, vi b) { return a[0] > b[0] ? a : b; }
 INLINE vi min_int(vi a, vi b) { return a[0] < b[0] ? a : b; }
 /* The Hadamard stages that pair lanes of one vector, nearest first. */

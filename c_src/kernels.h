@@ -25,7 +25,7 @@ INLINE int finite_status(vi top) {
 }
 
 /* Ask for the line that lies some way after `p`. Hardware prefetchers stop at each page. */
-INLINE void prefetch(const void *p) { __builtin_prefetch((const void *)((uintptr_t)p + 4096), 0, 2); }
+INLINE void prefetch(const void *p) { __builtin_prefetch((const void *)((uintptr_t)p + 4096), 0, 3); }
 
 #include "kernels_block.h"
 #include "kernels_stream.h"

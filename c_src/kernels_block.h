@@ -40,6 +40,14 @@ INLINE size_t block_bytes(const hvdc_format *f) {
         lane_sum(part[0]);                                                         \
     })
 
+/* Run the statements for each vector `i` of a block, which is vector `k` of its group. */
+#define EACH_IN_BLOCK(...)                                \
+    UNROLL_4 for (int g = 0; g < GROUPS; g++)             \
+        UNROLL for (int k = 0; k < GROUP; k++) {          \
+            const int i = g * GROUP + k;                  \
+            __VA_ARGS__                                   \
+        }
+
 INLINE float block_max(const vf *y) {
     vi top = {0};
     UNROLL for (int i = 0; i < VECTORS; i++) top = max_int(top, magnitude(y[i]));
@@ -68,18 +76,21 @@ INLINE signs draw_signs(uint64_t key, uint64_t block) {
     return s;
 }
 
-INLINE vf flip(const signs *s, int i, vf v) {
-    return (vf)((vu)v ^ (s->words[i % GROUP] << (i / GROUP) & SIGN_BIT));
+/* Give vector k of the next group its signs. */
+INLINE vf flip(signs *s, int k, vf v) {
+    v = (vf)((vu)v ^ (s->words[k] & SIGN_BIT));
+    s->words[k] += s->words[k];
+    return v;
 }
 
 /* The stages that pair vectors `stride` to `stride * radix / 2` apart, done in registers.
  * Memory would idle during this arithmetic, so it also fetches the block after `next`. */
 INLINE void hadamard_pass(vf *y, int stride, int radix, const float *next) {
-    UNROLL for (int run = 0; run < VECTORS / radix; run++) {
+    UNROLL_1 for (int run = 0; run < VECTORS / radix; run++) {
         vf r[8], *first = y + run / stride * stride * radix + run % stride;
         UNROLL for (int k = 0; k < radix; k++) {
             r[k] = stride == 1 ? lane_butterflies(first[k]) : first[k * stride];
-            if (stride == 1 && (run * radix + k) % GROUP == 0) prefetch(next + (run * radix + k) * W);
+            if (stride == 1 && k % GROUP == 0) prefetch(next + (run * radix + k) * W);
         }
         UNROLL for (int h = 1; h < radix; h *= 2)
             UNROLL for (int k = 0; k < radix; k++)
@@ -107,10 +118,10 @@ INLINE void store_plane(uint8_t *plane, int g, const vu *group, int bit) {
     memcpy(plane + 2 * g, &word, sizeof word);
 }
 
-INLINE vu load_plane(const uint8_t *plane, int i, uint32_t value) {
-    uint16_t word;
-    memcpy(&word, plane + 2 * (i / GROUP), sizeof word);
-    return where_bits((unsigned)word >> (i % GROUP * W), splat(value));
+/* The bits of vector i, lowest first. */
+INLINE unsigned load_plane(const uint8_t *plane, unsigned i) {
+    if (W > 8) return plane[2 * i] | (unsigned)plane[2 * i + 1] << 8;
+    return (unsigned)plane[i * W / 8] >> (i * W % 8);
 }
 
 /* ---- Quantisers: each writes the codes of y and returns the scale ---- */
@@ -205,51 +216,67 @@ static float encode_dithered(const hvdc_format *format, uint64_t key, uint64_t b
     return square ? BLOCK_SUM(level_value(&f, level[i]) * absolute(y[i])) / square : 0;
 }
 
-/* ---- Their inverses: each adds a block, times `scale`, to `sum`, or starts `sum` with it ---- */
+/* ---- Their inverses: each writes a block, times `scale`, to a target ---- */
 
-INLINE void add_to(vf *sum, int i, vf v, int first) { sum[i] = first ? v : sum[i] + v; }
+typedef struct {
+    float *sum;
+    const float *addend; /* added to the block if `adds` */
+    int adds, fetches;
+    const float *x; /* with `sum`, for fetch_half if `fetches` */
+} target;
+
+/* A core has few loads in flight, so memory is kept busy only by asking for it evenly. The first
+ * and the last loop over a block each ask for one half of a later block of both arrays. */
+INLINE void fetch_half(const float *x, const float *residual, int half, int i) {
+    if ((unsigned)i % GROUP) return;
+    prefetch(x + half * (HVDC_BLOCK / 2) + (unsigned)i * W / 2);
+    prefetch(residual + half * (HVDC_BLOCK / 2) + (unsigned)i * W / 2);
+}
+
+INLINE void add_to(target t, int i, vf v) {
+    if (t.fetches) fetch_half(t.x, t.sum, 1, i);
+    store(t.sum + i * W, t.adds ? load(t.addend + i * W, W) + v : v, W);
+}
 
 INLINE void decode_integers(const hvdc_format *f, int bits, const uint8_t *codes, float scale,
-                            vf *sum, int first) {
+                            target t) {
     const float centre = integer_centre(f);
     const int run = VECTORS * bits / 8;
     UNROLL for (int at = 0; at < run; at++) {
         vu byte = load_u8(codes + at * W);
         UNROLL for (int k = 0; k < 8 / bits; k++) {
             vi code = (vi)(byte >> (k * bits) & ((1u << bits) - 1));
-            add_to(sum, at + k * run, (__builtin_convertvector(code, vf) - centre) * scale, first);
+            add_to(t, at + k * run, (__builtin_convertvector(code, vf) - centre) * scale);
         }
     }
 }
 
-static int decode_dithered(const hvdc_format *format, const uint8_t *codes, float scale, vf *sum,
-                           int first) {
+static int decode_dithered(const hvdc_format *format, const uint8_t *codes, float scale, target t) {
     const hvdc_format f = *format;
     vi top = {0};
     for (int i = 0; i < VECTORS; i++) {
         vu level = {0};
         for (int bit = 0; bit < f.bits - 1; bit++)
-            level |= load_plane(codes + PLANE * (bit + 1), i, 1u << bit);
+            level |= where_bits(load_plane(codes + PLANE * (bit + 1), i), splat(1u << bit));
         top = max_int(top, (vi)level);
         vf v = level_value(&f, level) * scale;
-        add_to(sum, i, (vf)((vu)v ^ load_plane(codes, i, SIGN_BIT)), first);
+        add_to(t, i, signed_by(load_plane(codes, i), v));
     }
     return top_bits((vu)(top > f.levels)) ? HVDC_CORRUPT : 0;
 }
 
-INLINE int decode_block(const hvdc_format *f, const uint8_t *codes, float scale, vf *sum, int first) {
+INLINE int decode_block(const hvdc_format *f, const uint8_t *codes, float scale, target t) {
     if (f->scheme == HVDC_SIGN) {
-        const vu bits = splat(float_bits(scale));
-        UNROLL for (int i = 0; i < VECTORS; i++)
-            add_to(sum, i, (vf)(bits ^ load_plane(codes, i, SIGN_BIT)), first);
+        const vf scales = (vf)splat(float_bits(scale));
+        EACH_IN_BLOCK(add_to(t, i, signed_by(load_plane(codes, i), scales));)
     } else if (f->scheme != HVDC_INTEGER) {
-        return decode_dithered(f, codes, scale, sum, first);
+        return decode_dithered(f, codes, scale, t);
     } else if (f->bits == 2) {
-        decode_integers(f, 2, codes, scale, sum, first);
+        decode_integers(f, 2, codes, scale, t);
     } else if (f->bits == 4) {
-        decode_integers(f, 4, codes, scale, sum, first);
+        decode_integers(f, 4, codes, scale, t);
     } else {
-        decode_integers(f, 8, codes, scale, sum, first);
+        decode_integers(f, 8, codes, scale, t);
     }
     return 0;
 }
@@ -260,18 +287,19 @@ INLINE void encode_block(const hvdc_job *j, int rotate, uint64_t block, size_t f
                          const float *x, float *residual, wire_block *out) {
     const hvdc_format *f = j->format;
     const float carry = j->carry, release = j->release;
-    const signs s = rotate ? draw_signs(j->key, block) : (signs){0};
+    const int y_is_total = !rotate && release == 1;
+    signs ahead = rotate ? draw_signs(j->key, block) : (signs){0}, back = ahead;
     vf y[VECTORS];
-    UNROLL for (int i = 0; i < VECTORS; i++) {
+    EACH_IN_BLOCK(
         vf v = load(x + i * W, W);
-        if (!rotate && i % GROUP == 0) prefetch(x + i * W);
+        if (!rotate && !residual && !k) prefetch(x + i * W);
         if (residual) {
+            if (!rotate) fetch_half(x, residual, 0, i);
             vf carried = carry * load(residual + i * W, W);
-            store(residual + i * W, v + carried, W);
+            if (!y_is_total) store(residual + i * W, v + carried, W);
             v += release * carried;
         }
-        y[i] = rotate ? flip(&s, i, v) : v;
-    }
+        y[i] = rotate ? flip(&ahead, k, v) : v;)
     if (rotate) hadamard(y, x);
 
     float scale = f->scheme == HVDC_SIGN      ? encode_signs(f, y, filled, out->codes)
@@ -289,12 +317,14 @@ INLINE void encode_block(const hvdc_job *j, int rotate, uint64_t block, size_t f
         return;
     }
 
-    decode_block(f, out->codes, scale, y, 1);
-    if (rotate) hadamard(y, residual);
-    UNROLL for (int i = 0; i < VECTORS; i++) {
-        if (!rotate && i % GROUP == 0) prefetch(residual + i * W);
-        store(residual + i * W, load(residual + i * W, W) - (rotate ? flip(&s, i, y[i]) : y[i]), W);
+    if (!rotate) {
+        const float *total = y_is_total ? (const float *)y : residual;
+        decode_block(f, out->codes, -scale, (target){residual, total, .adds = 1, .fetches = 1, x});
+        return;
     }
+    decode_block(f, out->codes, scale, (target){.sum = (float *)y});
+    hadamard(y, residual);
+    EACH_IN_BLOCK(store(residual + i * W, load(residual + i * W, W) - flip(&back, k, y[i]), W);)
 }
 
 static void encode_padded(const hvdc_job *j, size_t at, size_t filled, const float *x,
@@ -334,8 +364,9 @@ static int decode(const hvdc_job *j, size_t begin, size_t end) {
             const wire_block *in =
                 (const wire_block *)(j->rows + r * j->stride + index * block_bytes(&f));
             if (in->scale < 0) status |= HVDC_CORRUPT;
-            status |= r ? decode_block(&f, in->codes, in->scale / count, y, 0)
-                        : decode_block(&f, in->codes, in->scale / count, y, 1);
+            const target first = {.sum = (float *)y}, later = {first.sum, first.sum, .adds = 1};
+            status |= r ? decode_block(&f, in->codes, in->scale / count, later)
+                        : decode_block(&f, in->codes, in->scale / count, first);
         }
         float tail[HVDC_BLOCK], *out = at + HVDC_BLOCK <= end ? j->out + at : tail;
         signs s = {0};
@@ -343,11 +374,10 @@ static int decode(const hvdc_job *j, size_t begin, size_t end) {
             s = draw_signs(j->key, j->first_block + index);
             hadamard(y, out);
         }
-        UNROLL for (int i = 0; i < VECTORS; i++) {
-            if (!f.rotate && i % GROUP == 0) prefetch(out + i * W);
+        EACH_IN_BLOCK(
+            if (!f.rotate && !k) prefetch(out + i * W);
             top = max_int(top, magnitude(y[i]));
-            store(out + i * W, flip(&s, i, y[i]), W);
-        }
+            store(out + i * W, flip(&s, k, y[i]), W);)
         if (out == tail) memcpy(j->out + at, tail, (end - at) * sizeof(float));
     }
     return status | finite_status(top);

@@ -157,10 +157,10 @@ def test_an_optimizer_of_tensorflow_1():
     assert weight.numpy() == 1
 
 
-@both_modes
-def test_join_with_steps_left_stops(mode):
+def test_join_with_steps_left_stops():
+    """In TensorFlow only a process's first `hvd.join()` does anything."""
     weight, compression = tf.Variable(tf.zeros(3000)), make("onebit", exchange="sharded")
-    step = mode(lambda: gradients(compression, lambda: weight * 2, weight))
+    step = tf.function(lambda: gradients(compression, lambda: weight * 2, weight))
     for _ in range(3):
         step()
     if RANK == 0:
