@@ -116,8 +116,8 @@ class Cluster:
         def step(rank: int) -> bool:
             engine, own = self.engines[rank], gradients[rank]
             engine.begin(scale, [rate] * len(own))
-            for index in orders[rank] if orders else range(len(own)):
-                engine.submit(index, own[index], own[index])
+            order = orders[rank] if orders else range(len(own))
+            engine.submit((index, own[index], own[index]) for index in order)
             return engine.finish((lambda index: (weights[index], decay)) if decay else None)
 
         return self.world.each(step)

@@ -98,4 +98,5 @@ def run(command, timeout=300, check=True, cwd=ROOT, python=sys.executable, **env
 def horovodrun(ranks, *arguments, python=sys.executable, **how):
     """Run `python arguments` on local ranks."""
     launcher = [Path(python).with_name("horovodrun"), "-np", ranks, "--start-timeout", 120]
+    launcher += ["--gloo"] * (python == sys.executable)  # Which spares it a slow search for MPI.
     return run([*launcher, python, *arguments], python=python, **how)

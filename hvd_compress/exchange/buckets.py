@@ -182,6 +182,25 @@ class PlainBucket(Bucket):
         return self._route.run()
 
 
+class FusedBucket(PlainBucket):
+    """Small tensors sent exactly. Copying one costs less than a call of a kernel does."""
+
+    def __init__(self, site: Site, codec: Codec, name: str, pieces: list[Piece]) -> None:
+        super().__init__(site, codec, name, pieces, summed=True)
+        self._values = site.kernels.bitcast(self._route.buffer, "float32")
+        for segment in self.segments:
+            segment.payload = self._values[segment.start // 4 :][: segment.size]
+
+    def put(self, segment: Segment, step: int) -> None:
+        segment.payload[:] = segment.of(segment.channel.x)
+
+    def decode(self, rows: Array) -> Finite:
+        finite = self.site.kernels.mean("float32", rows, 0, self._values)
+        for segment in self.segments:
+            segment.of(segment.channel.out)[:] = segment.payload
+        return finite
+
+
 class ShardedBucket(Bucket):
     """Each rank averages one shard and encodes it again, with a second residual."""
 

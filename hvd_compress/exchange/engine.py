@@ -1,11 +1,11 @@
-"""The step that every front end drives: `begin`, `submit` each gradient, `finish`."""
+"""The step that every front end drives: `begin`, `submit` the gradients, `finish`."""
 
 from __future__ import annotations
 
 import math
 import time
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -101,14 +101,16 @@ class Engine:
         self._scheduler.add(0, self._roll_call(own, plan.codec))
         self._coding, self._waiting = time.perf_counter() - started, 0.0
 
-    def submit(self, index: int, x: Array, out: Array) -> None:
-        """Encode a flat float32 gradient, and send each bucket that it completes.
+    def submit(self, gradients: Iterable[tuple[int, Array, Array]]) -> None:
+        """Encode gradients, and send each bucket that they complete.
 
-        `out` gets the mean by the end of the step, and may be x itself.
+        Each comes as its index, its flat float32 values, and an array that gets the mean by the
+        end of the step. That may be the values' own.
         """
         started = time.perf_counter()
         with np.errstate(all="ignore"):  # Values that are not finite are passed on, not warned of.
-            self._encode(index, x, out)
+            for index, x, out in gradients:
+                self._encode(index, x, out)
         self._coding += time.perf_counter() - started
 
     def _encode(self, index: int, x: Array, out: Array) -> None:

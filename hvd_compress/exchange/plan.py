@@ -8,12 +8,13 @@ from ..codecs import Codec, ExactCodec, PowerSGDCodec
 from ..feedback import TensorSpec
 from ..options import Options, exchanges_of
 from ..stats import Account, TensorStats
-from .buckets import Bucket, PlainBucket, Segment, ShardedBucket, Site
+from .buckets import Bucket, FusedBucket, PlainBucket, Segment, ShardedBucket, Site
 from .layout import Piece, fill
 from .lowrank import LowRankBucket
 
 EXACT = ExactCodec()
 _MOST_RANKS_TO_GATHER = 4
+_SMALL_VALUES = 1 << 13
 # Horovod counts an allgather's bytes in a C int. A payload is at most twice its dense bytes.
 _MOST_GATHERED_BYTES = 1 << 29
 
@@ -51,7 +52,10 @@ class Plan:
         self.buckets: list[Bucket] = []
         self._add_coded()
         for group in fill(self._pieces(exact=True), self._capacity, split=True):
-            self.buckets.append(PlainBucket(site, EXACT, self._next_name(), group, summed=True))
+            if sum(piece.size for piece in group) < _SMALL_VALUES * len(group):
+                self.buckets.append(FusedBucket(site, EXACT, self._next_name(), group))
+            else:
+                self.buckets.append(PlainBucket(site, EXACT, self._next_name(), group, summed=True))
         # Tensors are listed in the order that their gradients are expected.
         self.buckets.sort(key=lambda bucket: bucket.segments[-1].tensor)
 

@@ -92,9 +92,8 @@ class Channel:
         state = self.state
         state.step, state.rank, state.ranks = step, rank, ranks
         state.scale, state.unit = scale, self._unit
-        for name, array in list(self.pending.items()):
-            spare, state.arrays[name] = state.arrays.get(name), array
-            self.pending[name] = spare
+        for name in self.pending:
+            self.pending[name], state.arrays[name] = state.arrays.get(name), self.pending[name]
         self.x = self.out = None
 
     def discard(self) -> None:

@@ -52,11 +52,12 @@ class Step:
 
     def submit(self, *gradients: tf.Tensor) -> None:
         assert self._engine is not None
+        specs, take = self.request.specs, self._peers.pool.take
+        indices = range(len(self._means), len(self._means) + len(gradients))
         try:
-            for gradient in gradients:
-                index = len(self._means)
-                self._means.append(self._peers.pool.take(self.request.specs[self._dense[index]]))
-                self._engine.submit(index, share(gradient).reshape(-1), self._means[index])
+            means = [take(specs[self._dense[index]]) for index in indices]
+            self._means += means
+            self._engine.submit(zip(indices, (share(g).reshape(-1) for g in gradients), means))
         except BaseException:
             self._engine.abandon()
             raise

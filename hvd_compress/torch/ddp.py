@@ -79,8 +79,8 @@ class _State:
         if buffer.is_sparse:
             buffer = self._reduce_sparse(parameters[0], buffer)
         else:
-            for parameter, gradient in zip(parameters, bucket.gradients()):
-                self._lender.submit(self._indices[parameter], _in_layout_of(parameter, gradient))
+            pairs = zip(parameters, bucket.gradients())
+            self._lender.submit((self._indices[p], _in_layout_of(p, g)) for p, g in pairs)
         future = torch.futures.Future(devices=None if buffer.is_cpu else [buffer.device])
         self._pending.append((future, buffer))
         if bucket.is_last():

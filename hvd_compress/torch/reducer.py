@@ -33,6 +33,9 @@ _REPLACED = (
     "a newer DistributedOptimizer has taken over weights of this one. Give each weight to one "
     "optimizer, or stop using the older one."
 )
+# Python runs several times slower in the caches that a layer leaves, so hooks only take note of
+# gradients until this many values are ready.
+_BATCH_VALUES = 1 << 20
 # The reducer of each weight, by the weight's id.
 _owners: weakref.WeakValueDictionary[int, Reducer] = weakref.WeakValueDictionary()
 
@@ -43,6 +46,8 @@ class _Slot:
     name: str
     group: int
     key: str = ""  # once it has been trainable
+    size: int = 0
+    passes: int = 0  # backward passes in this step
     index: int | None = None  # in the engine, unless it bypasses that
     sparse_dimensions: int = 0
     #: The gradient when its last hook fired, with its version then.
@@ -67,6 +72,9 @@ class Reducer:
         self._hooks: list[Any] = []
         self._retired = self._overlapping = self._late_rates = False
         self._rates: list[float] | None = None
+        self._ready: list[_Slot] = []
+        self._ready_values = 0
+        self._batch_values = min(_BATCH_VALUES, runtime.options.bucket_bytes // 16)
         self._enlist()
 
     def synchronize(self) -> None:
@@ -96,10 +104,9 @@ class Reducer:
             self._lender.engine.abandon()
             self._lender = None
         optimizer._handles.clear()
-        self._overlapping = False
+        self._overlapping, self._ready, self._ready_values = False, [], 0
         for slot in self._slots:
-            slot.seen = slot.sent = None
-            optimizer._allreduce_delay[slot.parameter] = optimizer.backward_passes_per_step
+            slot.seen, slot.sent, slot.passes = None, None, 0
 
     def _enlist(self) -> None:
         """Take on the weights that are new to the optimizer, or newly trainable."""
@@ -114,12 +121,11 @@ class Reducer:
         runtime.store.declare({spec.key: spec.shape for spec in specs})
         self._frozen = [slot for slot in self._frozen if not slot.parameter.requires_grad]
         for slot, spec in zip(woken, specs):
-            slot.key = spec.key
+            slot.key, slot.size = spec.key, spec.size
             self._slots.append(slot)
             if older := _owners.get(id(slot.parameter)):
                 older._retire()
             _owners[id(slot.parameter)] = self
-            optimizer._allreduce_delay[slot.parameter] = optimizer.backward_passes_per_step
             if self._hooked:
                 self._hooks.append(_hook(weakref.ref(self), slot))
 
@@ -140,19 +146,23 @@ class Reducer:
 
     def _on_gradient(self, slot: _Slot) -> None:
         optimizer, parameter = self._optimizer, slot.parameter
-        passes_left = optimizer._allreduce_delay[parameter] - 1
+        passes_left = optimizer.backward_passes_per_step - slot.passes - 1
         if passes_left < 0:
             raise AssertionError(_TOO_MANY_PASSES)
-        if not optimizer._handles and not self._late_rates and not self._is_stale():
-            self._begin()
-            self._overlapping = True
-        optimizer._allreduce_delay[parameter] = passes_left
-        optimizer._handles[parameter] = None, None  # `zero_grad` refuses while there are any.
+        if not optimizer._handles:
+            if not self._late_rates and not self._is_stale():
+                self._begin()
+                self._overlapping = True
+            optimizer._handles[parameter] = None, None  # `zero_grad` refuses while there are any.
+        slot.passes += 1
         if not passes_left:
             gradient = parameter.grad
             slot.seen = gradient, gradient._version
             if self._overlapping and slot.index is not None:
-                self._submit(slot)
+                self._ready.append(slot)
+                self._ready_values += slot.size
+                if self._ready_values >= self._batch_values:
+                    self._submit(self._ready)
 
     def _begin(self) -> None:
         assert self._lender is not None
@@ -161,15 +171,10 @@ class Reducer:
         self._rates = groups.rates(runtime, optimizer, self._groups)
         self._lender.engine.begin(runtime.options.current_scale(), self._rates)
 
-    def _submit(self, slot: _Slot) -> None:
-        assert self._lender is not None and slot.index is not None
-        gradient = slot.parameter.grad
-        if gradient is None:
-            gradient = torch.zeros_like(slot.parameter)
-        elif gradient.is_sparse or gradient.requires_grad:
-            gradient = gradient.detach().to_dense()
-        slot.sent = gradient
-        self._lender.submit(slot.index, gradient)
+    def _submit(self, slots: list[_Slot]) -> None:
+        assert self._lender is not None
+        self._ready, self._ready_values = [], 0
+        self._lender.submit(map(_take_gradient, slots))
 
     def _exchange(self) -> None:
         optimizer, runtime = self._optimizer, self._runtime
@@ -183,12 +188,8 @@ class Reducer:
         elif self._rates != groups.rates(runtime, optimizer, self._groups):
             self._late_rates = True  # This loop sets the rate after backward(), so wait for it.
         assert self._lender is not None
-        gathers = {}
-        for slot in reversed(self._slots):
-            if slot.index is None:
-                gathers[slot] = self._start_gather(slot)
-            elif slot.sent is None:
-                self._submit(slot)
+        gathers = {s: self._start_gather(s) for s in reversed(self._slots) if s.index is None}
+        self._submit([s for s in reversed(self._slots) if s.sent is None and s not in gathers])
         finite = True
         for slot, wait in gathers.items():
             slot.sent = wait()
@@ -260,6 +261,17 @@ def _hook(reference: weakref.ref[Reducer], slot: _Slot) -> Any:
                 reducer._on_gradient(find())  # type: ignore[arg-type]
 
     return slot.parameter.register_post_accumulate_grad_hook(hook)
+
+
+def _take_gradient(slot: _Slot) -> tuple[int, torch.Tensor]:
+    assert slot.index is not None
+    gradient = slot.parameter.grad
+    if gradient is None:
+        gradient = torch.zeros_like(slot.parameter)
+    elif gradient.is_sparse or gradient.requires_grad:
+        gradient = gradient.detach().to_dense()
+    slot.sent = gradient
+    return slot.index, gradient
 
 
 def _has_changed(slot: _Slot) -> bool:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -41,12 +42,9 @@ class Lender:
         self._parameters, self._on_host = parameters, device is None
         self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
 
-    def submit(self, index: int, gradient: torch.Tensor) -> None:
-        staged = self._staged(gradient)
-        if staged is not gradient:
-            self._copies.append((gradient, staged))
-        flat = self._flat(staged)
-        self.engine.submit(index, flat, flat)
+    def submit(self, gradients: Iterable[tuple[int, torch.Tensor]]) -> None:
+        """Each gradient comes with its index."""
+        self.engine.submit(itertools.starmap(self._lend, gradients))
 
     def finish(self, decays: Sequence[float] | None, finite: bool = True) -> None:
         """Wait for the means. `decays` has each parameter's coefficient of weight decay."""
@@ -60,6 +58,13 @@ class Lender:
         self.engine.finish(decay if decays else None, lambda: finite)
         for gradient, staged in copies:
             gradient.copy_(staged)
+
+    def _lend(self, index: int, gradient: torch.Tensor) -> tuple[int, Array, Array]:
+        staged = self._staged(gradient)
+        if staged is not gradient:
+            self._copies.append((gradient, staged))
+        flat = self._flat(staged)
+        return index, flat, flat
 
     def _staged(self, tensor: torch.Tensor) -> torch.Tensor:
         """The tensor itself if the kernels can work in it, else a copy."""
