@@ -27,7 +27,9 @@ def install_and_train(package, sdist, folder, **env):
     with tarfile.open(sdist) as archive:
         for member in archive:
             if "/examples/" in member.name and member.isfile():
-                (folder / member.name.split("/")[-1]).write_bytes(archive.extractfile(member).read())
+                (folder / member.name.split("/")[-1]).write_bytes(
+                    archive.extractfile(member).read()
+                )
     outside = {"cwd": folder, "PYTHONPATH": folder / "site"}
     assert "fewer bytes" in horovodrun(2, "train_torch.py", "--epochs", 1, **outside).stdout
     shown = run([sys.executable, "-c", SHOW], **outside).stdout

@@ -92,6 +92,7 @@ class Peers:
         own = np.frombuffer(mark.encode(), np.uint8)
         roll = Collective("allgather", _NAME, own, roll_call=True)
         marks = transport.run(roll).reshape(-1, len(own))
+        self._runtime.ledger.messages += 1
         if not marks.all():
             raise ValueError(JOIN_REFUSAL)
         if (marks != own).any():

@@ -15,7 +15,12 @@ def test_a_sound_installation_passes_in_both_frameworks():
     ("frameworks", "probe", "isa", "fix"),
     [
         ({}, None, "", "pip install torch"),
-        ({"torch": "2"}, HorovodProbe(error="undefined symbol"), "", "hvd-compress install-horovod"),
+        (
+            {"torch": "2"},
+            HorovodProbe(error="undefined symbol"),
+            "",
+            "hvd-compress install-horovod",
+        ),
         ({"torch": "2"}, HorovodProbe("0.27.0"), "", "hvd-compress install-horovod --force"),
         ({"torch": "2"}, HorovodProbe("0.28.1"), "mmx", "unset HVD_COMPRESS_ISA"),
     ],

@@ -30,7 +30,10 @@ def test_the_users_settings_are_passed_on_and_win():
 
 
 def test_a_framework_is_needed():
-    assert wanted_frameworks({**TORCH, "tensorflow": "2"}, {"HOROVOD_WITHOUT_TENSORFLOW": "1"}) == TORCH
+    assert (
+        wanted_frameworks({**TORCH, "tensorflow": "2"}, {"HOROVOD_WITHOUT_TENSORFLOW": "1"})
+        == TORCH
+    )
     with pytest.raises(CommandError, match="pip install torch"):
         wanted_frameworks({}, {})
 

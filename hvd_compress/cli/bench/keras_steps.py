@@ -23,6 +23,7 @@ def measure(job: Mapping[str, Any]) -> list[dict[str, Any]]:
     hvd.init()
     threads = default_threads(hvd.local_size())
     tf.config.threading.set_intra_op_parallelism_threads(threads)
+    tf.config.threading.set_inter_op_parallelism_threads(threads)
     gpus = tf.config.list_physical_devices("GPU")
     tf.config.set_visible_devices(gpus[hvd.local_rank() :][:1], "GPU")
     keras_3 = hasattr(tf.keras, "ops")

@@ -1,0 +1,68 @@
+"""The study's table and plot."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Mapping
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from .study import RECIPES
+from .tasks import TASKS
+
+#: The runs of each seed, by task and number of ranks, and by recipe.
+Runs = Mapping[tuple[str, int], Mapping[str, list[dict[str, float]]]]
+
+
+def _mean(runs: list[dict[str, float]], field: str = "score") -> float:
+    return statistics.mean(run[field] for run in runs)
+
+
+def _gap(task: str, recipes: Mapping[str, list[dict[str, float]]], recipe: str) -> float:
+    """Against dense with the same update rule, in points of accuracy or per cent of loss."""
+    ours, dense = _mean(recipes[recipe]), _mean(recipes[RECIPES[recipe].baseline])
+    return ours - dense if TASKS[task].metric == "accuracy" else 100 * (ours / dense - 1)
+
+
+def table(runs: Runs) -> str:
+    lines = []
+    for metric, digits, unit in (("accuracy", 2, ""), ("loss", 3, "%")):
+        lines.append(f"| Task | Ranks | Recipe | Ratio | Mean {metric} | Range | Against dense |")
+        lines.append("|---|--:|---|--:|--:|--:|--:|")
+        for (task, ranks), recipes in sorted(
+            runs.items(), key=lambda r: list(TASKS).index(r[0][0])
+        ):
+            for number, (recipe, own) in enumerate(recipes.items()):
+                if TASKS[task].metric != metric:
+                    continue
+                scores = sorted(f"{run['score']:.{digits}f}" for run in own)
+                dense = recipe.startswith("dense")
+                cells = (
+                    *(("", "") if number else (TASKS[task].title, str(ranks))),
+                    f"`{recipe}`" if RECIPES[recipe].config else recipe,
+                    "" if dense else f"{_mean(own, 'ratio'):.1f}",
+                    f"{_mean(own):.{digits}f}",
+                    f"{scores[0]} to {scores[-1]}" if len(own) > 1 else "one seed",
+                    "" if dense else f"{_gap(task, recipes, recipe):+.2f}{unit}",
+                )
+                lines.append(f"| {' | '.join(cells)} |")
+        lines.append("")
+    return "\n".join(lines)
+
+
+def plot(runs: Runs, path: Path) -> None:
+    shown = [task for task in ("mlp", "text") if (task, 4) in runs]
+    figure = Figure((11, 4.6), layout="constrained")
+    for column, task in enumerate(shown):
+        axes = figure.add_subplot(1, len(shown), column + 1)
+        for recipe, own in runs[task, 4].items():
+            mean, scores = _mean(own), [run["score"] for run in own]
+            spread = [[mean - min(scores)], [max(scores) - mean]]
+            number = list(RECIPES).index(recipe)
+            style = {"fmt": "os^"[number % 3], "color": f"C{number % 10}", "capsize": 3}
+            axes.errorbar(100 / _mean(own, "ratio"), mean, spread, label=recipe, **style)
+        axes.set(xscale="log", xlabel="bytes, in % of dense", ylabel=TASKS[task].metric)
+        axes.set_title(f"{TASKS[task].title}, 4 ranks")
+        axes.legend(fontsize=7)
+    figure.savefig(path, dpi=90)
