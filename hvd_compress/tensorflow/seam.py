@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from .. import seams
 from ..compressors import compressor_of, is_ours
+from .keys import underlying
 from .reducer import Reducer
 
 _SETTINGS = "compression sparse_as_dense op groups process_set"
@@ -25,6 +26,11 @@ def install() -> None:
             return original(*args, **kwargs)
         reducer = _make_reducer(given, "a tf.compat.v1 optimizer")
         return lambda grads, vars, use_generic_names=False: reducer.reduce(grads, vars)
+
+    # Elastic state calls `broadcast_variables`, which crashes on Keras 3's variables.
+    @seams.wrap(hvd.functions, "_make_broadcast_group_fn", "")
+    def make_broadcast(original: Any) -> Any:
+        return lambda variables, *args: original()(list(map(underlying, variables)), *args)
 
     @seams.wrap(Tape, "__init__", f"{_SETTINGS} scale_local_gradients")
     def initialise(original: Any, *args: Any, **kwargs: Any) -> None:

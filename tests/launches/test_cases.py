@@ -31,6 +31,8 @@ def test_cases(name, framework, ranks, files):
     # After one rank fails the others are out of step, so the first failure ends the launch.
     options = "-x -q --tb=short --disable-warnings -p no:cacheprovider -p no:xdist -o addopts="
     paths = [f"tests/ranks/cases_{file}.py" for file in files.split()]
-    arguments = "-m", "pytest", *options.split(), "-o", "faulthandler_timeout=240", *paths
-    done = horovodrun(ranks, *arguments, timeout=900, CASES_FRAMEWORK=framework, **stack(name))
+    options += " -o faulthandler_timeout=120 -o faulthandler_exit_on_timeout=true"
+    arguments = "-m", "pytest", *options.split(), *paths
+    env = {"CASES_FRAMEWORK": framework, "HOROVOD_DYNAMIC_PROCESS_SETS": int(ranks == 4)}
+    done = horovodrun(ranks, *arguments, timeout=900, **env, **stack(name))
     assert len(re.findall(r"\d+ passed", done.stdout)) == ranks

@@ -22,7 +22,7 @@ def train(monkeypatch, capsys):
         monkeypatch.setattr("sys.argv", [example, "--epochs", "4", *arguments])
         importlib.import_module(example).main()
         found = re.search(r"accuracy ([\d.]+)%.* ([\d.]+) times", capsys.readouterr().out)
-        return hvd.broadcast_object(RANK or list(map(float, found.groups())))
+        return hvd.broadcast_object(RANK or list(map(float, found.groups())), name="result")
 
     return train
 
