@@ -12,7 +12,7 @@ demo: setup
 	$(BIN)/horovodrun -np $(RANKS) --start-timeout 300 $(BIN)/python examples/train_torch.py $(ARGS)
 
 test: setup legacy lint
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 lint: .venv/packages
 	$(BIN)/ruff check

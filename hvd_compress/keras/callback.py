@@ -102,9 +102,8 @@ class CompressionCallback(tf.keras.callbacks.Callback):
         """Give all ranks the first one's variables if they have as many, and say how many."""
         if not self._transport:
             return None
-        own = self.model.optimizer.variables
         weights = self.model.weights if self.model.built else []
-        variables = [*weights, *(own() if callable(own) else own)]
+        variables = [*weights, *_state_of(self.model.optimizer)]
         counts = set(self._transport.gather_json("hvd_compress.variables", len(variables)))
         if len(counts) > 1 and unless is not None:
             raise ValueError(f"ranks have different numbers of variables: {sorted(counts)}")
@@ -118,6 +117,13 @@ class CompressionCallback(tf.keras.callbacks.Callback):
             )
             variable.assign(first if carried is value else tf.bitcast(first, value.dtype))
         return len(variables)
+
+
+def _state_of(optimizer: Any) -> list[Any]:
+    """Its variables, with the learning rate, which Keras 2 does not count among them."""
+    own = optimizer.variables
+    rate = getattr(optimizer, "learning_rate", None)
+    return [*(own() if callable(own) else own), *[rate] * isinstance(rate, tf.Variable)]
 
 
 def _nothing_reduced(fault: str) -> str:

@@ -34,5 +34,7 @@ def test_cases(name, framework, ranks, files):
     options += " -o faulthandler_timeout=120 -o faulthandler_exit_on_timeout=true"
     arguments = "-m", "pytest", *options.split(), *paths
     env = {"CASES_FRAMEWORK": framework, "HOROVOD_DYNAMIC_PROCESS_SETS": int(ranks == 4)}
+    if framework == "tensorflow" and (name, ranks) != ("current", 2):
+        env["CASES_ROUTES"] = "tape graph-keras"  # Tracing is slow, and these two span the four.
     done = horovodrun(ranks, *arguments, timeout=900, **env, **stack(name))
     assert len(re.findall(r"\d+ passed", done.stdout)) == ranks

@@ -1,5 +1,7 @@
 """The cases_*.py files run on every rank of one `horovodrun`, which tests/launches starts."""
 
+import os
+
 import pytest
 
 from .world import RANK, ROUTES, SIZE, hvd
@@ -13,7 +15,8 @@ def pytest_configure(config):
 def pytest_generate_tests(metafunc):
     if "route" in metafunc.fixturenames:
         mark = metafunc.definition.get_closest_marker("routes")
-        names = [name for name in ROUTES if not mark or name in mark.args]
+        wanted = os.environ.get("CASES_ROUTES", "").split() or ROUTES
+        names = [name for name in wanted if not mark or name in mark.args]
         metafunc.parametrize("route", [ROUTES[name] for name in names], ids=names)
 
 
