@@ -268,7 +268,7 @@ def test_a_group_added_later_is_reduced():
     optimizer = hvd.DistributedOptimizer(plain, compression=make("onebit"))
     train(model, optimizer, range(2))
     model.zero_grad()
-    optimizer.add_param_group({"params": model[2:].parameters()})
+    optimizer.add_param_group({"params": model[2:].parameters(), "lr": 0.1})
     assert_ranks_agree(train(model, optimizer, range(2, 4)))
     assert not model[3].weight.equal(network()[3].weight)
 
