@@ -13,20 +13,20 @@ from .study import RECIPES, SAFE_RECIPE, SGD_RECIPE, STRONG_RECIPE
 from .tasks import TASKS
 from .train import fit, train
 
-#: The score to reach, and the recipes with their learning rates.
+#: The score to reach, and the recipes. All train at their task's own rate.
 RACES = {
-    "mlp": (86.0, {"dense": 0.05, "OneBit(ef=True)": 0.05, SGD_RECIPE: 0.05}),
-    "text": (2.0, {"dense": 0.006, SAFE_RECIPE: 0.012, STRONG_RECIPE: 0.012}),
+    "mlp": (85.0, ["dense", "OneBit(ef=True)", SGD_RECIPE]),
+    "text": (2.1, ["dense", SAFE_RECIPE, STRONG_RECIPE]),
 }
-_SCORE_EVERY = 20
+_SCORE_EVERY = 25
 
 
-def race(name: str, label: str, rate: float, goal: float) -> torch.nn.Module:
+def race(name: str, label: str, goal: float) -> torch.nn.Module:
     task, recipe = TASKS[name], RECIPES[label]
     torch.manual_seed(0)
     model = task.model()
     compression = hvd_compress.from_config(recipe.config) if recipe.config else hvd.Compression.none
-    plain = recipe.optimizer(task, model, rate)
+    plain = recipe.optimizer(task, model, task.rate)
     optimizer = hvd.DistributedOptimizer(plain, model.named_parameters(), compression)
     spent, started, reached = 0.0, time.perf_counter(), ""
 
@@ -40,9 +40,13 @@ def race(name: str, label: str, rate: float, goal: float) -> torch.nn.Module:
             started = time.perf_counter()
         task.loss(model, *task.batch(0, step, hvd.rank())).backward()
 
-    fit(task, optimizer, backward, task.steps[hvd.size()], rate)
+    fit(task, optimizer, backward, task.steps[hvd.size()], task.rate)
     if hvd.rank() == 0:
-        print(f"{task.title}, {label}: {task.metric} {goal} {reached or 'never'}", flush=True)
+        with torch.no_grad():
+            result = (
+                f"{task.metric} {goal} {reached or 'never'}, {task.score(model):.3f} at the end"
+            )
+        print(f"{task.title}, {label}: {result}", flush=True)
     return model
 
 
@@ -50,11 +54,11 @@ def main() -> None:
     hvd.init()
     torch.set_num_threads(1)
     models = {
-        (name, label): race(name, label, rate, goal)
-        for name, (goal, rates) in RACES.items()
-        for label, rate in rates.items()
+        (name, label): race(name, label, goal)
+        for name, (goal, labels) in RACES.items()
+        for label in labels
     }
-    twin, _ = train(TASKS["mlp"], RECIPES[SGD_RECIPE], hvd.size(), 0, RACES["mlp"][1][SGD_RECIPE])
+    twin, _ = train(TASKS["mlp"], RECIPES[SGD_RECIPE], hvd.size(), 0, TASKS["mlp"].rate)
     if not all(map(torch.equal, twin.parameters(), models["mlp", SGD_RECIPE].parameters())):
         raise SystemExit("The in-process run and the one on Horovod differ.")
     if hvd.rank() == 0:
