@@ -34,7 +34,8 @@ class Tape:
     def means(self, gradients):
         with tf.GradientTape() as tape:
             loss = self.loss(gradients)
-        return hvd.DistributedGradientTape(tape, **self.options).gradient(loss, self.weights)
+        tape = hvd.DistributedGradientTape(tape, **self.options)
+        return dict(zip(self.weights, tape.gradient(loss, list(self.weights.values()))))
 
     def step(self, gradients, weights=None, rate=1.0):
         given = {}
