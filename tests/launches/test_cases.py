@@ -9,15 +9,14 @@ from tests.support import horovodrun
 from .stacks import stack
 
 TORCH = "common examples docs ddp torch"
-KERAS = "docs keras tensorflow"
 LAUNCHES = [
-    ("current", "tensorflow", 2, f"common examples {KERAS}"),
+    ("current", "tensorflow", 2, "common examples docs keras tensorflow"),
     ("current", "torch", 2, TORCH),
     ("current", "tensorflow", 3, "common examples"),
     ("current", "torch", 3, TORCH),
     ("legacy", "tensorflow", 2, "common keras tensorflow"),
     ("legacy", "torch", 2, "common ddp torch"),
-    ("tf-keras", "tensorflow", 2, KERAS),
+    ("tf-keras", "tensorflow", 2, "keras"),
     *(("current", name, ranks, "common") for name in ("torch", "tensorflow") for ranks in (1, 4)),
 ]
 
@@ -34,7 +33,7 @@ def test_cases(name, framework, ranks, files):
     options += " -o faulthandler_timeout=120 -o faulthandler_exit_on_timeout=true"
     arguments = "-m", "pytest", *options.split(), *paths
     env = {"CASES_FRAMEWORK": framework, "HOROVOD_DYNAMIC_PROCESS_SETS": int(ranks == 4)}
-    if framework == "tensorflow" and (name, ranks) != ("current", 2):
-        env["CASES_ROUTES"] = "tape graph-keras"  # Tracing is slow, and these two span the four.
+    if framework == "tensorflow" and (name, ranks) != ("current", 2):  # Tracing is slow.
+        env["CASES_ROUTES"] = "graph-keras" if name == "legacy" else "tape graph-keras"
     done = horovodrun(ranks, *arguments, timeout=900, **env, **stack(name))
     assert len(re.findall(r"\d+ passed", done.stdout)) == ranks

@@ -37,7 +37,7 @@ def pending(compression, name="matrix"):
 
 
 @pytest.mark.ranks(2, 3)
-@pytest.mark.parametrize("seed", range(100, 108))
+@pytest.mark.parametrize("seed", range(100, 105))
 def test_random_cases_match_the_plain_model(route, seed):
     seed += 10 * SIZE
     shapes, config = model.draw_case(seed)

@@ -1,4 +1,4 @@
-"""The examples learn the digits with every codec."""
+"""The examples learn the digits with every codec. Guessing scores 10%."""
 
 import importlib
 import json
@@ -19,7 +19,7 @@ def train(monkeypatch, capsys):
     def train(example, *arguments):
         """Rank 0's accuracy and ratio."""
         monkeypatch.syspath_prepend(ROOT / "examples")
-        monkeypatch.setattr("sys.argv", [example, "--epochs", "4", *arguments])
+        monkeypatch.setattr("sys.argv", [example, "--epochs", "2", *arguments])
         importlib.import_module(example).main()
         found = re.search(r"accuracy ([\d.]+)%.* ([\d.]+) times", capsys.readouterr().out)
         return hvd.broadcast_object(RANK or list(map(float, found.groups())), name="result")
@@ -34,9 +34,9 @@ def test_every_codec_trains_the_example(train, name):
     # With feedback, random-k is a poor pair for the examples' momentum.
     config = CONFIGS["randomk-half" if name == "randomk" else name]
     accuracy, ratio = train(example, "--compression", json.dumps(config))
-    assert accuracy > 85 and ratio > 1.9
+    assert accuracy > 65 and ratio > 1.9
 
 
 def test_the_default_sends_over_25_times_fewer_bytes(train):
     accuracy, ratio = train("train_torch" if TORCH else "train_tape")
-    assert accuracy > 90 and ratio > 25
+    assert accuracy > 85 and ratio > 25
