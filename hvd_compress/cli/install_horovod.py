@@ -1,6 +1,6 @@
 """`hvd-compress install-horovod`: build Horovod 0.28.1 against today's frameworks.
 
-Only build files are mended. Horovod's run-time code stays as published.
+Only build files and one bundled header are mended. Horovod's own run-time code stays as published.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ from .errors import CommandError
 VERSION = "0.28.1"
 SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
 # Part of the cache key. Raise it when `mend` or `build_settings` changes what is built.
-RECIPE = 1
+RECIPE = 2
 BUILD_PACKAGES = ("setuptools", "wheel", "packaging", "cloudpickle", "psutil", "pyyaml", "cffi")
 # GCC 13 stopped including these through other headers, and the sources rely on that.
 STANDARD_HEADERS = ("cstdint", "stdexcept", "array", "limits", "string")
@@ -121,7 +121,7 @@ def cache_key(frameworks: Mapping[str, str], settings: Mapping[str, str]) -> str
 
 
 def mend(source: Path, frameworks: Mapping[str, str]) -> None:
-    """Edit the build files of the unpacked sdist."""
+    """Edit the unpacked sdist so that it builds."""
 
     def replace(file: str, old: str, new: str) -> None:
         text = (source / file).read_text()
@@ -148,6 +148,9 @@ def mend(source: Path, frameworks: Mapping[str, str]) -> None:
         # GPU-only XLA operations, whose headers these releases do not ship.
         xla = 'list(APPEND TF_SOURCES "${PROJECT_SOURCE_DIR}/horovod/tensorflow/xla_mpi_ops.cc")'
         replace("horovod/tensorflow/CMakeLists.txt", xla, "")
+    # GCC 14 refuses an unused template of the bundled FlatBuffers that assigns to this member.
+    span = "third_party/flatbuffers/include/flatbuffers/stl_emulation.h"
+    replace(span, "const size_type count_;", "size_type count_;")
     replace("setup.py", "'RelWithDebInfo'", "'Release'")  # Debug information doubles the time.
 
 
@@ -157,7 +160,7 @@ def explain(log_text: str) -> str:
         if re.search(pattern, log_text):
             return cause
     lines = [line.strip() for line in log_text.splitlines() if line.strip()]
-    errors = [line for line in lines if re.search(r"\berror\b", line, re.IGNORECASE)]
+    errors = [line for line in lines if re.search(r"\berror[: ]", line, re.IGNORECASE)]
     return errors[0] if errors else lines[-1] if lines else "no output"
 
 

@@ -45,7 +45,9 @@ def test_the_cache_tells_builds_apart():
 
 def test_a_failure_is_explained():
     assert "--jobs 1" in explain("c++: fatal error: Killed signal terminated program cc1plus")
-    assert explain("fine\na.cc:3: error: no such type\nerror: build failed").startswith("a.cc:3")
+    assert explain(
+        "Building error.cc.o\na.cc:3: error: no such type\nerror: build failed"
+    ).startswith("a.cc:3")
 
 
 @pytest.fixture
