@@ -36,6 +36,10 @@ class TensorState:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    def belongs_to(self, rank: int, ranks: int) -> bool:
+        """Whether this rank may use the state as it is. Before the first step, any may."""
+        return self.ranks == 0 or (self.rank, self.ranks) == (rank, ranks)
+
     def items(self) -> Iterator[tuple[str, Array]]:
         yield from self.arrays.items()
         yield from ((f"{_SHARD}{offset}", piece) for offset, piece in self.shards.items())

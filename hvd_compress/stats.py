@@ -132,7 +132,7 @@ class Ledger:
         wire = round(sum(total.wire_bytes for total in self._tensors.values()) + self._overhead)
         notes = list(self.notes.values())
         if dense > wire and self.codec_seconds:
-            even = 8 * (dense - wire) / self.codec_seconds / 1e9
+            even = break_even_gbit(dense, wire, self.codec_seconds)
             notes.append(
                 f"On a link faster than {even:.1f} Gbit/s, coding takes longer than it saves."
             )
@@ -142,6 +142,11 @@ class Ledger:
             self.steps, self.skipped_steps, dense, wire, self.messages, self.codec_seconds,
             self.wait_seconds, _relative(list(squares.values())), tensors, notes,
         )  # fmt: skip
+
+
+def break_even_gbit(dense_bytes: float, wire_bytes: float, codec_seconds: float) -> float:
+    """The link speed at which the bytes saved would have taken as long as coding did."""
+    return 8 * (dense_bytes - wire_bytes) / codec_seconds / 1e9
 
 
 def format_bytes(count: float) -> str:

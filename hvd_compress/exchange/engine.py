@@ -94,9 +94,7 @@ class Engine:
         if not self._sampled or self._step % _ERROR_SAMPLE_STEPS == 0:
             self._errors = {}
         self._scheduler = Scheduler(self._wire, [1, *(bucket.rounds for bucket in plan.buckets)])
-        own = all(
-            s.ranks == 0 or (s.rank, s.ranks) == (transport.rank, transport.size) for s in states
-        )
+        own = all(state.belongs_to(transport.rank, transport.size) for state in states)
         self.settled = False
         self._scheduler.add(0, self._roll_call(own, plan.codec))
         self._coding, self._waiting = time.perf_counter() - started, 0.0

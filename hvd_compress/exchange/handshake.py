@@ -55,9 +55,7 @@ def agree(
         )
     keys = [spec.key for spec in specs]
     states = [runtime.store.tensors[key] for key in sorted(keys)]
-    mine = all(
-        s.ranks == 0 or (s.rank, s.ranks) == (transport.rank, transport.size) for s in states
-    )
+    mine = all(state.belongs_to(transport.rank, transport.size) for state in states)
     summary = {
         "facts": digest(facts),
         "order": digest(keys),

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ...compressors import Auto, Compressor
+from ...stats import break_even_gbit
 from ..launch import bytes_sent
 
 # DDP rebuilds its buckets after one step, and its PowerSGD hook starts after two.
@@ -66,8 +67,9 @@ def take_turns(
         row.update(ranks=hvd.size(), method=method)
         row.update({name: statistics.mean(theirs[name] for theirs in everyone) for name in own})
         if row.get("codec_seconds"):
-            saved = 8 * (row["dense_bytes"] - row["wire_bytes"])
-            row["break_even_gbit"] = saved / row["codec_seconds"] / 1e9
+            row["break_even_gbit"] = break_even_gbit(
+                row["dense_bytes"], row["wire_bytes"], row["codec_seconds"]
+            )
         if isinstance(contender.compression, Auto):
             row["note"] = next((n for n in contender.compression.stats().notes if "Auto" in n), "")
         rows.append(row)
