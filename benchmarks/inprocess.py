@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from hvd_compress import Compressor
-from hvd_compress.exchange import Collective, Engine, Transport
-from hvd_compress.feedback import TensorSpec
+from hvd_compress.engine import Engine, Outcome
+from hvd_compress.groups import Collective, Group
 from hvd_compress.kernels import Kernels
 from hvd_compress.kernels.arrays import to_host
+from hvd_compress.state import TensorSpec
 
 _PATIENCE_SECONDS = 20
 
@@ -26,7 +27,7 @@ class World:
         self.size, self.ordered, self.elastic = size, ordered, elastic
         self.changed = threading.Condition()
         self.posted: dict[Any, dict[int, tuple[Collective, np.ndarray]]] = {}
-        self.transports = [_Member(self, rank) for rank in range(size)]
+        self.groups = [_Member(self, rank) for rank in range(size)]
         self._threads = ThreadPoolExecutor(size)
 
     def each(self, work: Callable[[int], Any]) -> list[Any]:
@@ -37,7 +38,7 @@ class World:
         return [future.result() for future in futures]
 
 
-class _Member(Transport):
+class _Member(Group):
     def __init__(self, world: World, rank: int) -> None:
         self.rank, self.size, self.local_size = rank, world.size, 1 << 16  # One thread a rank.
         self.ordered, self.elastic = world.ordered, world.elastic
@@ -96,9 +97,9 @@ class Cluster:
         self.compressors, self.world = compressors, world or World(len(compressors))
 
         def connect(rank: int) -> Engine:
-            runtime, transport = compressors[rank]._runtime, self.world.transports[rank]
-            runtime.join("in process", lambda: transport)
-            return Engine(runtime, specs, transport, kernels)
+            runtime, group = compressors[rank]._runtime, self.world.groups[rank]
+            runtime.join("in process", lambda: group)
+            return Engine(runtime, specs, group, kernels)
 
         self.engines = self.world.each(connect)
 
@@ -114,10 +115,14 @@ class Cluster:
         decay = self.compressors[0].get_config()["weight_decay"]
 
         def step(rank: int) -> bool:
-            engine, own = self.engines[rank], gradients[rank]
-            engine.begin(scale, [rate] * len(own))
-            order = orders[rank] if orders else range(len(own))
-            engine.submit((index, own[index], own[index]) for index in order)
-            return engine.finish((lambda index: (weights[index], decay)) if decay else None)
+            own, everyone = gradients[rank], range(len(gradients[rank]))
+            step = self.engines[rank].begin(scale, [rate] * len(own))
+            for batch in [[index] for index in orders[rank]] if orders else [everyone]:
+                step.submit(batch, [own[index] for index in batch])
+            if decay:
+                step.decay(everyone, weights, [decay] * len(own))
+            outcome = step.finish()
+            step.commit()
+            return outcome is Outcome.FINITE
 
         return self.world.each(step)

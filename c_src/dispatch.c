@@ -58,19 +58,17 @@ void hvdc_leave_ieee(uint64_t saved) {
 #endif
 }
 
-static int run_range(hvdc_kernel *kernel, const hvdc_job *job, size_t begin, size_t end) {
+const hvdc_kernels *hvdc_kernels_of(const hvdc_cpu *cpu) { return tables[cpu->isa]; }
+
+static int run_range(hvdc_task *task, const void *argument, size_t begin, size_t end, int thread) {
     const uint64_t saved = hvdc_enter_ieee();
-    const int status = kernel(job, begin, end);
+    const int status = task(argument, begin, end, thread);
     hvdc_leave_ieee(saved);
     return status;
 }
 
-/* Fewer values than this are done sooner than a thread wakes. */
-enum { THREAD_GRAIN = 64 * HVDC_BLOCK };
-
-/* Give each thread one run of `items`, in multiples of `grain`. */
-static int run(const hvdc_cpu *cpu, hvdc_kernel *kernel, const hvdc_job *job, size_t items,
-               size_t grain) {
+int hvdc_spread(const hvdc_cpu *cpu, hvdc_task *task, const void *argument, size_t items,
+                size_t grain) {
 #ifdef _OPENMP
     const size_t grains = (items + grain - 1) / grain;
     const int threads = (int)min_size((size_t)cpu->threads, items / grain);
@@ -80,7 +78,7 @@ static int run(const hvdc_cpu *cpu, hvdc_kernel *kernel, const hvdc_job *job, si
         for (int t = 0; t < threads; t++) {
             const size_t begin = grains * (size_t)t / (size_t)threads * grain;
             const size_t end = grains * (size_t)(t + 1) / (size_t)threads * grain;
-            status |= run_range(kernel, job, begin, min_size(end, items));
+            status |= run_range(task, argument, begin, min_size(end, items), t);
         }
         return status;
     }
@@ -88,53 +86,34 @@ static int run(const hvdc_cpu *cpu, hvdc_kernel *kernel, const hvdc_job *job, si
     (void)cpu;
     (void)grain;
 #endif
-    return run_range(kernel, job, 0, items);
+    return items ? run_range(task, argument, 0, items, 0) : 0;
 }
 
-#define RUN(kernel, ...) run(cpu, tables[cpu->isa]->kernel, &(hvdc_job){__VA_ARGS__}, n, THREAD_GRAIN)
+typedef struct {
+    hvdc_kernel *kernel;
+    hvdc_job job;
+} flat_call;
 
-void hvdc_encode_blocks(const hvdc_cpu *cpu, const hvdc_format *format, uint64_t key,
-                        uint64_t first_block, const float *x, float *residual, float carry,
-                        float release, size_t n, uint8_t *payload) {
-    RUN(encode, .format = format, .key = key, .first_block = first_block, .x = x,
-        .residual = residual, .carry = carry, .release = release, .bytes = payload);
+static int run_flat(const void *argument, size_t begin, size_t end, int thread) {
+    const flat_call *call = argument;
+    (void)thread;
+    return call->kernel(&call->job, begin, end);
 }
 
-int hvdc_decode_blocks(const hvdc_cpu *cpu, const hvdc_format *format, uint64_t key,
-                       uint64_t first_block, const uint8_t *rows, size_t start, size_t stride,
-                       size_t count, size_t n, float *out) {
-    return RUN(decode, .format = format, .key = key, .first_block = first_block,
-               .rows = rows + start, .stride = stride, .count = count, .out = out);
-}
+#define RUN(kernel, ...) \
+    hvdc_spread(cpu, run_flat, &(flat_call){tables[cpu->isa]->kernel, {__VA_ARGS__}}, n, THREAD_GRAIN)
 
 void hvdc_narrow(const hvdc_cpu *cpu, int dtype, const float *x, size_t n, uint8_t *out) {
     RUN(narrow, .dtype = dtype, .x = x, .bytes = out);
 }
 
-int hvdc_mean(const hvdc_cpu *cpu, int dtype, const uint8_t *rows, size_t start, size_t stride,
-              size_t count, size_t n, float *out) {
-    return RUN(mean, .dtype = dtype, .rows = rows + start, .stride = stride, .count = count,
-               .out = out);
-}
-
-int hvdc_accumulate(const hvdc_cpu *cpu, const float *x, float *residual, float carry, size_t n) {
-    return RUN(accumulate, .x = x, .residual = residual, .carry = carry);
+int hvdc_mean(const hvdc_cpu *cpu, int dtype, const hvdc_payloads *payloads, size_t start,
+              size_t n, float *out) {
+    return RUN(mean, .dtype = dtype, .rows = payloads->bytes + start, .stride = payloads->stride,
+               .count = payloads->count, .out = out);
 }
 
 void hvdc_mark(const hvdc_cpu *cpu, const float *x, float *residual, float carry, size_t n,
                uint32_t threshold, uint8_t *marks) {
     RUN(mark, .x = x, .residual = residual, .carry = carry, .threshold = threshold, .bytes = marks);
-}
-
-void hvdc_nesterov(const hvdc_cpu *cpu, const float *x, float gain, const float *before,
-                   float keep, float mu, float add, size_t n, float *after, float *out) {
-    RUN(nesterov, .x = x, .gain = gain, .before = before, .keep = keep, .mu = mu, .add = add,
-        .after = after, .out = out);
-}
-
-int hvdc_expand(const hvdc_cpu *cpu, const float *left, const float *right, size_t rank,
-                size_t height, size_t width, float *residual, float *out) {
-    const hvdc_job job = {.left = left, .right = right, .count = rank, .height = height,
-                          .width = width, .residual = residual, .out = out};
-    return run(cpu, tables[cpu->isa]->expand, &job, height, THREAD_GRAIN / (width + 1) + 1);
 }

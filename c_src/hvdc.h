@@ -1,6 +1,6 @@
 /* The C library of hvd_compress. docs/formats.md describes the bytes.
  *
- * Callers own every buffer. Payloads may have any alignment. No result depends on the
+ * Callers own every buffer. Payloads may have any alignment. No payload or mean depends on the
  * instruction set, the thread count or the caller's floating-point mode.
  * build_ffi.py gives this file, less its preprocessor lines, to cffi.
  */
@@ -9,23 +9,30 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { HVDC_BLOCK = 512 };
+/* A block shares one scale. A chunk is the unit of work, and fits the first-level cache. */
+enum { HVDC_BLOCK = 512, HVDC_CHUNK = 4096 };
 enum { HVDC_SCALAR, HVDC_AVX2, HVDC_AVX512, HVDC_NEON, HVDC_ISA_COUNT };
 enum { HVDC_FLOAT32, HVDC_FLOAT16, HVDC_BFLOAT16 };
 /* Functions that return an int return these flags, or 0. */
 enum { HVDC_NOT_FINITE = 1, HVDC_CORRUPT = 2 };
 
-enum { HVDC_SIGN, HVDC_INTEGER, HVDC_LINEAR, HVDC_NATURAL };
+enum {
+    HVDC_SIGN, HVDC_INTEGER, HVDC_LINEAR, HVDC_NATURAL, /* These code blocks. */
+    HVDC_CAST, HVDC_TOP, HVDC_RANDOM, HVDC_LOW_RANK     /* These send floats. */
+};
 enum { HVDC_UNIT, HVDC_MEAN, HVDC_UNBIASED, HVDC_MAX, HVDC_L2 };
 
-/* How each block of HVDC_BLOCK values becomes a float32 scale and `bits` bits a value. */
+/* How a piece becomes bytes. A block becomes a float32 scale and `bits` bits a value. */
 typedef struct {
-    int scheme;    /* HVDC_SIGN ... HVDC_NATURAL */
-    int scale;     /* HVDC_UNIT ... HVDC_L2 */
-    int bits;
-    int levels;    /* dithering only */
-    int rotate;    /* signs and integers: transform each block first */
-    int shrink;    /* dithering: send the least-squares scale, so that feedback is stable */
+    int scheme;  /* HVDC_SIGN ... HVDC_LOW_RANK */
+    int scale;   /* blocks: HVDC_UNIT ... HVDC_L2 */
+    int bits;    /* blocks */
+    int levels;  /* dithering */
+    int rotate;  /* signs and integers: transform each block first */
+    int shrink;  /* dithering: send the least-squares scale, so that feedback is stable */
+    int dtype;   /* floats: their type on the wire */
+    int rescale; /* random: without a residual, multiply the values by size / count */
+    int rank;    /* low rank: the rows of each factor */
 } hvdc_format;
 
 /* Where a call runs. */
@@ -34,47 +41,89 @@ typedef struct {
     int threads;
 } hvdc_cpu;
 
+/* Where one tensor's arrays are in this step. Those that a kernel can do without may be NULL. */
+typedef struct {
+    const uint8_t *gradient; /* of `dtype` */
+    uint8_t *mean;           /* of `dtype`, and possibly the gradient itself */
+    const uint8_t *weight;   /* of `weight_dtype`, if it decays */
+    float *residual;
+    const float *momentum;
+    float *next_momentum;
+    float *decay;     /* the momentum of the weight decay */
+    float carry;      /* multiplies the residual */
+    float keep;       /* multiplies the momentum */
+    float decay_rate; /* multiplies the weight */
+    int16_t dtype, weight_dtype;
+} hvdc_tensor;
+
+/* A run of one tensor's values that is coded on its own. It is never empty. */
+typedef struct {
+    size_t tensor;
+    size_t offset, size;  /* in values, within the tensor's arrays */
+    size_t start, length; /* in bytes, within the payload */
+    size_t count;         /* how many values a sparse scheme sends, or a matrix's width */
+    size_t first_block;   /* where its random draws begin */
+    size_t first_chunk;   /* how many chunks the pieces before it have */
+    uint64_t seed;
+} hvdc_piece;
+
+/* The pieces of one bucket, and what they share in this step. */
+typedef struct {
+    const hvdc_tensor *tensors;
+    const hvdc_piece *pieces;
+    size_t count;
+    float *const *second_residuals; /* for each piece, or NULL */
+    uint64_t *checksums;            /* for each piece, or NULL */
+    uint64_t counter;               /* makes a piece's seed into this step's key */
+    float mu, release, loss_scale, factor;
+} hvdc_table;
+
+/* `count` payloads that lie `stride` bytes apart, in rank order. */
+typedef struct {
+    const uint8_t *bytes;
+    size_t stride, count;
+} hvdc_payloads;
+
 int hvdc_isa_supported(int isa);
 int hvdc_has_openmp(void);
 
-/* Encode x + release * carry * residual, and leave in `residual`, which may be NULL, what was not
- * sent of x + carry * residual. */
-void hvdc_encode_blocks(const hvdc_cpu *cpu, const hvdc_format *format, uint64_t key,
-                        uint64_t first_block, const float *x, float *residual, float carry,
-                        float release, size_t n, uint8_t *payload);
-/* The mean of `count` payloads that lie `stride` bytes apart, from byte `start`. */
-int hvdc_decode_blocks(const hvdc_cpu *cpu, const hvdc_format *format, uint64_t key,
-                       uint64_t first_block, const uint8_t *rows, size_t start, size_t stride,
-                       size_t count, size_t n, float *out);
+/* ---- Kernels on a table ----
+ *
+ * With g a gradient, a kernel that reads it takes x = g or, with momentum,
+ *     next_momentum = keep momentum + g,  x = g + mu next_momentum.
+ * It also adds the checksum of g to `checksums`. With y a decoded mean, a kernel writes
+ *     mean = factor y + d,  with d = decay_rate weight,
+ * or if the tensor has a `decay`, factor y + loss_scale (d + mu (mu decay + d)).
+ */
+
+/* How many words of `scratch` the next three functions need. */
+size_t hvdc_scratch_words(const hvdc_cpu *cpu, const hvdc_format *format, const hvdc_table *table);
+/* Encode x + carry residual, and leave in the residual what was not sent of it. The schemes for
+ * blocks offer only the share `release` of the residual. */
+int hvdc_encode(const hvdc_cpu *cpu, const hvdc_format *format, const hvdc_table *table,
+                uint8_t *payload, uint64_t *scratch);
+/* Average the payloads and encode that, with the second residuals and the next counter. */
+int hvdc_recode(const hvdc_cpu *cpu, const hvdc_format *format, const hvdc_table *table,
+                const hvdc_payloads *payloads, uint8_t *reply, uint64_t *scratch);
+/* Average the payloads into the means. HVDC_LOW_RANK takes one payload of float32 factors, left
+ * and then right, and also subtracts their product from the residual. For that it needs no mean. */
+int hvdc_decode(const hvdc_cpu *cpu, const hvdc_format *format, const hvdc_table *table,
+                const hvdc_payloads *payloads, uint64_t *scratch);
+/* residual = x + carry residual. Without a residual this only checks x. */
+int hvdc_accumulate(const hvdc_cpu *cpu, const hvdc_table *table);
+/* Only add to `checksums`. They can be compared on one instruction set. */
+void hvdc_checksum(const hvdc_cpu *cpu, const hvdc_table *table);
+/* decay = mu decay + decay_rate weight or, with `undo`, the reverse. */
+void hvdc_advance_decay(const hvdc_cpu *cpu, const hvdc_table *table, int undo);
+
+/* ---- Kernels on flat arrays ---- */
 
 /* Round to the nearest value of `dtype`, ties to even. */
 void hvdc_narrow(const hvdc_cpu *cpu, int dtype, const float *x, size_t n, uint8_t *out);
-/* The float32 mean of `count` arrays of `dtype`, laid out as for hvdc_decode_blocks. */
-int hvdc_mean(const hvdc_cpu *cpu, int dtype, const uint8_t *rows, size_t start, size_t stride,
-              size_t count, size_t n, float *out);
-
-/* residual = x + carry * residual. With a NULL residual this only checks x. */
-int hvdc_accumulate(const hvdc_cpu *cpu, const float *x, float *residual, float carry, size_t n);
-/* g = gain * x; after = keep * before + g; r = g + mu * after; out = add ? out + add * r : r. */
-void hvdc_nesterov(const hvdc_cpu *cpu, const float *x, float gain, const float *before,
-                   float keep, float mu, float add, size_t n, float *after, float *out);
-
-/* Accumulate as above, and list in rising order the k positions of largest magnitude.
- * Ties go to the lower position, and NaN counts as largest. 0 < k <= n. */
-size_t hvdc_top_scratch(size_t n, size_t k);
-void hvdc_top_positions(const hvdc_cpu *cpu, const float *x, float *residual, float carry,
-                        size_t n, size_t k, uint64_t *scratch, int64_t *positions);
-/* One position from each of k strata, turned by `shift` < n around the end. */
-void hvdc_random_positions(uint64_t key, size_t shift, size_t n, size_t k, int64_t *positions);
-/* Elias-Fano coding of rising positions, with `low` plain bytes a position, in `size` bytes. */
-void hvdc_pack_positions(const int64_t *positions, size_t k, int low, uint8_t *out, size_t size);
-int hvdc_unpack_positions(const uint8_t *in, size_t size, int low, size_t n, size_t k,
-                          int64_t *positions);
-
+/* The float32 mean of the n values of `dtype` that begin at byte `start` of each payload. */
+int hvdc_mean(const hvdc_cpu *cpu, int dtype, const hvdc_payloads *payloads, size_t start,
+              size_t n, float *out);
 /* Make the `count` rows orthonormal. A row that depends on earlier ones becomes zero. */
 void hvdc_orthonormalize(float *rows, size_t count, size_t length);
-/* out = left^T right, for factors of `rank` rows; residual (if not NULL) -= out. */
-int hvdc_expand(const hvdc_cpu *cpu, const float *left, const float *right, size_t rank,
-                size_t height, size_t width, float *residual, float *out);
 
 #endif

@@ -12,14 +12,22 @@
 
 INLINE unsigned top_bits(vu v) { return (unsigned)_mm256_movemask_ps((__m256)v); }
 
-/* For each byte, -1 in the lanes of its set bits and 1 in the others. */
+/* Tables with a vector for each byte. `lane` gives one lane of it. */
+#define ROW(lane, b) \
+    {lane(b, 0), lane(b, 1), lane(b, 2), lane(b, 3), lane(b, 4), lane(b, 5), lane(b, 6), lane(b, 7)}
+#define ROWS_4(f, b) ROW(f, b), ROW(f, b + 1), ROW(f, b + 2), ROW(f, b + 3)
+#define ROWS_16(f, b) ROWS_4(f, b), ROWS_4(f, b + 4), ROWS_4(f, b + 8), ROWS_4(f, b + 12)
+#define ROWS_64(f, b) ROWS_16(f, b), ROWS_16(f, b + 16), ROWS_16(f, b + 32), ROWS_16(f, b + 48)
+#define TABLE(f) {ROWS_64(f, 0), ROWS_64(f, 64), ROWS_64(f, 128), ROWS_64(f, 192)}
+
+/* -1 in the lanes of the byte's set bits, and 1 in the others. */
 #define UNIT(b, lane) ((b) >> (lane) & 1 ? -1 : 1)
-#define ROW(b) \
-    {UNIT(b, 0), UNIT(b, 1), UNIT(b, 2), UNIT(b, 3), UNIT(b, 4), UNIT(b, 5), UNIT(b, 6), UNIT(b, 7)}
-#define ROWS_4(b) ROW(b), ROW(b + 1), ROW(b + 2), ROW(b + 3)
-#define ROWS_16(b) ROWS_4(b), ROWS_4(b + 4), ROWS_4(b + 8), ROWS_4(b + 12)
-#define ROWS_64(b) ROWS_16(b), ROWS_16(b + 16), ROWS_16(b + 32), ROWS_16(b + 48)
-static const vf units[256] = {ROWS_64(0), ROWS_64(64), ROWS_64(128), ROWS_64(192)};
+static const vf units[256] = TABLE(UNIT);
+
+/* The Hadamard transform of that. WALSH has a bit for each -1 in one row of the matrix. */
+#define WALSH(lane) (((lane) & 1) * 0xaa ^ ((lane) >> 1 & 1) * 0xcc ^ ((lane) >> 2) * 0xf0)
+#define TRANSFORMED(b, lane) (8 - 2 * __builtin_popcount((b) ^ WALSH(lane)))
+static const vf transformed_units[256] = TABLE(TRANSFORMED);
 
 INLINE vu where_bits(unsigned bits, vu value) { return (vu)((vi)units[bits & 255] >> 31) & value; }
 INLINE vf signed_by(unsigned bits, vf v) { return units[bits & 255] * v; }
@@ -32,6 +40,9 @@ INLINE vf lane_butterflies(vf v) {
     v = _mm256_fmadd_ps(v, units[0xcc], _mm256_shuffle_ps(v, v, 0x4e));
     return _mm256_fmadd_ps(v, units[0xf0], _mm256_permute2f128_ps(v, v, 1));
 }
+/* Of three stages on equal magnitudes only the last one rounds, just as this product does. */
+#define HAS_TRANSFORMED_SIGNS
+INLINE vf transformed_signs(unsigned bits, vf scale) { return transformed_units[bits & 255] * scale; }
 INLINE float lane_sum(vf v) {
     __m128 four = _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1);
     return (four[0] + four[2]) + (four[1] + four[3]);

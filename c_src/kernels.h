@@ -13,6 +13,12 @@ INLINE vf load(const void *p, size_t m) {
 }
 INLINE void store(void *p, vf v, size_t m) { memcpy(p, &v, 4 * m); }
 
+INLINE float load_float(const void *p) {
+    float x;
+    memcpy(&x, p, sizeof x);
+    return x;
+}
+
 INLINE uint32_t lane_max(vi v) {
     int32_t top = v[0];
     UNROLL for (int i = 1; i < W; i++) top = v[i] > top ? v[i] : top;
@@ -27,7 +33,10 @@ INLINE int finite_status(vi top) {
 /* Ask for the line that lies some way after `p`. Hardware prefetchers stop at each page. */
 INLINE void prefetch(const void *p) { __builtin_prefetch((const void *)((uintptr_t)p + 4096), 0, 3); }
 
+#include "kernels_rotation.h"
 #include "kernels_block.h"
 #include "kernels_stream.h"
 
-const hvdc_kernels KERNELS = {encode, decode, narrow, mean, accumulate, nesterov, mark, expand};
+const hvdc_kernels KERNELS = {
+    encode, decode, narrow, mean, accumulate, add, multiply, nesterov, mark, expand, checksum,
+};

@@ -3,12 +3,7 @@
  * A block is read from memory once, and all further work stays in the first-level cache.
  */
 
-enum {
-    VECTORS = HVDC_BLOCK / W,
-    GROUP = 16 / W, /* vectors in a group of 16 values, the unit of packing */
-    GROUPS = HVDC_BLOCK / 16,
-    PLANE = HVDC_BLOCK / 8, /* bytes that hold one bit of each value */
-};
+enum { PLANE = HVDC_BLOCK / 8 }; /* The bytes that hold one bit of each value. */
 /* A block below this is sent as zero, so that an idle residual never decays into denormals. */
 #define TINY 0x1p-100f
 
@@ -22,22 +17,26 @@ INLINE size_t block_bytes(const hvdc_format *f) {
     return sizeof(wire_block) + PLANE * (size_t)f->bits;
 }
 
-/* The sum of `term`, an expression in the vector index `i`, by repeated halving. That order
- * is the same at every lane count. */
-#define BLOCK_SUM(term)                                                            \
-    ({                                                                             \
-        vf part[VECTORS / 4];                                                      \
-        UNROLL for (int at = 0; at < VECTORS / 4; at++) {                          \
-            vf q[4];                                                               \
-            UNROLL for (int k = 0; k < 4; k++) {                                   \
-                const int i = at + k * (VECTORS / 4);                              \
-                q[k] = (term);                                                     \
-            }                                                                      \
-            part[at] = (q[0] + q[2]) + (q[1] + q[3]);                              \
-        }                                                                          \
-        UNROLL for (int half = VECTORS / 8; half; half /= 2)                       \
-            UNROLL for (int at = 0; at < half; at++) part[at] += part[at + half];  \
-        lane_sum(part[0]);                                                         \
+/* The sum of `count` vectors by repeated halving. That order is the same at every lane count. */
+INLINE vf halving_sum(vf *v, int count) {
+    UNROLL for (int half = count / 2; half; half /= 2)
+        UNROLL for (int at = 0; at < half; at++) v[at] += v[at + half];
+    return v[0];
+}
+
+/* The sum of `term`, an expression in the vector index `i`, in that order. */
+#define BLOCK_SUM(term)                                     \
+    ({                                                      \
+        vf part[VECTORS / 4];                               \
+        UNROLL for (int at = 0; at < VECTORS / 4; at++) {   \
+            vf q[4];                                        \
+            UNROLL for (int k = 0; k < 4; k++) {            \
+                const int i = at + k * (VECTORS / 4);       \
+                q[k] = (term);                              \
+            }                                               \
+            part[at] = halving_sum(q, 4);                   \
+        }                                                   \
+        lane_sum(halving_sum(part, VECTORS / 4));           \
     })
 
 /* Run the statements for each vector `i` of a block, which is vector `k` of its group. */
@@ -52,61 +51,6 @@ INLINE float block_max(const vf *y) {
     vi top = {0};
     UNROLL for (int i = 0; i < VECTORS; i++) top = max_int(top, magnitude(y[i]));
     return bits_float(lane_max(top));
-}
-
-INLINE vu random_bits(uint64_t key, uint32_t counter) {
-    vu h;
-    UNROLL for (int lane = 0; lane < W; lane++) h[lane] = (uint32_t)lane;
-    h += counter;
-    HASH(h, key);
-    return h;
-}
-
-/* ---- Rotation: random signs, then an unnormalised Hadamard transform ---- */
-
-/* Value 16 g + l of a block changes sign if bit 31 - g of word l is set. */
-typedef struct {
-    vu words[GROUP];
-} signs;
-
-INLINE signs draw_signs(uint64_t key, uint64_t block) {
-    signs s;
-    UNROLL for (int k = 0; k < GROUP; k++)
-        s.words[k] = random_bits(key, (uint32_t)(16 * block) + (uint32_t)(k * W));
-    return s;
-}
-
-/* Give vector k of the next group its signs. */
-INLINE vf flip(signs *s, int k, vf v) {
-    v = (vf)((vu)v ^ (s->words[k] & SIGN_BIT));
-    s->words[k] += s->words[k];
-    return v;
-}
-
-/* The stages that pair vectors `stride` to `stride * radix / 2` apart, done in registers.
- * Memory would idle during this arithmetic, so it also fetches the block after `next`. */
-INLINE void hadamard_pass(vf *y, int stride, int radix, const float *next) {
-    UNROLL_1 for (int run = 0; run < VECTORS / radix; run++) {
-        vf r[8], *first = y + run / stride * stride * radix + run % stride;
-        UNROLL for (int k = 0; k < radix; k++) {
-            r[k] = stride == 1 ? lane_butterflies(first[k]) : first[k * stride];
-            if (stride == 1 && k % GROUP == 0) prefetch(next + (run * radix + k) * W);
-        }
-        UNROLL for (int h = 1; h < radix; h *= 2)
-            UNROLL for (int k = 0; k < radix; k++)
-                if (!(k & h)) {
-                    vf a = r[k], b = r[k + h];
-                    r[k] = a + b;
-                    r[k + h] = a - b;
-                }
-        UNROLL for (int k = 0; k < radix; k++) first[k * stride] = r[k];
-    }
-}
-
-static void hadamard(vf *y, const float *next) {
-    hadamard_pass(y, 1, 8, next);
-    hadamard_pass(y, 8, VECTORS < 64 ? VECTORS / 8 : 8, next);
-    if (VECTORS > 64) hadamard_pass(y, 64, VECTORS / 64, next);
 }
 
 /* ---- Bit planes: bit i of a plane belongs to value i ---- */
@@ -132,10 +76,7 @@ static float encode_signs(const hvdc_format *f, const vf *y, size_t filled, uint
     const float l1 = BLOCK_SUM(absolute(y[i]));
     if (!isfinite(l1)) return NAN;
     if (f->scale == HVDC_UNIT) return 1;
-    if (l1 < TINY) return 0;
-    if (f->scale == HVDC_MEAN) return l1 / (float)filled;
-    const float inverse = 1 / l1; /* Squares alone could overflow or vanish. */
-    return BLOCK_SUM(y[i] * inverse * y[i]);
+    return l1 < TINY ? 0 : l1 / (float)filled;
 }
 
 /* Codes of a plain block are centred on zero, which keeps zeros. A rotated block is close to
@@ -225,8 +166,8 @@ typedef struct {
     const float *x; /* with `sum`, for fetch_half if `fetches` */
 } target;
 
-/* A core has few loads in flight, so memory is kept busy only by asking for it evenly. The first
- * and the last loop over a block each ask for one half of a later block of both arrays. */
+/* Without rotation, the first and the last loop over a block each ask for one half of a later
+ * block of both arrays. */
 INLINE void fetch_half(const float *x, const float *residual, int half, int i) {
     if ((unsigned)i % GROUP) return;
     prefetch(x + half * (HVDC_BLOCK / 2) + (unsigned)i * W / 2);
@@ -283,12 +224,24 @@ INLINE int decode_block(const hvdc_format *f, const uint8_t *codes, float scale,
 
 /* ---- Whole blocks ---- */
 
+/* Store the scale, and say whether the residual still needs its update. */
+INLINE int close_block(const hvdc_format *f, float scale, float *residual, wire_block *out) {
+    if (f->rotate) scale *= 1.0f / HVDC_BLOCK; /* Transforming twice multiplies by the block size. */
+    if (!isfinite(scale)) scale = NAN;
+    out->scale = scale;
+    if (!(scale > 0)) memset(out->codes, 0, PLANE * (size_t)f->bits);
+    if (residual && isnan(scale)) memset(residual, 0, HVDC_BLOCK * sizeof *residual);
+    return residual && !isnan(scale);
+}
+
+#include "kernels_onebit.h"
+
 INLINE void encode_block(const hvdc_job *j, int rotate, uint64_t block, size_t filled,
                          const float *x, float *residual, wire_block *out) {
     const hvdc_format *f = j->format;
     const float carry = j->carry, release = j->release;
     const int y_is_total = !rotate && release == 1;
-    signs ahead = rotate ? draw_signs(j->key, block) : (signs){0}, back = ahead;
+    const signs s = rotate ? draw_signs(j->key, block) : (signs){0};
     vf y[VECTORS];
     EACH_IN_BLOCK(
         vf v = load(x + i * W, W);
@@ -299,7 +252,7 @@ INLINE void encode_block(const hvdc_job *j, int rotate, uint64_t block, size_t f
             if (!y_is_total) store(residual + i * W, v + carried, W);
             v += release * carried;
         }
-        y[i] = rotate ? flip(&ahead, k, v) : v;)
+        y[i] = rotate ? flip(v, sign_bits(&s, g * GROUP, k)) : v;)
     if (rotate) hadamard(y, x);
 
     float scale = f->scheme == HVDC_SIGN      ? encode_signs(f, y, filled, out->codes)
@@ -307,15 +260,8 @@ INLINE void encode_block(const hvdc_job *j, int rotate, uint64_t block, size_t f
                   : f->bits == 2              ? encode_integers(f, 2, y, out->codes)
                   : f->bits == 4              ? encode_integers(f, 4, y, out->codes)
                                               : encode_integers(f, 8, y, out->codes);
-    if (rotate) scale *= 1.0f / HVDC_BLOCK; /* Transforming twice multiplies by the block size. */
-    if (!isfinite(scale)) scale = NAN;
-    out->scale = scale;
-    if (!(scale > 0)) memset(out->codes, 0, PLANE * (size_t)f->bits);
-    if (!residual) return;
-    if (isnan(scale)) {
-        memset(residual, 0, HVDC_BLOCK * sizeof *residual);
-        return;
-    }
+    if (!close_block(f, scale, residual, out)) return;
+    scale = out->scale;
 
     if (!rotate) {
         const float *total = y_is_total ? (const float *)y : residual;
@@ -324,14 +270,20 @@ INLINE void encode_block(const hvdc_job *j, int rotate, uint64_t block, size_t f
     }
     decode_block(f, out->codes, scale, (target){.sum = (float *)y});
     hadamard(y, residual);
-    EACH_IN_BLOCK(store(residual + i * W, load(residual + i * W, W) - flip(&back, k, y[i]), W);)
+    EACH_IN_BLOCK(
+        const vf sent = flip(y[i], sign_bits(&s, g * GROUP, k));
+        store(residual + i * W, load(residual + i * W, W) - sent, W);)
 }
 
 static void encode_padded(const hvdc_job *j, size_t at, size_t filled, const float *x,
                           float *residual) {
     const size_t index = at / HVDC_BLOCK;
     wire_block *out = (wire_block *)(j->bytes + index * block_bytes(j->format));
-    if (j->format->rotate)
+    if (is_rotated_signs(j->format) && residual)
+        encode_rotated_signs(j, j->first_block + index, x, 1, residual, out);
+    else if (is_rotated_signs(j->format))
+        encode_rotated_signs(j, j->first_block + index, x, 0, NULL, out);
+    else if (j->format->rotate)
         encode_block(j, 1, j->first_block + index, HVDC_BLOCK, x, residual, out);
     else
         encode_block(j, 0, j->first_block + index, filled, x, residual, out);
@@ -353,6 +305,7 @@ static int encode(const hvdc_job *j, size_t begin, size_t end) {
 }
 
 static int decode(const hvdc_job *j, size_t begin, size_t end) {
+    if (is_rotated_signs(j->format)) return decode_rotated_signs(j, begin, end);
     const hvdc_format f = *j->format;
     const float count = (float)j->count;
     int status = 0;
@@ -377,7 +330,7 @@ static int decode(const hvdc_job *j, size_t begin, size_t end) {
         EACH_IN_BLOCK(
             if (!f.rotate && !k) prefetch(out + i * W);
             top = max_int(top, magnitude(y[i]));
-            store(out + i * W, flip(&s, k, y[i]), W);)
+            store(out + i * W, flip(y[i], sign_bits(&s, g * GROUP, k)), W);)
         if (out == tail) memcpy(j->out + at, tail, (end - at) * sizeof(float));
     }
     return status | finite_status(top);

@@ -88,6 +88,24 @@ static int accumulate(const hvdc_job *job, size_t begin, size_t end) {
     return finite_status(top);
 }
 
+/* out += gain x. */
+static int add(const hvdc_job *job, size_t begin, size_t end) {
+    const hvdc_job j = *job;
+    EACH_VECTOR(begin, end, store(j.out + i, load(j.out + i, m) + j.gain * load(j.x + i, m), m););
+    return 0;
+}
+
+/* out *= gain. Magnitude bits from `threshold` on count as not finite. */
+static int multiply(const hvdc_job *job, size_t begin, size_t end) {
+    const hvdc_job j = *job;
+    vi top = {0};
+    EACH_VECTOR(begin, end,
+        vf v = j.gain * load(j.out + i, m);
+        top = max_int(top, magnitude(v));
+        store(j.out + i, v, m););
+    return lane_max(top) >= j.threshold ? HVDC_NOT_FINITE : 0;
+}
+
 static int mark(const hvdc_job *job, size_t begin, size_t end) {
     const hvdc_job j = *job;
     for (size_t at = begin; at < end; at += 64) {
@@ -102,6 +120,7 @@ static int mark(const hvdc_job *job, size_t begin, size_t end) {
     return 0;
 }
 
+/* g = gain x; after = keep before + g; r = g + mu after; out = add ? out + add r : r. */
 static int nesterov(const hvdc_job *job, size_t begin, size_t end) {
     const hvdc_job j = *job;
     EACH_VECTOR(begin, end,
@@ -114,16 +133,19 @@ static int nesterov(const hvdc_job *job, size_t begin, size_t end) {
     return 0;
 }
 
-/* The items are rows of the matrix, and `count` is the rank. */
+/* out = left^T right, from its value `origin` on, and residual -= out. `rows` holds both factors,
+ * which have `count` rows each. */
 static int expand(const hvdc_job *job, size_t begin, size_t end) {
     const hvdc_job j = *job;
     vi top = {0};
-    for (size_t row = begin; row < end; row++) {
-        const size_t at = row * j.width;
-        EACH_VECTOR(0, j.width,
-            vf sum = j.left[row] * load(j.right + i, m);
+    for (size_t at = begin, length; at < end; at += length) {
+        const size_t row = (j.origin + at) / j.width, column = (j.origin + at) % j.width;
+        const uint8_t *left = j.rows + 4 * row, *right = j.rows + 4 * (j.count * j.height + column);
+        length = min_size(j.width - column, end - at);
+        EACH_VECTOR(0, length,
+            vf sum = load_float(left) * load(right + 4 * i, m);
             for (size_t r = 1; r < j.count; r++)
-                sum += j.left[r * j.height + row] * load(j.right + r * j.width + i, m);
+                sum += load_float(left + 4 * r * j.height) * load(right + 4 * (r * j.width + i), m);
             top = max_int(top, magnitude(sum));
             prefetch(j.out + at + i);
             store(j.out + at + i, sum, m);
@@ -133,4 +155,24 @@ static int expand(const hvdc_job *job, size_t begin, size_t end) {
             });
     }
     return finite_status(top);
+}
+
+/* A polynomial hash in each lane. Scaling and negation change only the high bits of a float,
+ * whose sums could cancel, so those bits are first folded into the low ones. */
+static uint64_t checksum(const uint8_t *bytes, size_t size) {
+    enum { LANES = 4 * W, STRIDE = 4 * LANES };
+    vu h[4] = {0};
+    uint8_t tail[STRIDE] = {0};
+    for (size_t at = 0; at < size; at += STRIDE) {
+        const uint8_t *from = at + STRIDE <= size ? bytes + at : memcpy(tail, bytes + at, size - at);
+        UNROLL for (int k = 0; k < 4; k++) {
+            const vu v = (vu)load(from + 4 * W * k, W);
+            if (k * W % 16 == 0) prefetch(from + 4 * W * k);
+            h[k] = h[k] * 0x2c9277b5u + (v ^ v >> 15);
+        }
+    }
+    uint64_t sum = 0;
+    UNROLL for (int lane = 0; lane < LANES; lane++)
+        sum += h[lane / W][lane % W] * (split_mix(0, (uint64_t)lane + 1) | 1);
+    return sum;
 }

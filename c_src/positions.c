@@ -103,9 +103,22 @@ void hvdc_random_positions(uint64_t key, size_t shift, size_t n, size_t k, int64
     }
 }
 
-void hvdc_pack_positions(const int64_t *positions, size_t k, int low, uint8_t *out, size_t size) {
+/* The bytes of the unary code, when each position has `low` plain bytes. */
+INLINE size_t unary_bytes(size_t n, size_t k, int low) { return (k + ((n - 1) >> 8 * low) + 7) / 8; }
+
+/* The number of plain bytes a position that makes the code shortest. */
+static int plain_bytes(size_t n, size_t k) {
+    int best = 0;
+    for (int low = 1; low <= 4; low++)
+        if (k * (size_t)low + unary_bytes(n, k, low) < k * (size_t)best + unary_bytes(n, k, best))
+            best = low;
+    return best;
+}
+
+void hvdc_pack_positions(const int64_t *positions, size_t n, size_t k, uint8_t *out) {
+    const int low = plain_bytes(n, k);
     uint8_t *high = out + k * (size_t)low;
-    memset(high, 0, size - k * (size_t)low);
+    memset(high, 0, unary_bytes(n, k, low));
     for (size_t i = 0; i < k; i++) {
         const uint64_t at = (uint64_t)positions[i], bit = (at >> 8 * low) + i;
         for (int b = 0; b < low; b++) *out++ = (uint8_t)(at >> 8 * b);
@@ -113,10 +126,10 @@ void hvdc_pack_positions(const int64_t *positions, size_t k, int low, uint8_t *o
     }
 }
 
-int hvdc_unpack_positions(const uint8_t *in, size_t size, int low, size_t n, size_t k,
-                          int64_t *positions) {
+int hvdc_unpack_positions(const uint8_t *in, size_t n, size_t k, int64_t *positions) {
+    const int low = plain_bytes(n, k);
     const uint8_t *high = in + k * (size_t)low;
-    const size_t bytes = size - k * (size_t)low;
+    const size_t bytes = unary_bytes(n, k, low);
     size_t found = 0;
     uint64_t least = 0;
     for (size_t byte = 0; byte < bytes; byte += 8) {

@@ -5,7 +5,7 @@ hvd.DistributedOptimizer(optimizer, compression=OneBit(ef=True))
 
 from ._version import __version__
 from .checkpoint import load, save
-from .codecs import Codec, Context
+from .codecs import Bucket, Codec, Context
 from .compressors import (
     BF16,
     FP16,
@@ -24,6 +24,7 @@ __all__ = [
     "BF16",
     "FP16",
     "Auto",
+    "Bucket",
     "Codec",
     "Compressor",
     "Context",

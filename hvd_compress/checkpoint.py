@@ -1,33 +1,35 @@
 """`save` and `load`: all ranks' state in one file, which only rank 0 touches.
 
-The file is a zip archive of JSON and raw float32, described in docs/formats.md. Whatever goes
-wrong on one rank is raised on all, before any state changes.
+Whatever goes wrong on one rank is raised on all. Each rank's part of the file crosses the network
+once, through a small buffer.
 """
 
 from __future__ import annotations
 
 import contextlib
+import io
 import json
 import os
 import zipfile
-import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from . import seams
+from . import seams, signals
 from .compressors import STATE_VERSION, Compressor
-from .exchange import Collective, Solo, Transport
-from .kernels.arrays import to_host
-from .state import Merge, TensorState, in_place
+from .groups import Collective, Group, Solo
+from .kernels.arrays import Arrays
+from .state import Store, TensorState
+from .state.archive import ArrayStream, Index, Reader, Writer, data_bytes
 
 _NAME = "hvd_compress.checkpoint"
-_MANIFEST = "manifest.json"
-_CHUNK = 1 << 26
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, TypeError, json.JSONDecodeError)
-_RAISED = {error.__name__: error for error in (FileNotFoundError, OSError, ValueError)}
+_CHUNK_BYTES = 1 << 23
+_RAISED = {
+    error.__name__: error
+    for error in (FileNotFoundError, OSError, MemoryError, RuntimeError, ValueError)
+}
 
 
 def save(compression: Compressor, path: str | os.PathLike[str]) -> None:
@@ -35,9 +37,7 @@ def save(compression: Compressor, path: str | os.PathLike[str]) -> None:
 
     The file appears whole or not at all, so a kill leaves the previous one.
     """
-    with _connect(compression) as transport:
-        if transport is not None:
-            _save(compression, Path(path), transport)
+    _run(_save, "save", compression, path)
 
 
 def load(compression: Compressor, path: str | os.PathLike[str]) -> None:
@@ -45,201 +45,176 @@ def load(compression: Compressor, path: str | os.PathLike[str]) -> None:
 
     On another number of ranks, each takes the pending mean residual and the mean momentum.
     """
-    with _connect(compression) as transport, contextlib.ExitStack() as stack:
-        if transport is not None:
-            _load(compression, Path(path), transport, stack)
+    _run(_load, "load", compression, path)
 
 
-class _Outcome:
+class _Transfer(contextlib.ExitStack):
     """Holds a rank's first failure, so that it stays in step with the others until they hear."""
 
-    def __init__(self, transport: Transport, doing: str) -> None:
-        self._transport, self._doing = transport, doing
-        self.failure: tuple[str, str] | None = None
+    def __init__(self, group: Group, verb: str, path: object) -> None:
+        super().__init__()
+        self.group, self._verb, self._path = group, verb, path
+        self._failure: tuple[str, str] | None = None
+        self._buffer = np.empty(0, np.uint8)
 
-    @contextlib.contextmanager
-    def attempt(self) -> Iterator[None]:
+    def attempt(self, work: Callable[..., Any], *arguments: object) -> Any:
+        """The result of `work`, or None if it, or anything before it, has failed."""
+        if self._failure:
+            return None
         try:
-            yield
+            return work(*arguments)
         except Exception as error:
-            kind = next(
-                (n for n, known in _RAISED.items() if isinstance(error, known)), "ValueError"
-            )
-            damaged = isinstance(error, _DAMAGE) or not isinstance(error, (OSError, ValueError))
-            text = f"it is truncated, damaged or not a checkpoint ({error!r})" if damaged else error
-            self.failure = self.failure or (kind, str(text))
+            kind = next((name for name, known in _RAISED.items() if isinstance(error, known)), "")
+            if self._verb == "load" and (not kind or isinstance(error, json.JSONDecodeError)):
+                text = f"it is truncated, damaged or not a checkpoint ({error!r})"
+            else:
+                text = str(error) or repr(error)
+            self._failure = kind or "ValueError", text
+            return None
 
-    def share(self, value: Any = None) -> Any:
-        """Raise any rank's failure, or give rank 0's value."""
-        everyone = self._transport.gather_json(f"{_NAME}.outcome", [self.failure, value])
-        for rank, (failure, _) in enumerate(everyone):
+    def share(self, value: object = None) -> list[Any]:
+        """Raise any rank's failure, or give every rank's value."""
+        everyone = self.group.gather_json(f"{_NAME}.outcome", [self._verb, self._failure, value])
+        for rank, (verb, _, _) in enumerate(everyone):
+            if verb != everyone[0][0]:
+                raise RuntimeError(
+                    f"rank 0 called {everyone[0][0]}() while rank {rank} called {verb}(). "
+                    "Make the same calls on all ranks."
+                )
+        for rank, (verb, failure, _) in enumerate(everyone):
             if failure:
-                raise _RAISED[failure[0]](f"cannot {self._doing} (rank {rank}): {failure[1]}")
-        return everyone[0][1]
+                raise _RAISED[failure[0]](f"cannot {verb} {self._path} (rank {rank}): {failure[1]}")
+        return [value for _, _, value in everyone]
+
+    def reserve(self) -> None:
+        """Take the memory that `move` needs, while a failure to get it can still be shared."""
+        self._buffer = np.zeros(_CHUNK_BYTES + 8, np.uint8)
+
+    def move(self, source: int, target: int, size: int, reader: Any, writer: Any) -> None:
+        """Send `size` bytes from a stream on one rank to a stream on another, or the same."""
+        group, me = self.group, self.group.rank
+        for at in range(0, size, _CHUNK_BYTES):
+            length = min(_CHUNK_BYTES, size - at)
+            chunk = self._buffer[4 : 4 + length]
+            if me == source:
+                self.attempt(lambda chunk: reader.readinto(chunk.data), chunk)
+            if source != target:
+                # Four bytes to itself keep every rank's tensors from being empty.
+                sends, receives = ([4 * (r == me) for r in range(group.size)] for _ in range(2))
+                sends[target] += length * (me == source)
+                receives[source] += length * (me == target)
+                outgoing = self._buffer[4 * (me > target) :][: sum(sends)]
+                got = group.run(Collective(group, "alltoall", _NAME, outgoing, (sends, receives)))
+                chunk = got[4 * (me < source) :][:length]
+            if me == target:
+                self.attempt(lambda chunk: writer.write(chunk.data), chunk)
+
+
+def _run(
+    work: Callable[[Compressor, Path, _Transfer], None],
+    verb: str,
+    compression: Compressor,
+    path: str | os.PathLike[str],
+) -> None:
+    if not isinstance(compression, Compressor):
+        raise TypeError(f"the first argument must be the compressor, not {compression!r}")
+    group = (compression._runtime.connect or seams.default_group)()
+    if group is None:  # This rank is outside the compressor's process set.
+        return
+    with signals.deferred(), _Transfer(group if group.size > 1 else Solo(), verb, path) as transfer:
+        transfer.callback(group.release)
+        transfer.attempt(transfer.reserve)
+        work(compression, Path(path), transfer)
+
+
+def _save(compression: Compressor, path: Path, transfer: _Transfer) -> None:
+    store, me, attempt = compression._runtime.store, transfer.group.rank, transfer.attempt
+    attempt(store.require_whole)
+    index = {key: state.describe() for key, state in store.tensors.items()}
+    text = json.dumps(index).encode()
+    own = ArrayStream(store.tensors.values(), index)
+    writer = attempt(lambda: transfer.enter_context(Writer(path))) if me == 0 else None
+    indices = []
+    for rank, (text_bytes, size) in enumerate(transfer.share([len(text), data_bytes(index)])):
+        indices.append(io.BytesIO())
+        transfer.move(rank, 0, text_bytes, io.BytesIO(text), indices[-1])
+        transfer.move(rank, 0, size, own, writer and attempt(writer.next_rank, rank))
+
+    def finish() -> None:
+        manifest = {"version": STATE_VERSION, "config": compression.get_config()}
+        ranks = [json.loads(theirs.getvalue()) for theirs in indices]
+        writer.finish({**manifest, "decisions": store.decisions, "ranks": ranks})
+
+    if me == 0:
+        attempt(finish)
+    transfer.share()
+
+
+def _load(compression: Compressor, path: Path, transfer: _Transfer) -> None:
+    store, group, attempt = compression._runtime.store, transfer.group, transfer.attempt
+
+    def open_file() -> tuple[Reader, list[bytes]]:
+        """With what each rank must know before its values come."""
+        reader = Reader(transfer.enter_context(zipfile.ZipFile(path)))
+        manifest = reader.manifest
+        compression._check_stored(manifest["version"], manifest["config"], manifest["decisions"])
+        indices = reader.indices(group.size)
+        head = (
+            manifest["version"],
+            manifest["config"],
+            {} if reader.merges else manifest["decisions"],
+        )
+        return reader, [json.dumps([*head, index]).encode() for index in indices]
+
+    reader, texts = (attempt(open_file) if group.rank == 0 else None) or (None, [b""] * group.size)
+    longest, received = transfer.share(max(map(len, texts)))[0], io.BytesIO()
+    for rank, text in enumerate(texts):
+        transfer.move(0, rank, longest, io.BytesIO(text.ljust(longest)), received)
+
+    def prepare() -> tuple[Index, dict[str, TensorState], dict[str, str], Any]:
+        version, config, decisions, index = json.loads(received.getvalue())
+        compression._check_stored(version, config, decisions)
+        keys = store.check({key: tuple(state["shape"]) for key, state in index.items()})
+        return index, _make_room(store, index, keys), keys, decisions
+
+    index, states, keys, decisions = attempt(prepare) or ({}, {}, {}, {})
+    sizes = transfer.share(data_bytes(index))
+
+    # The file is sound and fits on every rank, so its values can go straight into the arrays.
+    with _cleared_on_failure(store):
+        if reader and reader.merges is not None:
+            attempt(reader.merge_into, states)
+        for rank, size in enumerate(sizes):
+            source = ArrayStream(states.values(), index)
+            if reader and reader.merges is None:
+                source = attempt(reader.open, rank)
+            transfer.move(0, rank, size, source, ArrayStream(states.values(), index))
+        transfer.share()
+    store.replace({keys[key]: state for key, state in states.items()}, decisions)
+
+
+def _make_room(store: Store, index: Index, keys: dict[str, str]) -> dict[str, TensorState]:
+    """States as described, in the arrays that the store already has wherever those fit."""
+    arrays: dict[str, dict[str, Any]] = {key: {} for key in index}
+    lacking = []
+    for key, described in index.items():
+        held = dict(store.tensors[keys[key]].items()) if keys[key] in store.tensors else {}
+        for name, length in described["lengths"].items():
+            if name in held and len(held[name]) == length:
+                arrays[key][name] = held[name]
+            else:
+                lacking.append((key, name, length))
+    for (key, name, _), array in zip(lacking, Arrays().arena([n for _, _, n in lacking])):
+        arrays[key][name] = array
+    return {key: TensorState.restore(index[key], arrays[key]) for key in index}
 
 
 @contextlib.contextmanager
-def _connect(compression: Compressor) -> Iterator[Transport | None]:
-    if not isinstance(compression, Compressor):
-        raise TypeError(f"the first argument must be the compressor, not {compression!r}")
-    transport = (compression._runtime.connect or seams.default_transport)()
+def _cleared_on_failure(store: Store) -> Iterator[None]:
+    """State that was overwritten in part must not be trained with."""
+    store.abort_steps()
     try:
-        yield transport if transport is None or transport.size > 1 else Solo()
-    finally:
-        if transport is not None:
-            transport.rest()
-
-
-def _member(rank: int) -> str:
-    return f"rank-{rank}.f32"
-
-
-def _bytes_of(described: Mapping[str, Any]) -> int:
-    return 4 * sum(sum(state["lengths"].values()) for state in described.values())
-
-
-def _join(tensors: Mapping[str, TensorState]) -> np.ndarray:
-    arrays = [to_host(array) for state in tensors.values() for _, array in state.items()]
-    return np.concatenate([np.empty(0, np.float32), *arrays]).view(np.uint8)
-
-
-def _split(described: Mapping[str, Any], data: np.ndarray) -> dict[str, TensorState]:
-    values, at, tensors = data.view(np.float32), 0, {}
-    for key, state in described.items():
-        arrays = {}
-        for name, length in state["lengths"].items():
-            arrays[name], at = values[at : at + length], at + length
-        tensors[key] = TensorState.restore(state, arrays)
-    return tensors
-
-
-def _move(transport: Transport, source: int, target: int, data: Any, size: int) -> Any:
-    """Send `size` bytes from one rank to another. Only the target gets a result."""
-    me = transport.rank
-    if source == target:
-        return data if me == target else None
-    parts = [np.empty(0, np.uint8)]
-    for at in range(0, size, _CHUNK):
-        # A byte to itself keeps every rank's tensors from being empty.
-        sends, receives = ([int(rank == me) for rank in range(transport.size)] for _ in range(2))
-        outgoing = np.zeros(1, np.uint8)
-        if me == source:
-            sends[target] = min(_CHUNK, size - at)
-            chunk = data[at : at + _CHUNK]
-            outgoing = np.concatenate([outgoing, chunk] if me < target else [chunk, outgoing])
-        if me == target:
-            receives[source] = min(_CHUNK, size - at)
-        got = transport.run(Collective("alltoall", _NAME, outgoing, (sends, receives)))
-        parts.append(got[1:] if me < source else got[:-1])
-    return np.concatenate(parts) if me == target else None
-
-
-def _save(compression: Compressor, path: Path, transport: Transport) -> None:
-    store, outcome = compression._runtime.store, _Outcome(transport, f"save {path}")
-    described = {key: state.describe() for key, state in store.tensors.items()}
-    ranks = transport.gather_json(f"{_NAME}.index", described)
-    partial, archive = path.with_name(path.name + ".partial"), None
-    if transport.rank == 0:
-        with outcome.attempt():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            archive = zipfile.ZipFile(partial, "w")
-    outcome.share()
-    try:
-        for rank, theirs in enumerate(ranks):
-            own = _join(store.tensors) if rank == transport.rank else None
-            data = _move(transport, rank, 0, own, _bytes_of(theirs))
-            if archive and not outcome.failure:
-                with outcome.attempt():
-                    archive.writestr(_member(rank), data.data)
-        if archive and not outcome.failure:
-            with outcome.attempt():
-                manifest = {"version": STATE_VERSION, "config": compression.get_config()}
-                manifest.update(decisions=store.decisions, ranks=ranks)
-                archive.writestr(_MANIFEST, json.dumps(manifest), zipfile.ZIP_DEFLATED)
-                archive.close()
-                _sync(partial)
-                partial.replace(path)
-                _sync(path.parent)
-    finally:
-        if archive:
-            with contextlib.suppress(OSError):  # The first failure is the one to report.
-                archive.close()
-            partial.unlink(missing_ok=True)
-    outcome.share()
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _load(
-    compression: Compressor, path: Path, transport: Transport, stack: contextlib.ExitStack
-) -> None:
-    store, outcome = compression._runtime.store, _Outcome(transport, f"load {path}")
-    plan: Any = None
-    if transport.rank == 0:
-        with outcome.attempt():
-            archive = stack.enter_context(zipfile.ZipFile(path))
-            manifest = json.loads(archive.read(_MANIFEST))
-            compression._check_stored(manifest["version"], manifest["config"])
-            reader = _Reader(archive, manifest["ranks"], transport.size)
-            decisions = manifest["decisions"] if reader.merged is None else {}
-            plan = {**manifest, "decisions": decisions, "ranks": reader.described}
-    plan = outcome.share(plan)
-    with outcome.attempt():
-        compression._check_stored(plan["version"], plan["config"])
-        store.check({key: tuple(s["shape"]) for key, s in plan["ranks"][transport.rank].items()})
-    outcome.share()
-
-    for rank, theirs in enumerate(plan["ranks"]):
-        data = None
-        if transport.rank == 0:
-            data = np.zeros(_bytes_of(theirs), np.uint8)  # What is sent if reading fails.
-            with outcome.attempt():
-                data = reader.read(rank)
-        data = _move(transport, 0, rank, data, _bytes_of(theirs))
-        if rank == transport.rank:
-            with outcome.attempt():
-                tensors = _split(theirs, data)
-    outcome.share()
-    store.replace(tensors, plan["decisions"])
-
-
-class _Reader:
-    """Gives each of `ranks` ranks its stored state or, if those do not fit, the merged one."""
-
-    def __init__(self, archive: zipfile.ZipFile, stored: list[Any], ranks: int) -> None:
-        self._archive, self._stored = archive, stored
-        by_key = {key: [theirs[key] for theirs in stored] for key in stored[0]}
-        self.merged: np.ndarray | None = None
-        self.described = stored
-        if len(stored) != ranks or not all(in_place(states, ranks) for states in by_key.values()):
-            self._merge({key: Merge(states) for key, states in by_key.items()}, ranks)
-
-    def read(self, rank: int) -> np.ndarray:
-        return self._read_stored(rank) if self.merged is None else self.merged
-
-    def _read_stored(self, rank: int) -> np.ndarray:
-        data = np.frombuffer(self._archive.read(_member(rank)), np.uint8)
-        if len(data) != _bytes_of(self._stored[rank]):
-            raise EOFError(f"{_member(rank)} has the wrong length")
-        return data
-
-    def _merge(self, merges: dict[str, Merge], ranks: int) -> None:
-        sums: dict[str, dict[str, Any]] = {
-            k: dict.fromkeys(m.lengths, 0) for k, m in merges.items()
-        }
-        for rank, theirs in enumerate(self._stored):
-            for key, state in _split(theirs, self._read_stored(rank)).items():
-                for name in sums[key]:
-                    sums[key][name] += merges[key].share(rank, state, name)
-        tensors = {key: merge.result(sums[key], 0, ranks) for key, merge in merges.items()}
-        self.merged = _join(tensors)
-        self.described = [
-            {key: {**state.describe(), "rank": rank} for key, state in tensors.items()}
-            for rank in range(ranks)
-        ]
+        yield
+    except BaseException:
+        store.replace({}, {})
+        raise

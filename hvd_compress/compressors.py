@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+import sys
+from collections.abc import Hashable, Mapping
 from typing import Any, NoReturn
 
 from . import codecs, seams
-from .codecs import Codec
-from .exchange import Runtime
-from .exchange.tuner import AutoCodec
-from .options import resolve
+from .codecs import AutoCodec, Codec
+from .engine import Runtime
+from .options import check_own_options, resolve
 from .state import read_snapshot
 from .stats import Stats
 
 CONFIG_VERSION = 1
 STATE_VERSION = 1
+# Pickles of format 1 name this as the home of `AutoCodec`.
+sys.modules[f"{__package__}.exchange.tuner"] = codecs.auto
 
 
 class Compressor:
@@ -28,11 +30,10 @@ class Compressor:
         if not isinstance(codec, Codec) or not codec.name:
             raise TypeError(f"expected an instance of a Codec subclass with a name, not {codec!r}")
         resolved = resolve(codec, options)
-        codec = copy.copy(codec)
-        codec.seed, codec.threads = resolved.seed, resolved.threads
-        codec.wire_dtype = resolved.wire_dtype
-        if resolved.ef:
-            codec._use_feedback()
+        check_own_options(codec)
+        codec = codec._configured(
+            resolved.seed, resolved.threads, resolved.wire_dtype, bool(resolved.ef)
+        )
         codec._kernels()  # A wrong HVD_COMPRESS_ISA fails here, not in the first step.
         config = {"version": CONFIG_VERSION, "compressor": codec.name, **codec._options()}
         self._runtime = Runtime(codec, resolved, {**config, **resolved.config()})
@@ -49,7 +50,7 @@ class Compressor:
 
     def get_config(self) -> dict[str, Any]:
         """Every option but `loss_scale`, resolved, in JSON's types. `from_config` reads it."""
-        return copy.deepcopy(self._runtime.config)
+        return copy.deepcopy(dict(self._runtime.config))
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of this rank's state, in plain Python types and NumPy arrays."""
@@ -59,15 +60,16 @@ class Compressor:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take back this rank's own state. If it does not fit, raise and change nothing."""
         try:
-            self._check_stored(state["version"], state["config"])
+            self._check_stored(state["version"], state["config"], state["decisions"])
             tensors, decisions = read_snapshot(state), dict(state["decisions"])
         except (KeyError, TypeError, AttributeError) as error:
             raise ValueError(f"this is not a compressor's state_dict: {error!r}") from error
-        self._runtime.store.check({key: tensor.shape for key, tensor in tensors.items()})
-        self._runtime.store.replace(tensors, decisions)
+        store = self._runtime.store
+        keys = store.check({key: tensor.shape for key, tensor in tensors.items()})
+        store.replace({keys[key]: tensor for key, tensor in tensors.items()}, decisions)
 
     @staticmethod
-    def compress(tensor: Any) -> NoReturn:
+    def compress(tensor: object) -> NoReturn:
         """Horovod sums whatever this returns, and packed bytes cannot be summed."""
         raise TypeError(
             "this compressor works through hvd.DistributedOptimizer and DistributedGradientTape, "
@@ -76,10 +78,12 @@ class Compressor:
         )
 
     @staticmethod
-    def decompress(tensor: Any, ctx: Any) -> NoReturn:
+    def decompress(tensor: object, ctx: object) -> NoReturn:
         Compressor.compress(tensor)
 
-    def _check_stored(self, version: int, config: Mapping[str, Any]) -> None:
+    def _check_stored(
+        self, version: int, config: Mapping[str, object], decisions: Mapping[str, Any]
+    ) -> None:
         """Refuse state that means something else under this compressor."""
         if version != STATE_VERSION:
             raise ValueError(
@@ -93,6 +97,9 @@ class Compressor:
                     f"the state was saved with {name}={theirs!r}, but this compressor has "
                     f"{name}={ours!r}. Use the same setting, or start without the state."
                 )
+        for decision in decisions.values():
+            if isinstance(self.codec, AutoCodec):
+                self.codec._check_decision(decision)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Copies and pickles hold the options and the state, and belong to no optimizer."""
@@ -100,7 +107,8 @@ class Compressor:
         return _rebuild, (type(self), self.codec, options, self.state_dict())
 
     def __repr__(self) -> str:
-        codec, defaults = self.codec, resolve(self.codec, {}).config()
+        codec = self.codec
+        defaults = {**resolve(codec, {}).config(), "wire_dtype": type(codec).wire_dtype}
         changed = {k: v for k, v in self._runtime.options.config().items() if v != defaults[k]}
         plain = type(self) is Compressor
         shown = {**({} if plain else codec._options()), **changed}
@@ -123,14 +131,14 @@ def _rebuild(
     return compressor
 
 
-def is_ours(compression: Any) -> bool:
+def is_ours(compression: object) -> bool:
     """Whether a `compression` argument is for the engine, and not for Horovod."""
     if isinstance(compression, type) and issubclass(compression, Compressor):
         raise TypeError(f"compression must be an instance: write {compression.__name__}()")
     return isinstance(compression, Compressor) or hasattr(compression, "_for_group")
 
 
-def compressor_of(compression: Any, group: Any) -> Compressor:
+def compressor_of(compression: Any, group: Hashable) -> Compressor:
     """The compressor that a `compression` argument of ours stands for in this group of ranks."""
     return compression if isinstance(compression, Compressor) else compression._for_group(group)
 

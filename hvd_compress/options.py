@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import numbers
+import re
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from . import validation
 from .codecs import Codec
+from .kernels import BLOCK
 
 DEFAULT_BUCKET_BYTES = 16 << 20
 
@@ -50,12 +54,25 @@ def resolve(codec: Codec, given: Mapping[str, Any]) -> Options:
     def get(name: str, default: Any) -> Any:
         return default if given.get(name) is None else given[name]
 
+    def own(name: str, default: int | None) -> Any:
+        """A seed or thread count that a user's codec has chosen for itself."""
+        chosen = name in codec._option_names() or codec._feeds_back is None
+        value = getattr(codec, name)
+        return value if chosen and isinstance(value, numbers.Integral) else default
+
     ef: Any = validation.choice(
         "ef", get("ef", codec.biased), (True, False, "vanilla", "corrected")
     )
-    threads, loss_scale = given.get("threads"), given.get("loss_scale")
+    threads, loss_scale = get("threads", own("threads", None)), given.get("loss_scale")
     if not (loss_scale is None or callable(getattr(loss_scale, "get_scale", loss_scale))):
         raise TypeError(f"loss_scale must be a GradScaler or a callable, not {loss_scale!r}")
+    bucket_bytes = validation.integer("bucket_bytes", get("bucket_bytes", DEFAULT_BUCKET_BYTES), 1)
+    if bucket_bytes < 4 * BLOCK:
+        warnings.warn(
+            f"bucket_bytes={bucket_bytes} is in bytes, so every {BLOCK} values will be a message of "
+            f"their own, which is very slow. For megabytes, write bucket_bytes={bucket_bytes} * 2**20.",
+            stacklevel=4,
+        )
     return Options(
         ef="vanilla" if ef is True else ef,
         momentum=validation.number("momentum", get("momentum", 0), below=1),
@@ -69,13 +86,26 @@ def resolve(codec: Codec, given: Mapping[str, Any]) -> Options:
         exchange=validation.choice(
             f"exchange of {codec.name}", get("exchange", "auto"), ("auto", *exchanges_of(codec))
         ),
-        bucket_bytes=validation.integer(
-            "bucket_bytes", get("bucket_bytes", DEFAULT_BUCKET_BYTES), 1
-        ),
-        seed=validation.integer("seed", get("seed", 0)),
+        bucket_bytes=bucket_bytes,
+        seed=validation.integer("seed", get("seed", own("seed", 0))),
         threads=None if threads is None else validation.integer("threads", threads, 1),
         loss_scale=loss_scale,
     )
+
+
+def check_own_options(codec: Codec) -> None:
+    """Warn of a codec's option that a config could not tell from a shared one."""
+    for name in codec._option_names():
+        if name in (*NAMES, "version", "compressor") and name not in (
+            "seed",
+            "threads",
+            "wire_dtype",
+        ):
+            warnings.warn(
+                f"{codec.name}'s option {name!r} has the name of a shared option, so configs and "
+                "checkpoints will not hold it. Give it another name.",
+                stacklevel=3,
+            )
 
 
 def exchanges_of(codec: Codec) -> tuple[str, ...]:
@@ -91,9 +121,9 @@ def exchanges_of(codec: Codec) -> tuple[str, ...]:
 
 
 def _patterns(value: Any) -> tuple[str, ...]:
-    patterns = (
-        tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
-    )
+    if isinstance(value, str):  # Commas separate patterns, except within brackets.
+        value = [part.strip() for part in re.split(r",(?![^\[]*\])", value) if part.strip()]
+    patterns = tuple(value) if isinstance(value, Iterable) else (value,)
     if not all(isinstance(pattern, str) for pattern in patterns):
-        raise TypeError(f"exclude must be name patterns such as ['embed*'], not {value!r}")
+        raise TypeError(f"exclude must be name patterns such as ['*embed*'], not {value!r}")
     return patterns

@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 from . import codecs, compressors, options, validation
 from .codecs import Codec
 from .compressors import CONFIG_VERSION, Compressor
-from .exchange.tuner import AutoCodec
 
 C = TypeVar("C", bound="type[Codec]")
 
@@ -26,7 +25,7 @@ REGISTRY: dict[str, tuple[type[Codec], type[Compressor]]] = {
         (codecs.TopKCodec, compressors.TopK),
         (codecs.RandomKCodec, compressors.RandomK),
         (codecs.PowerSGDCodec, compressors.PowerSGD),
-        (AutoCodec, compressors.Auto),
+        (codecs.AutoCodec, compressors.Auto),
     )
 }
 _BUILT_IN = frozenset(REGISTRY)
@@ -38,6 +37,9 @@ _WORDS = {
 }
 _FLAGS = ("scaling", "rotate", "warm_start", "batched", "fp16")
 _NESTEROV_MU = 0.9
+# BytePS's scripts give all of these keys to each of its compressors, which ignores the others'.
+_BYTEPS_COMPRESSORS = ("onebit", "topk", "randomk", "dithering", "none", "fp16")
+_BYTEPS_KEYS = ("scaling", "k", "partition", "normalize")
 
 
 def register(codec: C) -> C:
@@ -73,6 +75,10 @@ def from_config(config: Mapping[str, Any]) -> Compressor:
     known = [*own, *options.NAMES, "compressor", "fp16", "momentum_mu"]
     if name == "dithering" and "k" in given and "levels" not in given:
         given["levels"] = given.pop("k")
+    if name in _BYTEPS_COMPRESSORS:
+        given = {
+            key: value for key, value in given.items() if key in own or key not in _BYTEPS_KEYS
+        }
     for key in given:
         if key not in known:
             raise ValueError(f"{name} has no key {key!r}; {validation.nearest(key, known)}")
@@ -104,7 +110,7 @@ def _codec_name(given: dict[str, Any]) -> str:
         hint = f"; found {', '.join(map(repr, given))}" if given else ""
         raise ValueError(f"the config needs the key 'compressor', such as 'onebit'{hint}")
     typed = given.pop("compressor", None)
-    name = _plain(typed).replace("1bit", "onebit")
+    name = _plain(typed).replace("1bit", "onebit") or "none"
     if name not in REGISTRY:
         raise ValueError(f"there is no compressor {typed!r}; {validation.nearest(name, REGISTRY)}")
     return "fp16" if name == "none" and _read("fp16", given.get("fp16")) else name
@@ -113,9 +119,7 @@ def _codec_name(given: dict[str, Any]) -> str:
 def _read(key: str, value: Any) -> Any:
     """What a person meant by a value."""
     if key == "exclude":  # Names are case-sensitive.
-        return (
-            [p.strip() for p in value.split(",") if p.strip()] if isinstance(value, str) else value
-        )
+        return value
     if isinstance(value, str):
         text = value.strip().lower()
         value = _WORDS.get(text, text)
@@ -125,7 +129,7 @@ def _read(key: str, value: Any) -> Any:
             value = float(match[1]) / (100 if match[2] else 1)
             if match[2] and value >= 1:
                 raise ValueError(f"{key} must be below 100%, not {text!r}")
-        elif key == "ef" and text == "none":
+        elif key == "ef" and text in ("none", ""):
             value = False
     return bool(value) if key in _FLAGS and value in (0, 1) else value
 

@@ -15,7 +15,10 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from .exchange import Solo, Transport
+from .groups import Group, Solo
+
+#: The function that a seam has replaced.
+Original = Callable[..., Any]
 
 KNOWN_HOROVOD = "0.28.1"
 _SEAMS = {
@@ -24,10 +27,10 @@ _SEAMS = {
     "horovod.tensorflow": "hvd_compress.tensorflow.seam",
     "horovod._keras": "hvd_compress.keras.seam",
 }
-_TRANSPORTS = {
-    "horovod.torch": "hvd_compress.torch.transport",
-    "horovod.tensorflow": "hvd_compress.tensorflow.transport",
-    "torch.distributed": "hvd_compress.torch.distributed",
+_GROUPS = {
+    "horovod.torch": "hvd_compress.torch.horovod_group",
+    "horovod.tensorflow": "hvd_compress.tensorflow.horovod_group",
+    "torch.distributed": "hvd_compress.torch.process_group",
 }
 _installed: set[str] = set()
 
@@ -41,17 +44,19 @@ def install() -> None:
         sys.meta_path.insert(0, _Watcher())
 
 
-def default_transport() -> Transport | None:
+def default_group() -> Group | None:
     """All ranks of whichever framework is running, for a compressor not yet given to one."""
-    for framework, module in _TRANSPORTS.items():
+    for framework, module in _GROUPS.items():
         running = getattr(sys.modules.get(framework), "is_initialized", None)
         if running and running():
-            transport: Transport | None = importlib.import_module(module).connect()
-            return transport
+            group: Group | None = importlib.import_module(module).connect()
+            return group
     return Solo()
 
 
-def wrap(owner: Any, name: str, parameters: str) -> Callable[[Callable[..., Any]], None]:
+def wrap(
+    owner: type | ModuleType, name: str, parameters: str
+) -> Callable[[Callable[..., Any]], None]:
     """A decorator that puts `replacement(original, ...)` in the place of `owner.name`.
 
     The original must take all of the space-separated `parameters`.
@@ -59,7 +64,7 @@ def wrap(owner: Any, name: str, parameters: str) -> Callable[[Callable[..., Any]
     original = _known(owner, name, parameters)
 
     def decorate(replacement: Callable[..., Any]) -> None:
-        def seam(*args: Any, **kwargs: Any) -> Any:
+        def seam(*args: object, **kwargs: object) -> Any:
             return replacement(original, *args, **kwargs)
 
         seam.__name__, seam.__doc__ = name, original.__doc__
@@ -69,14 +74,14 @@ def wrap(owner: Any, name: str, parameters: str) -> Callable[[Callable[..., Any]
     return decorate
 
 
-def arguments(function: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
+def arguments(function: Callable[..., Any], *args: object, **kwargs: object) -> dict[str, Any]:
     """A call's arguments by name, defaults included."""
     bound = inspect.signature(function).bind(*args, **kwargs)
     bound.apply_defaults()
     return dict(bound.arguments)
 
 
-def _known(owner: Any, name: str, parameters: str) -> Any:
+def _known(owner: type | ModuleType, name: str, parameters: str) -> Original:
     function = getattr(owner, name, None)
     if not callable(function) or not set(parameters.split()) <= set(
         inspect.signature(function).parameters

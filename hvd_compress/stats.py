@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from collections.abc import Sequence
+from typing import SupportsFloat
 
 ALONE = "There is one rank, so nothing is sent or saved."
 _MOST_ROWS = 20
@@ -45,7 +46,7 @@ class Stats:
 
     def __str__(self) -> str:
         largest = sorted(self.tensors.items(), key=lambda item: -item[1].dense_bytes)
-        rows: list[tuple[str, Any]] = [*largest[:_MOST_ROWS], ("total", self)]
+        rows: list[tuple[str, TensorStats | Stats]] = [*largest[:_MOST_ROWS], ("total", self)]
         table = [("tensor", "sent as", "dense", "wire", "ratio", "error")]
         for name, row in rows:
             sizes = format_bytes(row.dense_bytes), format_bytes(row.wire_bytes)
@@ -79,7 +80,7 @@ class Ledger:
         self.codec_seconds = self.wait_seconds = self._overhead = 0.0
         self.notes: dict[str, str] = {}
         #: The last sample of each tensor's squared error and squared size, maybe on a device.
-        self.errors: dict[str, tuple[Any, Any]] = {}
+        self.errors: dict[str, tuple[SupportsFloat, SupportsFloat]] = {}
         self._tensors: dict[str, TensorStats] = {}
         self._unsettled: dict[Account, int] = {}
 
@@ -89,6 +90,11 @@ class Ledger:
         if account not in self._unsettled and len(self._unsettled) >= 8:
             self._settle()
         self._unsettled[account] = self._unsettled.pop(account, 0) + 1
+
+    def count_waste(self, account: Account) -> None:
+        """Count the bytes and messages of a step that had to be made again."""
+        self._overhead += account.overhead + sum(t.wire_bytes for t in account.tensors.values())
+        self.messages += account.messages
 
     def count_alone(self) -> None:
         """Count a step of a single rank, which needed no engine."""
@@ -156,7 +162,7 @@ def format_bytes(count: float) -> str:
     return f"{count:.0f} B"
 
 
-def format_table(rows: list[Any], left: int = 1) -> str:
+def format_table(rows: Sequence[Sequence[str]], left: int = 1) -> str:
     """Rows of text in columns, the first `left` flush left and the others flush right."""
     widths = [max(map(len, column)) for column in zip(*rows)]
     return "\n".join(

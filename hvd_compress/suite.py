@@ -10,6 +10,13 @@ from . import compressors
 from .compressors import Compressor
 
 
+class _StandIn(type):
+    def __set_name__(cls, owner: type, name: str) -> None:
+        """Pickle finds a class again by its module and its name there."""
+        cls.__module__, cls.__name__ = owner.__module__, name
+        cls.__qualname__ = f"{owner.__qualname__}.{name}"
+
+
 def stand_in(make: Callable[..., Compressor], stock: type | None = None) -> Any:
     """A class to pass as it is, like Horovod's own, or to call with options.
 
@@ -21,7 +28,9 @@ def stand_in(make: Callable[..., Compressor], stock: type | None = None) -> Any:
         "_for_group": staticmethod(functools.cache(lambda group: make())),
     }
     refusal = {"compress": Compressor.compress, "decompress": Compressor.decompress}
-    return type("Compression", (stock,) if stock else (), members if stock else members | refusal)
+    return _StandIn(
+        "Compression", (stock,) if stock else (), members if stock else members | refusal
+    )
 
 
 class Suite:

@@ -13,7 +13,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 
 import hvd_compress
 from benchmarks.inprocess import Cluster
-from hvd_compress.feedback import TensorSpec
+from hvd_compress.state import TensorSpec
 
 from .tasks import Task
 

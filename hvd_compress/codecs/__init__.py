@@ -1,7 +1,9 @@
 """Codecs turn floats into bytes and back. They know nothing of ranks or frameworks."""
 
-from .base import WIRE_VERSION, Codec, Context
-from .cast import BF16Codec, ExactCodec, FP16Codec
+from .auto import AutoCodec
+from .base import Codec
+from .bucket import Bucket, Context, Piece
+from .cast import EXACT, BF16Codec, ExactCodec, FP16Codec
 from .dithering import DitheringCodec
 from .onebit import OneBitCodec
 from .powersgd import PowerSGDCodec
@@ -10,14 +12,17 @@ from .randomk import RandomKCodec
 from .topk import TopKCodec
 
 __all__ = [
-    "WIRE_VERSION",
+    "EXACT",
+    "AutoCodec",
     "BF16Codec",
+    "Bucket",
     "Codec",
     "Context",
     "DitheringCodec",
     "ExactCodec",
     "FP16Codec",
     "OneBitCodec",
+    "Piece",
     "PowerSGDCodec",
     "QuantizeCodec",
     "RandomKCodec",

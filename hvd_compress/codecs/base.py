@@ -1,46 +1,47 @@
-"""What every codec offers, and the generic path that users' own codecs take."""
+"""The protocol of every codec, and its adapter for codecs that only `pack` and `unpack`."""
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import hashlib
 import inspect
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
-from ..kernels import Array, CorruptPayload, Finite, Kernels, Native, default_threads
+from ..kernels import (
+    BLOCK,
+    Array,
+    CorruptPayload,
+    Kernels,
+    Native,
+    Table,
+    Tensors,
+    default_threads,
+    make_pieces,
+)
+from ..kernels.formats import split_mix
+from .bucket import Bucket, Context
 
-# Ranks compare this before they exchange. Raise it when any payload or message changes.
-WIRE_VERSION = 1
-_MASK = (1 << 64) - 1
-
-
-@dataclasses.dataclass
-class Context:
-    """Which values are being coded. Seeded codecs draw from it, so decode with an equal one."""
-
-    key: str = ""  # the tensor's name
-    offset: int = 0  # of this piece in the flattened tensor
-    shape: tuple[int, ...] | None = None  # of the whole tensor
-    step: int = 0
-    rank: int = 0  # that encodes
-    stage: int = 0  # 1 when a shard's mean is encoded again
+C = TypeVar("C", bound="Codec")
 
 
 @functools.lru_cache(maxsize=1 << 16)
-def _name_key(seed: int, name: str, salt: int) -> int:
+def _name_seed(seed: int, name: str, salt: int) -> int:
     digest = hashlib.blake2b(f"{seed}/{salt}/{name}".encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little")
 
 
 class Codec:
-    """Floats to bytes and back.
+    """Floats to bytes and back. A codec is a value: nothing writes to it once it is made.
 
-    A codec of your own sets `name` and defines `packed_size`, `pack` and `unpack`. Each argument
-    of its constructor is an option, kept in an attribute of the same name.
+    A codec of your own sets `name`, and defines either `packed_size`, `pack` and `unpack`, or
+    `payload_size`, `encode_bucket` and `decode_bucket`. Each argument of its constructor is an
+    option, kept in an attribute of the same name.
     """
 
     name = ""
@@ -50,15 +51,19 @@ class Codec:
     exchanges: tuple[str, ...] = ("gather", "sharded")
     #: Whether a tensor may be coded in pieces. The sharded exchange needs that.
     splittable = True
-    rounds = 1
 
-    # The rest is set by the built-in codecs and by the compressor.
+    # Only the built-in codecs change these.
     default_min_bytes = 65536
     wire_dtypes: tuple[str, ...] = ("float32",)
-    wire_dtype = "float32"
     on_device = False
+    #: The share of the residual that is offered to each encoding.
+    _release = 1.0
+
+    # A compressor's copy of the codec has these from the shared options.
+    wire_dtype = "float32"
     seed = 0
     threads: int | None = None
+    _feeds_back: bool | None = None
 
     def packed_size(self, size: int, ctx: Context) -> int:
         """How many bytes `pack` gives for `size` values. It cannot depend on step or rank."""
@@ -77,8 +82,46 @@ class Codec:
         return np.random.default_rng([self._key(ctx, ctx.rank + 1 if per_rank else 0), ctx.offset])
 
     def payload_size(self, size: int, ctx: Context | None = None) -> int:
-        """The length of what `encode` gives for `size` values."""
-        return self._size(size, ctx or Context()) if size else 0
+        """The length of the payload for `size` values. It cannot depend on step or rank."""
+        return 4 + self.packed_size(size, ctx or Context()) if size else 0
+
+    def encode_bucket(self, bucket: Bucket, payload: Array) -> None:
+        """Fill each piece's span of `payload`. A value that is not finite must reach the mean.
+
+        Here a span starts with a float32 that is NaN for such a piece and else 0.
+        """
+        for piece in bucket:
+            x, own = piece.read(), payload[piece.span]
+            own[:] = 0
+            if not np.isfinite(x).all():
+                own[:4] = np.array([math.nan], np.float32).view(np.uint8)
+                continue
+            x.flags.writeable = False
+            packed = np.ascontiguousarray(self.pack(x, piece.ctx)).reshape(-1).view(np.uint8)
+            if packed.size != own.size - 4:
+                raise ValueError(
+                    f"{type(self).__name__}.pack gave {packed.size} bytes for {x.size} values, "
+                    f"but packed_size says {own.size - 4}"
+                )
+            own[4:] = packed
+            if piece.feeds_back:
+                piece.subtract(self._unpack(own, piece.size, piece.ctx))
+
+    def decode_bucket(self, bucket: Bucket, payloads: Array) -> None:
+        """Write each piece's mean. `payloads` has a row for each rank, or one for them all."""
+        for piece in bucket:
+            total = np.zeros(piece.size, np.float32)
+            for rank, own in enumerate(payloads[:, piece.span]):
+                sender = rank if len(payloads) > 1 else piece.ctx.rank
+                total += self._unpack(own, piece.size, dataclasses.replace(piece.ctx, rank=sender))
+            total /= len(payloads)
+            piece.write(total)
+
+    def recode_bucket(self, bucket: Bucket, payloads: Array, reply: Array) -> None:
+        """Average the payloads of a shard and encode that into `reply`. Overriding is optional."""
+        means = bucket.table.scratch(bucket.kernels)
+        self.decode_bucket(bucket.with_table(means), payloads)
+        self.encode_bucket(bucket.with_table(bucket.table.second_stage(means)), reply)
 
     def encode(
         self, x: np.ndarray, residual: np.ndarray | None = None, ctx: Context | None = None
@@ -96,9 +139,11 @@ class Codec:
                 raise ValueError("residual must not share memory with x")
         payload = np.empty(self.payload_size(x.size, ctx), np.uint8)
         if x.size:
-            x = np.require(x, np.float32, ["C", "A"])
+            bucket = self._bucket_of(self._kernels(), np.require(x, np.float32, ["C", "A"]), ctx)
+            if residual is not None:
+                bucket.table.tensors.bind("residual", [0], [residual])
             with np.errstate(all="ignore"):
-                self._encode(self._kernels(), x, residual, 1.0, 1.0, payload, ctx)
+                self.encode_bucket(bucket, payload)
         return payload
 
     def decode(
@@ -121,7 +166,8 @@ class Codec:
         out = np.empty(size, np.float32) if out is None else _check_target("out", out, size)
         if size:
             with np.errstate(all="ignore"):
-                self._decode(self._kernels(), np.ascontiguousarray(payload)[None], 0, out, ctx)
+                bucket = self._bucket_of(self._kernels(), out, ctx)
+                self.decode_bucket(bucket, np.ascontiguousarray(payload)[None])
         return out
 
     def __repr__(self) -> str:
@@ -139,63 +185,42 @@ class Codec:
     def _kernels(self) -> Kernels:
         return Native(self.threads or default_threads())
 
+    def _configured(self: C, seed: int, threads: int | None, wire_dtype: str, ef: bool) -> C:
+        """The codec that these shared options make of this one."""
+        made = copy.copy(self)
+        vars(made).update(seed=seed, threads=threads, wire_dtype=wire_dtype, _feeds_back=ef)
+        return made
+
     def _key(self, ctx: Context, salt: int = 0) -> int:
-        """64 bits from the seed, name, step and stage, by SplitMix64."""
-        z = _name_key(self.seed, ctx.key, salt) + (2 * ctx.step + ctx.stage) * 0x9E3779B97F4A7C15
-        z &= _MASK
-        z = ((z ^ (z >> 30)) * 0xBF58476D1CE4E5B9) & _MASK
-        z = ((z ^ (z >> 27)) * 0x94D049BB133111EB) & _MASK
-        return z ^ (z >> 31)
+        """64 bits from the seed, name, step and stage."""
+        counter = 2 * int(ctx.step) + int(ctx.stage)
+        return split_mix(_name_seed(self.seed, ctx.key, int(salt)), counter)
 
-    # The engine's interface, which the built-in codecs override with fused kernels. On the generic
-    # path a payload starts with a float32 that is NaN if the input was not finite, else 0.
+    def _salt(self, ctx: Context) -> int:
+        """What a kernel's random draws depend on, besides the seed, name, step and stage."""
+        return 0
 
-    #: The share of the residual that the engine offers to each encoding.
-    _release = 1.0
+    def _count(self, size: int, ctx: Context) -> int:
+        """A piece's column `count`."""
+        return 0
 
-    def _use_feedback(self) -> None:
-        """Called once if the compressor feeds this codec's error back."""
+    def _pieces(self, sizes: Sequence[int], contexts: Sequence[Context]) -> np.ndarray:
+        """Rows for a table, with all the columns that depend on the codec."""
+        return make_pieces(
+            size=sizes,
+            length=list(map(self.payload_size, sizes, contexts)),
+            count=list(map(self._count, sizes, contexts)),
+            first_block=[ctx.offset // BLOCK for ctx in contexts],
+            seed=[_name_seed(self.seed, ctx.key, int(self._salt(ctx))) for ctx in contexts],
+        )
 
-    def _size(self, size: int, ctx: Context) -> int:
-        return 4 + self.packed_size(size, ctx)
-
-    def _encode(
-        self,
-        kernels: Kernels,
-        x: Array,
-        residual: Array | None,
-        carry: float,
-        release: float,
-        payload: Array,
-        ctx: Context,
-    ) -> None:
-        """Fill `payload`, and leave in `residual` the unsent part of x + carry residual."""
-        payload[:] = 0
-        if not kernels.accumulate(x, residual, carry):
-            payload[:4] = np.array([math.nan], np.float32).view(np.uint8)
-            return
-        source = (x if residual is None else residual).view()
-        source.flags.writeable = False
-        packed = np.ascontiguousarray(self.pack(source, ctx)).reshape(-1).view(np.uint8)
-        if packed.size != payload.size - 4:
-            raise ValueError(
-                f"{type(self).__name__}.pack gave {packed.size} bytes for {x.size} values, "
-                f"but packed_size says {payload.size - 4}"
-            )
-        payload[4:] = packed
-        if residual is not None:
-            residual -= self._unpack(payload, x.size, ctx)
-
-    def _decode(
-        self, kernels: Kernels, rows: Array, start: int, out: Array, ctx: Context
-    ) -> Finite:
-        """Write the mean of the payloads at column `start`. Several rows come in rank order."""
-        out[:] = 0
-        for rank, row in enumerate(rows[:, start : start + self._size(out.size, ctx)]):
-            sender = dataclasses.replace(ctx, rank=rank) if len(rows) > 1 else ctx
-            out += self._unpack(row, out.size, sender)
-        out /= len(rows)
-        return kernels.accumulate(out, None, 0)
+    def _bucket_of(self, kernels: Kernels, values: Array, ctx: Context) -> Bucket:
+        """A bucket whose one piece is this flat array."""
+        tensors = Tensors([len(values)])
+        tensors.step = int(ctx.step)
+        tensors.bind("gradient", [0], [values])
+        table = Table(tensors, self._pieces([len(values)], [ctx]), int(ctx.stage))
+        return Bucket(kernels, table, [ctx])
 
     def _unpack(self, payload: np.ndarray, size: int, ctx: Context) -> np.ndarray:
         if payload[:4].any():

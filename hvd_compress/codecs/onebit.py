@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from .. import validation
 from ..kernels import BlockFormat
-from .block import BlockCodec
+from .kernel import KernelCodec
 
 # With an unbiased scale, a quarter of the residual a step keeps the residual as small as
 # offering all of it does (variance 1.4 against 1.3 of the gradient's), at half the noise a step.
 _UNBIASED_RELEASE = 0.25
 
 
-class OneBitCodec(BlockCodec):
+class OneBitCodec(KernelCodec):
     """Rotated, the scale is |y|_2^2 / |y|_1. Otherwise it is the mean magnitude, or 1.
 
     The mean magnitude sends only 2/pi of the signal and feedback sends the rest late. That delay,
-    not the noise, is what costs accuracy under an optimizer with momentum.
+    not the noise, is what costs accuracy under an optimizer with momentum. All ranks rotate alike,
+    so that a mean takes one inverse transform.
     """
 
     name = "onebit"
@@ -25,6 +26,9 @@ class OneBitCodec(BlockCodec):
         self.rotate = self.scaling if rotate is None else validation.flag("rotate", rotate)
         if self.rotate and not self.scaling:
             raise ValueError("rotate=True needs scaling=True: rotated signs alone carry no size")
-        scale = "unbiased" if self.rotate else "mean" if self.scaling else "unit"
-        self._format = BlockFormat("sign", scale, 1, rotate=self.rotate)
         self._release = _UNBIASED_RELEASE if self.rotate else 1.0
+
+    @property
+    def _format(self) -> BlockFormat:
+        scale = "unbiased" if self.rotate else "mean" if self.scaling else "unit"
+        return BlockFormat("sign", scale, 1, rotate=self.rotate)

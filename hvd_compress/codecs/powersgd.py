@@ -1,7 +1,7 @@
 """Two thin factors from one step of power iteration.
 
 With M a rank's matrix: P = mean(M Q), orthonormalise P, Q = mean(M^T P), result P Q^T. The means
-are the exchange's job. Factors are held transposed, with `rank` rows, as `left` and `right`.
+are the reducer's job. Factors are held transposed, with `rank` rows, as `left` and `right`.
 """
 
 from __future__ import annotations
@@ -9,12 +9,14 @@ from __future__ import annotations
 import math
 
 from .. import validation
-from ..kernels import WIDTHS, Array, Finite, Kernels
+from ..kernels import WIDTHS, Array, Kernels, LowRankFormat, Table, Tensors, make_pieces
 from ..kernels.portable_blocks import random_bits
-from .base import Codec, Context
-from .cast import ExactCodec
+from .base import Codec
+from .bucket import Bucket, Context, Piece
+from .cast import EXACT
 
-_EXACT = ExactCodec()
+# The size of the values that take the place of zeros in a factor whose rows have length 1.
+_PROBE = 2.0**-12
 
 
 class PowerSGDCodec(Codec):
@@ -26,7 +28,6 @@ class PowerSGDCodec(Codec):
     name = "powersgd"
     exchanges = ("allreduce",)
     splittable = False
-    rounds = 2
     wire_dtypes = tuple(WIDTHS)
     on_device = True
 
@@ -34,6 +35,43 @@ class PowerSGDCodec(Codec):
         self.rank = validation.integer("rank", rank, 1)
         self.warm_start = validation.flag("warm_start", warm_start)
         self.batched = validation.flag("batched", batched)
+
+    def payload_size(self, size: int, ctx: Context | None = None) -> int:
+        sides = self._matrix(int(size), ctx.shape if ctx else None)
+        return self._factor_bytes(sum(sides)) if sides else EXACT.payload_size(size)
+
+    def encode_bucket(self, bucket: Bucket, payload: Array) -> None:
+        kernels = bucket.kernels
+        for piece in bucket:
+            own, x = payload[piece.span], piece.read()
+            if sides := self._matrix(piece.size, piece.ctx.shape):
+                flat, split = kernels.zeros(math.prod(sides)), self._factor_bytes(sides[0])
+                flat[: piece.size] = x
+                matrix, right = flat.reshape(sides), self._start(kernels, None, sides[1], piece.ctx)
+                self._project(kernels, right, matrix, True, own[:split])
+                left = self._factor(kernels, own[None], 0, sides[0])
+                kernels.orthonormalize(left)
+                self._project(kernels, left, matrix, False, own[split:])
+            else:
+                kernels.narrow("float32", x, own)
+            if piece.feeds_back:
+                piece.subtract(self._values(kernels, piece, own[None]))
+
+    def decode_bucket(self, bucket: Bucket, payloads: Array) -> None:
+        for piece in bucket:
+            piece.write(self._values(bucket.kernels, piece, payloads, piece.span.start))
+
+    def _values(self, kernels: Kernels, piece: Piece, rows: Array, start: int = 0) -> Array:
+        """What the payloads at column `start` stand for."""
+        values = kernels.empty(piece.size)
+        if sides := self._matrix(piece.size, piece.ctx.shape):
+            left = self._factor(kernels, rows, start, sides[0])
+            kernels.orthonormalize(left)
+            right = self._factor(kernels, rows, start + self._factor_bytes(sides[0]), sides[1])
+            expand(kernels, left, right, values)
+        else:
+            kernels.mean("float32", rows, start, values)
+        return values
 
     def _matrix(self, size: int, shape: tuple[int, ...] | None) -> tuple[int, int] | None:
         """Height and width, or None unless factoring at least halves the size.
@@ -56,12 +94,19 @@ class PowerSGDCodec(Codec):
     def _start(self, kernels: Kernels, warm: Array | None, width: int, ctx: Context) -> Array:
         """An orthonormal right factor: the warm one, or a random one that all ranks share."""
         size = self.rank * width
-        if warm is not None and len(warm) == size:
-            right = warm.reshape(self.rank, width) * 1
-        else:
-            random = random_bits(kernels.arange(size), self._key(ctx)) >> 8
-            right = (kernels.cast(random, "float32") - (2**23 - 0.5)).reshape(self.rank, width)
+
+        def random() -> Array:
+            bits = random_bits(kernels.arange(size), self._key(ctx)) >> 8
+            return (kernels.cast(bits, "float32") - (2**23 - 0.5)).reshape(self.rank, width)
+
+        is_warm = warm is not None and len(warm) == size
+        right = warm.reshape(self.rank, width) * 1 if warm is not None and is_warm else random()
         kernels.orthonormalize(right)
+        # Power iteration never finds a direction in which the factor is exactly zero. That is a
+        # whole row after gradients of lower rank, and a column after gradients that were zero there.
+        if is_warm and not kernels.surely((right != 0).all()):
+            right = kernels.xp.where(right != 0, right, random() * (_PROBE / 2**23))
+            kernels.orthonormalize(right)
         return right
 
     def _project(
@@ -80,49 +125,17 @@ class PowerSGDCodec(Codec):
     def _factor_bytes(self, length: int) -> int:
         return self.rank * length * WIDTHS[self.wire_dtype]
 
-    def _size(self, size: int, ctx: Context) -> int:
-        sides = self._matrix(size, ctx.shape)
-        return self._factor_bytes(sum(sides)) if sides else _EXACT._size(size, ctx)
 
-    def _encode(
-        self,
-        kernels: Kernels,
-        x: Array,
-        residual: Array | None,
-        carry: float,
-        release: float,
-        payload: Array,
-        ctx: Context,
-    ) -> None:
-        sides = self._matrix(len(x), ctx.shape)
-        if not sides:
-            return _EXACT._encode(kernels, x, residual, carry, release, payload, ctx)
-        kernels.accumulate(x, residual, carry)
-        flat = kernels.zeros(math.prod(sides))
-        flat[: len(x)] = x if residual is None else residual
-        matrix, split = flat.reshape(sides), self._factor_bytes(sides[0])
-        right = self._start(kernels, None, sides[1], ctx)
-        self._project(kernels, right, matrix, True, payload[:split])
-        left = self._left(kernels, payload[None], 0, sides[0])
-        self._project(kernels, left, matrix, False, payload[split:])
-        if residual is not None:
-            self._decode(kernels, payload[None], 0, flat[: len(x)], ctx)
-            residual -= flat[: len(x)]
-
-    def _left(self, kernels: Kernels, rows: Array, start: int, height: int) -> Array:
-        left = self._factor(kernels, rows, start, height)
-        kernels.orthonormalize(left)
-        return left
-
-    def _decode(
-        self, kernels: Kernels, rows: Array, start: int, out: Array, ctx: Context
-    ) -> Finite:
-        sides = self._matrix(len(out), ctx.shape)
-        if not sides:
-            return _EXACT._decode(kernels, rows, start, out, ctx)
-        left = self._left(kernels, rows, start, sides[0])
-        right = self._factor(kernels, rows, start + self._factor_bytes(sides[0]), sides[1])
-        flat = kernels.empty(math.prod(sides))
-        finite = kernels.expand(left, right, None, flat)
-        out[:] = flat[: len(out)]
-        return finite
+def expand(
+    kernels: Kernels, left: Array, right: Array, values: Array, subtract: bool = False
+) -> None:
+    """Write the first values of left^T right to a flat array, or subtract them from it."""
+    width = right.shape[1]
+    left = left[:, : -(-len(values) // width)]
+    factors = kernels.bitcast(
+        kernels.xp.concatenate([left.reshape(-1), right.reshape(-1)]), "uint8"
+    )
+    tensors = Tensors([len(values)])
+    tensors.bind("residual" if subtract else "mean", [0], [values])
+    table = Table(tensors, make_pieces(size=len(values), length=len(factors), count=width))
+    kernels.decode(LowRankFormat(len(left)), table, factors[None])

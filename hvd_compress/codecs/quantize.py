@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from .. import validation
 from ..kernels import BlockFormat
-from .block import BlockCodec
+from .kernel import KernelCodec
 
 
-class QuantizeCodec(BlockCodec):
+class QuantizeCodec(KernelCodec):
     name = "quantize"
 
     def __init__(self, bits: int = 4, rotate: bool = False) -> None:
         self.bits = validation.choice("bits", bits, (2, 4, 8))
         self.rotate = validation.flag("rotate", rotate)
-        self._format = BlockFormat("integer", "max", self.bits, rotate=self.rotate)
+
+    @property
+    def _format(self) -> BlockFormat:
+        return BlockFormat("integer", "max", self.bits, rotate=self.rotate)

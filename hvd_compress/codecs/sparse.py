@@ -3,21 +3,28 @@
 from __future__ import annotations
 
 import math
+import numbers
+import warnings
 
 from .. import validation
-from ..kernels import WIDTHS, Array, Kernels
-from .base import Codec, Context
-from .cast import send_values
+from ..kernels import WIDTHS
+from .bucket import Context
+from .kernel import KernelCodec
 
 
-class SparseCodec(Codec):
+class SparseCodec(KernelCodec):
     wire_dtypes = tuple(WIDTHS)
-    on_device = True
 
     def __init__(self, k: float) -> None:
         self.k = validation.number("k", k)
         if self.k == 0 or (self.k > 1 and not self.k.is_integer()):
             raise ValueError(f"k must be a fraction between 0 and 1 or a whole count, not {k!r}")
+        if self.k == 1 and not isinstance(k, numbers.Integral):
+            warnings.warn(
+                f"k={k!r} sends one value of each tensor, not all of them: from 1 on, k is a "
+                "count. Write k=1 if you mean that, or a fraction below 1.",
+                stacklevel=3,
+            )
         if self.k >= 1:
             self.k = int(self.k)
 
@@ -25,14 +32,5 @@ class SparseCodec(Codec):
         """The piece's share of k. Every piece sends something, or it would never be heard."""
         if self.k < 1:
             return max(1, round(self.k * size))
-        whole = math.prod(ctx.shape) if ctx.shape else size
+        whole = int(math.prod(ctx.shape)) if ctx.shape else size
         return min(size, -(-int(self.k) * size // whole))
-
-    def _send(
-        self, kernels: Kernels, values: Array, positions: Array, residual: Array, payload: Array
-    ) -> None:
-        """Write the values, and leave at their positions in the residual only their rounding."""
-        if residual is None:
-            kernels.narrow(self.wire_dtype, values, payload)
-        else:
-            residual[positions] = values - send_values(kernels, self.wire_dtype, values, payload)

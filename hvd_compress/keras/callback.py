@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from .. import checkpoint
 from ..compressors import Compressor, compressor_of, is_ours
-from ..tensorflow.transport import connect
+from ..tensorflow.horovod_group import connect
 from .distribution import build
 from .optimizer import distribution_of
 
@@ -50,30 +50,30 @@ class CompressionCallback(tf.keras.callbacks.Callback):
         self._ledger = self._compression._runtime.ledger
         self._steps, self._idle_batches = self._ledger.steps, 0
         self._restoring = bool(self._path) and not self._ledger.steps
-        self._transport = connect(self._process_set)
+        self._group = connect(self._process_set)
         if distribution:
-            distribution.reducer  # noqa: B018  (Ties the compressor to its ranks, for `load`.)
+            distribution.exchange  # noqa: B018  (Ties the compressor to its ranks, for `load`.)
             if self.model.built:
                 build(self.model.optimizer, self.model.trainable_weights)
         self._broadcast_count = self._broadcast(unless=None)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._before = self._compression.stats()
-        if self._restoring and self._transport:
+        if self._restoring and self._group:
             self._restoring = False
             try:
                 checkpoint.load(self._compression, self._file(epoch))
             except FileNotFoundError:
-                if epoch and self._transport.rank == 0:
+                if epoch and self._group.rank == 0:
                     text = f"{self._file(epoch)} is missing, so the residuals start from zero"
                     warnings.warn(text, stacklevel=2)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        if not self._transport:
+        if not self._group:
             return
         self._idle_batches = 0 if self._ledger.steps > self._steps else self._idle_batches + 1
         self._steps = self._ledger.steps
-        if self._idle_batches >= self._passes and self._transport.size > 1:
+        if self._idle_batches >= self._passes and self._group.size > 1:
             raise RuntimeError(
                 _nothing_reduced("a step passed and this compressor reduced nothing")
             )
@@ -100,11 +100,11 @@ class CompressionCallback(tf.keras.callbacks.Callback):
 
     def _broadcast(self, unless: int | None) -> int | None:
         """Give all ranks the first one's variables if they have as many, and say how many."""
-        if not self._transport:
+        if not self._group:
             return None
         weights = self.model.weights if self.model.built else []
         variables = [*weights, *_state_of(self.model.optimizer)]
-        counts = set(self._transport.gather_json("hvd_compress.variables", len(variables)))
+        counts = set(self._group.gather_json("hvd_compress.variables", len(variables)))
         if len(counts) > 1 and unless is not None:
             raise ValueError(f"ranks have different numbers of variables: {sorted(counts)}")
         if len(counts) > 1 or counts == {unless}:

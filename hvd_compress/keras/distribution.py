@@ -12,8 +12,8 @@ import tensorflow as tf
 from horovod.common import process_sets
 
 from ..compressors import Compressor
-from ..feedback import OptimizerTraits
-from ..tensorflow.reducer import Reducer, already_reduced
+from ..engine.rules import OptimizerTraits
+from ..tensorflow.exchange import GradientExchange, already_reduced
 from .accumulator import Accumulator
 
 
@@ -53,15 +53,15 @@ class Distribution:
         raise ValueError(f"this optimizer needs the process set of ranks {ranks}; add it first")
 
     @functools.cached_property
-    def reducer(self) -> Reducer:
+    def exchange(self) -> GradientExchange:
         hvd.size()  # Before `hvd.init()` this raises Horovod's own advice.
         s = self.settings
         op = hvd.Sum if s.summed else hvd.Average
-        reducer = Reducer(
+        exchange = GradientExchange(
             self._runtime, self.process_set, op, s.sparse_as_dense, s.scale_local_gradients
         )
-        reducer.peers.taped.clear()
-        return reducer
+        exchange.peers.taped.clear()
+        return exchange
 
     def check(self, optimizer: Any) -> None:
         def number(name: str) -> float:
@@ -77,7 +77,7 @@ class Distribution:
         self._runtime.check_optimizer(traits, warn=hvd.is_initialized() and hvd.rank() == 0)
 
     def keep_local(self, variable: Any) -> None:
-        self.reducer.keep_local(variable)
+        self.exchange.keep_local(variable)
         self._local.append(variable)
         self.settings.has_local_variables = True
 
@@ -112,7 +112,7 @@ class Distribution:
             if not taped:
                 scale, rate = _loss_scale(outermost, optimizer), self._rate(optimizer)
                 decays = getattr(optimizer, "_use_weight_decay", lambda variable: True)
-                local = self.reducer.reduce(local, variables, scale, rate, decays)
+                local = self.exchange.reduce(local, variables, scale, rate, decays)
             self._inside = True
             try:
                 return update(local)

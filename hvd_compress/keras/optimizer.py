@@ -99,12 +99,14 @@ class _Keras3(DistributedOptimizer):
 
 
 class _Keras2(DistributedOptimizer):
-    def apply_gradients(self, grads_and_vars: Any, *args: Any, **kwargs: Any) -> Any:
+    def apply_gradients(self, grads_and_vars: Any, *args: object, **kwargs: object) -> Any:
         original = self._plain_class.apply_gradients
         return _apply_gradients(original, self, grads_and_vars, *args, **kwargs)
 
 
-def _apply(original: Any, outermost: Any, grads: Any, trainable_variables: Any = None) -> Any:
+def _apply(
+    original: seams.Original, outermost: Any, grads: Any, trainable_variables: Any = None
+) -> Any:
     distribution = distribution_of(outermost)
     known = outermost._trainable_variables
     variables = list(known if trainable_variables is None else trainable_variables)
@@ -117,7 +119,11 @@ def _apply(original: Any, outermost: Any, grads: Any, trainable_variables: Any =
 
 
 def _apply_gradients(
-    original: Any, outermost: Any, grads_and_vars: Iterable[Any], *args: Any, **kwargs: Any
+    original: seams.Original,
+    outermost: Any,
+    grads_and_vars: Iterable[Any],
+    *args: object,
+    **kwargs: object,
 ) -> Any:
     distribution = distribution_of(outermost)
     if distribution is None:
@@ -164,5 +170,5 @@ def prepare(keras: Any) -> None:
     seams.wrap(keras.optimizers.LossScaleOptimizer, "apply", "grads trainable_variables")(_apply)
 
     @seams.wrap(keras.Model, "_resolve_auto_jit_compile", "self")
-    def resolve_auto(original: Any, model: Any) -> bool:
+    def resolve_auto(original: seams.Original, model: Any) -> bool:
         return not distribution_of(getattr(model, "optimizer", None)) and bool(original(model))

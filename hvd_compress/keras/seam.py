@@ -12,7 +12,7 @@ import horovod.tensorflow as hvd
 
 from .. import seams, validation
 from ..compressors import compressor_of, is_ours
-from ..exchange.runtime import OP_REFUSAL
+from ..engine.rules import OP_REFUSAL
 from .distribution import Settings
 from .optimizer import distribute, distribution_of, prepare
 
@@ -31,7 +31,7 @@ def install() -> None:
             prepare(sys.modules[name])
 
     @seams.wrap(shared, "create_distributed_optimizer", _SETTINGS)
-    def create(original: Any, *args: Any, **kwargs: Any) -> Any:
+    def create(original: seams.Original, *args: object, **kwargs: object) -> Any:
         given = seams.arguments(original, *args, **kwargs)
         if not is_ours(given["compression"]):
             return original(*args, **kwargs)
@@ -45,13 +45,13 @@ def install() -> None:
         copy = type(optimizer).from_config(optimizer.get_config())
         distribution = distribution_of(distribute(copy, compression, _settings(given)))
         if distribution and hvd.is_initialized():
-            distribution.reducer  # noqa: B018  (Ties the compressor to its ranks, for `load`.)
+            distribution.exchange  # noqa: B018  (Ties the compressor to its ranks, for `load`.)
         return copy
 
     @seams.wrap(
         shared, "load_model", "keras wrap_optimizer filepath custom_optimizers custom_objects"
     )
-    def load_model(original: Any, *args: Any, **kwargs: Any) -> Any:
+    def load_model(original: seams.Original, *args: object, **kwargs: object) -> Any:
         given = seams.arguments(original, *args, **kwargs)
         compression = inspect.getclosurevars(given["wrap_optimizer"]).nonlocals["compression"]
         if not is_ours(compression):

@@ -2,16 +2,31 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from .formats import Array, CorruptPayload
+from .formats import Array, CorruptPayload, Finite
+
+_LINE = 64
 
 
-def to_host(array: Array) -> np.ndarray:
+def to_host(array: Any) -> np.ndarray:
     """The values as a NumPy array, shared if they already are in host memory."""
     return array if isinstance(array, np.ndarray) else array.cpu().numpy()
+
+
+def beside(array: Any, values: np.ndarray) -> Array:
+    """Values from host memory, in the place where `array` is."""
+    return values if isinstance(array, np.ndarray) else array.new_tensor(values)
+
+
+def _aligned(raw: np.ndarray, dtype: str) -> np.ndarray:
+    """Starting on a cache line keeps every vector access within one line."""
+    start = -raw.ctypes.data % _LINE
+    return raw[start : start + len(raw) - _LINE].view(dtype)
 
 
 class Arrays:
@@ -21,16 +36,21 @@ class Arrays:
     place = "host"
 
     def empty(self, size: int, dtype: str = "float32") -> Array:
-        # Starting on a cache line keeps every vector access within one line.
-        length = size * np.dtype(dtype).itemsize
-        raw = np.empty(length + 64, np.uint8)
-        start = -raw.ctypes.data % 64
-        return raw[start : start + length].view(dtype)
+        return _aligned(np.empty(size * np.dtype(dtype).itemsize + _LINE, np.uint8), dtype)
 
     def zeros(self, size: int, dtype: str = "float32") -> Array:
-        array = self.empty(size, dtype)
-        array[:] = 0
-        return array
+        return _aligned(np.zeros(size * np.dtype(dtype).itemsize + _LINE, np.uint8), dtype)
+
+    def arena(self, sizes: Sequence[int]) -> list[Array]:
+        """Float32 zeros of these sizes, as views of one array, each starting on a cache line."""
+        values = _LINE // 4
+        starts = [0, *itertools.accumulate(-(-size // values) * values for size in sizes)]
+        whole = self.zeros(starts[-1])
+        return [whole[start : start + size] for start, size in zip(starts, sizes)]
+
+    def flat(self, array: Array) -> Array:
+        """A flat view of a contiguous gradient or weight."""
+        return array.reshape(-1)
 
     def arange(self, size: int) -> Array:
         return np.arange(size, dtype=np.int64)
@@ -40,7 +60,7 @@ class Arrays:
         return to_host(array)
 
     def cast(self, array: Array, dtype: str) -> Array:
-        return array.astype(dtype)
+        return array.astype(dtype, copy=False)
 
     def bitcast(self, array: Array, dtype: str) -> Array:
         """The bytes of the last axis read as another type."""
@@ -53,6 +73,10 @@ class Arrays:
     def largest(self, keys: Array, k: int) -> Array:
         """The rising positions of the k largest of these distinct keys."""
         return np.sort(np.argpartition(keys, -k)[-k:])
+
+    def surely(self, condition: Finite) -> bool:
+        """Whether a condition is known to hold, without waiting for a device."""
+        return bool(condition)
 
     def require(self, valid: Array, fault: str) -> None:
         """Refuse a payload unless all of `valid` holds."""

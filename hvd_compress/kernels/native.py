@@ -8,14 +8,20 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ._native import ffi, lib
-from .formats import WIDTHS, Array, BlockFormat, CorruptPayload, position_layout
+from .formats import WIDTHS, Array, CorruptPayload, Format, LowRankFormat, SparseFormat
 from .portable import Kernels
+from .table import Table
+
+# A pointer of cffi's, which has no types of its own.
+Pointer = Any
 
 _ISA_NAMES = ("scalar", "avx2", "avx512", "neon")
 _DTYPES = {name: code for code, name in enumerate(WIDTHS)}
@@ -47,32 +53,11 @@ def default_threads(local_ranks: int = 1) -> int:
     return max(1, int(setting) if setting.isdigit() else _cores() // local_ranks)
 
 
-def _pointer_maker(ctype: str, dtype: type) -> Any:
-    array_type, wanted, from_buffer = ffi.typeof(ctype + "[]"), np.dtype(dtype), ffi.from_buffer
-
-    def pointer(array: np.ndarray | None, size: int, writable: bool = False) -> Any:
-        if array is None:
-            return ffi.NULL
-        if array.dtype != wanted or array.size != size:
-            raise ValueError(
-                f"expected {size} values of {wanted}, got {array.size} of {array.dtype}"
-            )
-        return from_buffer(array_type, array, writable)
-
-    return pointer
-
-
-_floats = _pointer_maker("float", np.float32)
-_bytes = _pointer_maker("uint8_t", np.uint8)
-_positions = _pointer_maker("int64_t", np.int64)
-_words = _pointer_maker("uint64_t", np.uint64)
-
-
-def _columns(rows: np.ndarray, start: int, length: int) -> tuple[Any, int, int, int]:
-    count, stride = rows.shape
-    if not count or not 0 <= start <= stride - length:
-        raise CorruptPayload(f"truncated payload: {stride - start} bytes where {length} are needed")
-    return _bytes(rows, count * stride), start, stride, count
+def _pointer(ctype: str, array: np.ndarray, size: int, writable: bool = False) -> Pointer:
+    wanted = np.float32 if ctype == "float" else np.uint8
+    if array.dtype != wanted or array.size < size:
+        raise ValueError(f"expected {size} values of {ctype}, got {array.size} of {array.dtype}")
+    return ffi.from_buffer(f"{ctype}[]", array, writable)
 
 
 def _finite(status: int) -> bool:
@@ -82,14 +67,25 @@ def _finite(status: int) -> bool:
 
 
 @functools.cache
-def _format(form: BlockFormat) -> Any:
-    scheme, scale = (getattr(lib, f"HVDC_{name.upper()}") for name in form[:2])
-    return ffi.new("hvdc_format[1]", [(scheme, scale, *form[2:])])
+def _format(form: Format) -> Pointer:
+    implied = "low_rank" if isinstance(form, LowRankFormat) else "cast"
+    fields: dict[str, Any] = {"scheme": implied, **form._asdict()}
+    for name, value in fields.items():
+        if isinstance(value, str):
+            fields[name] = getattr(lib, f"HVDC_{value.upper()}")
+    return ffi.new("hvdc_format[1]", [fields])
 
 
-def _check_count(size: int, k: int) -> None:
-    if not 0 < k <= size:
-        raise ValueError(f"cannot choose {k} of {size} positions")
+# The format that each table's lengths were last checked against.
+_checked: weakref.WeakKeyDictionary[Table, Format] = weakref.WeakKeyDictionary()
+
+
+def _check_lengths(form: Format, table: Table) -> None:
+    if _checked.get(table) != form:
+        for size, count, length in set(table.pieces[["size", "count", "length"]].tolist()):
+            if length != form.payload_size(size, count):
+                raise ValueError(f"{size} values do not take {length} bytes as {form}")
+        _checked[table] = form
 
 
 class Native(Kernels):
@@ -112,107 +108,42 @@ class Native(Kernels):
         self.threads = threads
         self._cpu = ffi.new("hvdc_cpu[1]", [(_ISA_NAMES.index(self.isa), threads)])
 
-    def encode_blocks(
-        self,
-        form: BlockFormat,
-        key: int,
-        first_block: int,
-        x: Array,
-        residual: Array | None,
-        carry: float,
-        release: float,
-        payload: Array,
-    ) -> None:
-        n = x.size
-        self.lib.hvdc_encode_blocks(
-            self._cpu, _format(form), key, first_block, _floats(x, n), _floats(residual, n, True),
-            carry, release, n, _bytes(payload, form.payload_size(n), True),
-        )  # fmt: skip
+    def encode(self, form: Format, table: Table, payload: Array) -> None:
+        out = _pointer("uint8_t", payload, table.payload_bytes, True)
+        self._code(self.lib.hvdc_encode, form, table, "gradient", out)
 
-    def decode_blocks(
-        self, form: BlockFormat, key: int, first_block: int, rows: Array, start: int, out: Array
-    ) -> bool:
-        n = out.size
-        columns = _columns(rows, start, form.payload_size(n))
-        return _finite(
-            self.lib.hvdc_decode_blocks(
-                self._cpu, _format(form), key, first_block, *columns, n, _floats(out, n, True)
-            )
-        )
+    def recode(self, form: Format, table: Table, payloads: Array, reply: Array) -> None:
+        out = _pointer("uint8_t", reply, table.payload_bytes, True)
+        received = self._payloads(payloads, table.payload_bytes)
+        self._code(self.lib.hvdc_recode, form, table, None, received, out)
+
+    def decode(self, form: Format, table: Table, payloads: Array) -> bool:
+        needed = None if isinstance(form, LowRankFormat) else "mean"
+        received = self._payloads(payloads, table.payload_bytes)
+        return self._code(self.lib.hvdc_decode, form, table, needed, received)
+
+    def accumulate(self, table: Table) -> bool:
+        return not self.lib.hvdc_accumulate(self._cpu, self._table(table, "gradient"))
+
+    def checksum(self, table: Table) -> None:
+        self.lib.hvdc_checksum(self._cpu, self._table(table, "gradient"))
+
+    def advance_decay(self, table: Table, undo: bool = False) -> None:
+        self.lib.hvdc_advance_decay(self._cpu, self._table(table, None), undo)
 
     def narrow(self, dtype: str, x: Array, payload: Array) -> None:
         n = x.size
-        out = _bytes(payload, n * WIDTHS[dtype], True)
-        self.lib.hvdc_narrow(self._cpu, _DTYPES[dtype], _floats(x, n), n, out)
+        out = _pointer("uint8_t", payload, n * WIDTHS[dtype], True)
+        self.lib.hvdc_narrow(self._cpu, _DTYPES[dtype], _pointer("float", x, n), n, out)
 
     def mean(self, dtype: str, rows: Array, start: int, out: Array) -> bool:
         n = out.size
-        columns = _columns(rows, start, n * WIDTHS[dtype])
-        return not self.lib.hvdc_mean(self._cpu, _DTYPES[dtype], *columns, n, _floats(out, n, True))
-
-    def accumulate(self, x: Array, residual: Array | None, carry: float) -> bool:
-        n = x.size
-        total = _floats(residual, n, True)
-        return not self.lib.hvdc_accumulate(self._cpu, _floats(x, n), total, carry, n)
-
-    def nesterov(
-        self,
-        x: Array,
-        gain: float,
-        before: Array,
-        keep: float,
-        mu: float,
-        add: float,
-        after: Array,
-        out: Array,
-    ) -> None:
-        n = x.size
-        self.lib.hvdc_nesterov(
-            self._cpu, _floats(x, n), gain, _floats(before, n), keep, mu, add, n,
-            _floats(after, n, True), _floats(out, n, True),
-        )  # fmt: skip
-
-    def top_positions(self, x: Array, residual: Array | None, carry: float, k: int) -> Array:
-        n = x.size
-        _check_count(n, k)
-        scratch, positions = np.empty(lib.hvdc_top_scratch(n, k), np.uint64), np.empty(k, np.int64)
-        self.lib.hvdc_top_positions(
-            self._cpu, _floats(x, n), _floats(residual, n, True), carry, n, k,
-            _words(scratch, scratch.size), _positions(positions, k),
-        )  # fmt: skip
-        return positions
-
-    def random_positions(self, key: int, shift: int, size: int, k: int) -> Array:
-        _check_count(size, k)
-        positions = np.empty(k, np.int64)
-        self.lib.hvdc_random_positions(key, shift % size, size, k, _positions(positions, k))
-        return positions
-
-    def pack_positions(self, positions: Array, size: int, payload: Array) -> None:
-        k = positions.size
-        if positions.view(np.uint64).max() >= size:
-            raise ValueError(f"a position lies outside 0 to {size - 1}")
-        length, low = position_layout(size, k)
-        out = _bytes(payload, length, True)
-        self.lib.hvdc_pack_positions(_positions(positions, k), k, low, out, length)
-
-    def unpack_positions(self, payload: Array, size: int, k: int) -> Array:
-        length, low = position_layout(size, k)
-        positions = np.empty(k, np.int64)
-        out = _positions(positions, k)
-        _finite(self.lib.hvdc_unpack_positions(_bytes(payload, length), length, low, size, k, out))
-        return positions
+        received = self._payloads(rows, start + n * WIDTHS[dtype])
+        target = _pointer("float", out, n, True)
+        return not self.lib.hvdc_mean(self._cpu, _DTYPES[dtype], received, start, n, target)
 
     def orthonormalize(self, rows: Array) -> None:
-        self.lib.hvdc_orthonormalize(_floats(rows, rows.size, True), *rows.shape)
-
-    def expand(self, left: Array, right: Array, residual: Array | None, out: Array) -> bool:
-        (rank, height), width = left.shape, right.shape[1]
-        n = height * width
-        return not self.lib.hvdc_expand(
-            self._cpu, _floats(left, rank * height), _floats(right, rank * width), rank, height,
-            width, _floats(residual, n, True), _floats(out, n, True),
-        )  # fmt: skip
+        self.lib.hvdc_orthonormalize(_pointer("float", rows, rows.size, True), *rows.shape)
 
     def matmul(self, factor: Array, matrix: Array, transpose: bool) -> Array:
         # NumPy's BLAS would start a thread for every core on every rank, and sum in an order that
@@ -226,3 +157,44 @@ class Native(Kernels):
         for panel in panels[1:]:
             total += factor[:, panel] @ matrix[panel]
         return total
+
+    def _code(
+        self,
+        kernel: Callable[..., int],
+        form: Format,
+        table: Table,
+        needed: str | None,
+        *buffers: Pointer,
+    ) -> bool:
+        _check_lengths(form, table)
+        if isinstance(form, LowRankFormat) and kernel != self.lib.hvdc_decode:
+            raise ValueError(f"{form} cannot be encoded")
+        arguments, scratch = (self._cpu, _format(form), self._table(table, needed)), ffi.NULL
+        if isinstance(form, SparseFormat):
+            words = np.empty(self.lib.hvdc_scratch_words(*arguments), np.uint64)
+            scratch = ffi.from_buffer("uint64_t[]", words)
+        return _finite(kernel(*arguments, *buffers, scratch))
+
+    def _table(self, table: Table, needed: str | None) -> Pointer:
+        """`table` must outlive the result. Each of its tensors must have the array `needed`."""
+        tensors = table.tensors
+        if needed and not tensors.rows[needed][table.pieces["tensor"]].all():
+            raise ValueError(f"a tensor has no {needed}")
+        checksums = table.checksums
+        fields = (
+            ffi.from_buffer("hvdc_tensor[]", tensors.rows.view(np.uint8)),
+            ffi.from_buffer("hvdc_piece[]", table.pieces.view(np.uint8)),
+            len(table.pieces),
+            ffi.from_buffer("float *[]", table.second_addresses),
+            ffi.NULL if checksums is None else ffi.from_buffer("uint64_t[]", checksums),
+            table.counter % (1 << 64),
+        )
+        numbers = tensors.mu, tensors.release, tensors.loss_scale, tensors.factor
+        return ffi.new("hvdc_table[1]", [(*fields, *numbers)])
+
+    def _payloads(self, rows: np.ndarray, needed: int) -> Pointer:
+        """`rows` must outlive the result."""
+        count, stride = rows.shape
+        if not count or stride < needed:
+            raise CorruptPayload(f"truncated payload: {stride} bytes where {needed} are needed")
+        return ffi.new("hvdc_payloads[1]", [(_pointer("uint8_t", rows, rows.size), stride, count)])

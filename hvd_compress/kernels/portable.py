@@ -1,118 +1,212 @@
-"""Every kernel in array operations.
+"""The kernels on a table, in array operations. c_src/hvdc.h states what each one computes.
 
 On NumPy this is the reference that the C library is tested against. On PyTorch it is the device
-back end, so nothing here reads a value back to the host. Arrays are flat float32 unless stated,
-payloads are uint8, and `rows` is a matrix with one rank's bytes in each row.
+back end, so nothing here reads a value back to the host. `payloads` is a matrix with one rank's
+bytes in each row.
 """
 
 from __future__ import annotations
 
-from .formats import TINY, WIDTHS, Array, Finite, position_layout
-from .portable_blocks import BlockKernels, random_bits
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from .formats import (
+    WIDTHS,
+    Array,
+    BlockFormat,
+    CastFormat,
+    Finite,
+    Format,
+    LowRankFormat,
+    SparseFormat,
+    split_mix,
+)
+from .portable_flat import FlatKernels
+from .table import Table
+
+_FLOAT16, _FLOAT16_OVERFLOW = list(WIDTHS).index("float16"), 65520
 
 
-class Kernels(BlockKernels):
+class _Row(NamedTuple):
+    """One piece of a table, in Python's numbers."""
+
+    table: Table
+    number: int
+    tensor: int
+    values: slice
+    span: slice
+    size: int
+    kept: int  # the column `count`
+    first_block: int
+    key: int
+
+    def state(self, column: str) -> Array | None:
+        return self.table.part(column, self.number)
+
+    def factor(self, column: str) -> float:
+        return float(self.table.tensors.rows[column][self.tensor])
+
+
+def _rows(table: Table) -> Iterator[_Row]:
+    for number, piece in enumerate(table.pieces.tolist()):
+        tensor, offset, size, start, length, count, first_block, _, seed = piece
+        spans = slice(offset, offset + size), slice(start, start + length)
+        key = split_mix(seed, table.counter)
+        yield _Row(table, number, tensor, *spans, size, count, first_block, key)
+
+
+class Kernels(FlatKernels):
     """The interface of a back end, and its portable implementation."""
 
-    def narrow(self, dtype: str, x: Array, payload: Array) -> None:
-        """Write the bytes of x as `dtype`, rounded to nearest with ties to even."""
-        if dtype == "bfloat16":
-            bits = self.bitcast(x, "int32")
-            rounded = bits + 0x7FFF + ((bits >> 16) & 1)
-            x = self.cast(self.xp.where(self.xp.isnan(x), bits | 0x400000, rounded) >> 16, "int16")
-        elif dtype == "float16":
-            x = self.cast(x, dtype)
-        payload[:] = self.bitcast(x, "uint8")
+    def encode(self, form: Format, table: Table, payload: Array) -> None:
+        """Encode each piece with momentum and feedback."""
+        for row in _rows(table):
+            x, residual, own = self._read(row), row.state("residual"), payload[row.span]
+            if isinstance(form, BlockFormat):
+                factors = row.factor("carry"), table.tensors.release
+                self.encode_blocks(form, row.key, row.first_block, x, residual, *factors, own)
+            elif isinstance(form, SparseFormat):
+                self._encode_sparse(form, row, self._total(row, x), own)
+            elif isinstance(form, CastFormat):
+                self.narrow(form.dtype, self._total(row, x), own)
+                if residual is not None:
+                    residual -= self._widen(form.dtype, own, row.size)
+            else:
+                raise ValueError(f"{form} cannot be encoded")
 
-    def mean(self, dtype: str, rows: Array, start: int, out: Array) -> Finite:
-        """Write the mean of the `dtype` arrays that begin at column `start` of each row."""
-        data = rows[:, start : start + len(out) * WIDTHS[dtype]]
-        if dtype == "bfloat16":
-            values = self.bitcast(self.cast(self.bitcast(data, "int16"), "int32") << 16, "float32")
+    def recode(self, form: Format, table: Table, payloads: Array, reply: Array) -> None:
+        """Average the payloads and encode that again, with the second residuals."""
+        means = table.scratch(self)
+        self.decode(form, means, payloads)
+        self.encode(form, table.second_stage(means), reply)
+
+    def decode(self, form: Format, table: Table, payloads: Array) -> Finite:
+        """Average the payloads into the means, add the decay, and say whether all is finite."""
+        finite: Finite = True
+        for row in _rows(table):
+            y, start = self.empty(row.size), row.span.start
+            if isinstance(form, BlockFormat):
+                valid = self.decode_blocks(form, row.key, row.first_block, payloads, start, y)
+            elif isinstance(form, SparseFormat):
+                valid = self._decode_sparse(form, row, payloads, y)
+            elif isinstance(form, LowRankFormat):
+                valid = self._expand(form, row, payloads[0, row.span], y)
+            else:
+                valid = self.mean(form.dtype, payloads, start, y)
+            finite = self._write(row, y) & valid & finite
+        return finite
+
+    def accumulate(self, table: Table) -> Finite:
+        """Add each piece, with momentum, to its residual, and say whether the sums are finite."""
+        finite: Finite = True
+        for row in _rows(table):
+            finite = self.xp.isfinite(self._total(row, self._read(row))).all() & finite
+        return finite
+
+    def checksum(self, table: Table) -> None:
+        """Add the checksum of each piece's gradient to `table.checksums`."""
+        for row in _rows(table):
+            self._add_checksum(row, self._bound(row, "gradient"))
+
+    def advance_decay(self, table: Table, undo: bool = False) -> None:
+        """Move the momentum of the weight decay a step on or, with `undo`, a step back."""
+        mu = float(np.float32(table.tensors.mu))
+        for row in _rows(table):
+            decay, rate = row.state("decay"), row.factor("decay_rate")
+            if decay is not None and table.tensors.arrays["weight"][row.tensor] is not None:
+                gain, keep = (-rate / mu, 1 / mu) if undo else (rate, mu)
+                decay[:] = self.nesterov(gain * self._bound(row, "weight"), decay, keep, 0)[0]
+
+    def _bound(self, row: _Row, column: str) -> Array:
+        """The piece's values of a gradient or weight, as float32."""
+        array = row.table.tensors.arrays[column][row.tensor]
+        if array is None:
+            raise ValueError(f"a tensor has no {column}")
+        return self.cast(self.flat(array)[row.values], "float32")
+
+    def _read(self, row: _Row) -> Array:
+        g, before = self._bound(row, "gradient"), row.state("momentum")
+        self._add_checksum(row, g)
+        if before is None or (after := row.state("next_momentum")) is None:
+            return g
+        after[:], x = self.nesterov(g, before, row.factor("keep"), row.table.tensors.mu)
+        return x
+
+    def _add_checksum(self, row: _Row, g: Array) -> None:
+        if row.table.checksums is not None:
+            bits = self.cast(self.bitcast(g, "int32"), "int64")
+            row.table.checksums[row.number] += (bits * (2 * self.arange(row.size) + 1)).sum()
+
+    def _total(self, row: _Row, x: Array) -> Array:
+        """x + carry residual, which takes the residual's place."""
+        if (residual := row.state("residual")) is None:
+            return x
+        residual[:] = x + row.factor("carry") * residual
+        return residual
+
+    def _write(self, row: _Row, y: Array) -> Finite:
+        tensors = row.table.tensors
+        if (mean := tensors.arrays["mean"][row.tensor]) is None:
+            return True
+        finite: Finite = True
+        is_half = tensors.rows["dtype"][row.tensor] == _FLOAT16
+        if tensors.factor != 1 or is_half:
+            y *= tensors.factor
+            finite = (abs(y) < (_FLOAT16_OVERFLOW if is_half else math.inf)).all()
+        if tensors.arrays["weight"][row.tensor] is not None:
+            d, decay = row.factor("decay_rate") * self._bound(row, "weight"), row.state("decay")
+            if decay is not None:
+                d = tensors.loss_scale * self.nesterov(d, decay, tensors.mu, tensors.mu)[1]
+            y += d
+        self.flat(mean)[row.values] = y
+        return finite
+
+    def _widen(self, dtype: str, payload: Array, size: int) -> Array:
+        values = self.empty(size)
+        self.mean(dtype, payload[None], 0, values)
+        return values
+
+    def _draw(self, row: _Row) -> Array:
+        return self.random_positions(row.key, row.key % row.size, row.size, row.kept)
+
+    def _encode_sparse(self, form: SparseFormat, row: _Row, total: Array, payload: Array) -> None:
+        residual, split = row.state("residual"), row.kept * WIDTHS[form.dtype]
+        positions = self.top_positions(total, row.kept) if form.scheme == "top" else self._draw(row)
+        values = total[positions]
+        if form.scheme == "top":
+            self.pack_positions(positions, row.size, payload[split:])
         else:
-            values = self.cast(self.bitcast(data, dtype), "float32")
-        out[:] = self.divide(sum(values[1:], values[0]), len(rows))
-        return self.xp.isfinite(out).all()
-
-    def accumulate(self, x: Array, residual: Array | None, carry: float) -> Finite:
-        """residual = x + carry residual. Without a residual, only check x."""
+            if form.rescale and residual is None:
+                values *= row.size / row.kept
+            # The sample must not hide an overflow elsewhere.
+            values[:1] = self.xp.where(self.xp.isfinite(total).all(), values[:1], math.nan)
+        self.narrow(form.dtype, values, payload[:split])
         if residual is not None:
-            x = residual[:] = x + carry * residual
-        return self.xp.isfinite(x).all()
+            residual[positions] = values - self._widen(form.dtype, payload, row.kept)
 
-    def nesterov(
-        self,
-        x: Array,
-        gain: float,
-        before: Array,
-        keep: float,
-        mu: float,
-        add: float,
-        after: Array,
-        out: Array,
-    ) -> None:
-        """With g = gain x: after = keep before + g, and r = g + mu after.
+    def _decode_sparse(self, form: SparseFormat, row: _Row, payloads: Array, y: Array) -> Finite:
+        values, start = self.empty(row.kept), row.span.start
+        y[:] = 0
+        if form.scheme == "random":
+            finite = self.mean(form.dtype, payloads, start, values)
+            y[self._draw(row)] = values
+            return finite
+        finite = True
+        for payload in payloads[:, row.span]:
+            coded = payload[row.kept * WIDTHS[form.dtype] :]
+            positions = self.unpack_positions(coded, row.size, row.kept)
+            finite = self.mean(form.dtype, payload[None], 0, values) & finite
+            y[positions] += self.divide(values, len(payloads))
+        return finite
 
-        Sets out = r, or if `add` is not zero, adds `add` r to it. Arguments may share memory.
-        """
-        g = gain * x
-        moment = keep * before + g
-        after[:] = self.xp.where(abs(moment) < TINY, 0, moment)
-        out[:] = out + add * (g + mu * after) if add else g + mu * after
-
-    def top_positions(self, x: Array, residual: Array | None, carry: float, k: int) -> Array:
-        """Accumulate, and give the rising positions of the k largest magnitudes, NaN first."""
-        self.accumulate(x, residual, carry)
-        magnitude = self.bitcast(x if residual is None else residual, "int32") & 0x7FFFFFFF
-        return self.largest((self.cast(magnitude, "int64") << 32) - self.arange(len(x)), k)
-
-    def random_positions(self, key: int, shift: int, size: int, k: int) -> Array:
-        """One position from each of k strata, turned by `shift` around the end."""
-        length, longer = divmod(size, k)
-        i = self.arange(k)
-        inside = ((random_bits(i, key) >> 1) * (length + (i < longer))) >> 31
-        return (shift + i * length + self.xp.clip(i, 0, longer) + inside) % size
-
-    def pack_positions(self, positions: Array, size: int, payload: Array) -> None:
-        """Elias-Fano: each position's low bytes, then a unary code of the rest."""
-        k = len(positions)
-        length, low = position_layout(size, k)
-        plain = (positions[:, None] >> 8 * self.arange(low)) & 0xFF
-        payload[: k * low] = self.cast(plain, "uint8").reshape(-1)
-        unary = self.zeros(8 * (length - k * low), "uint8")
-        unary[(positions >> 8 * low) + self.arange(k)] = self.zeros(k, "uint8") + 1
-        payload[k * low :] = self.pack_bits(unary)
-
-    def unpack_positions(self, payload: Array, size: int, k: int) -> Array:
-        xp, (_, low) = self.xp, position_layout(size, k)
-        seen = xp.cumsum(self.cast(self.unpack_bits(payload[k * low :]), "int64"), 0)
-        i = self.arange(k)
-        plain = self.cast(payload[: k * low], "int64").reshape(k, low) << 8 * self.arange(low)
-        positions = ((xp.searchsorted(seen, i + 1) - i) << 8 * low) + plain.sum(1)
-        rising = (positions[1:] > positions[:-1]).all()
-        self.require((seen[-1] == k) & rising & (positions[-1] < size), "impossible positions")
-        return xp.clip(positions, 0, size - 1)
-
-    def orthonormalize(self, rows: Array) -> None:
-        """Gram-Schmidt on a float32 matrix. A row that depends on earlier ones becomes zero."""
-
-        def dot(a: Array, b: Array) -> Array:
-            return (self.cast(a, "float64") * b).sum()
-
-        for index, row in enumerate(rows):
-            before = dot(row, row)
-            for done in 2 * list(rows[:index]):
-                row -= self.cast(dot(row, done), "float32") * done
-            after = dot(row, row)
-            scale = self.xp.where(after <= 1e-12 * before, 0, 1 / self.xp.sqrt(after))
-            row[:] = self.cast(row, "float64") * scale
-
-    def expand(self, left: Array, right: Array, residual: Array | None, out: Array) -> Finite:
-        """out = left^T right, flattened and summed in row order; residual -= out."""
-        total = left[0, :, None] * right[0]
-        for column, row in zip(left[1:], right[1:]):
-            total += column[:, None] * row
-        out[:] = total.reshape(-1)
-        if residual is not None:
-            residual -= out
-        return self.xp.isfinite(out).all()
+    def _expand(self, form: LowRankFormat, row: _Row, payload: Array, y: Array) -> Finite:
+        factors, split = self.bitcast(payload, "float32"), -form.rank * row.kept
+        left, right = (side.reshape(form.rank, -1) for side in (factors[:split], factors[split:]))
+        y[:] = self.product(left, right)[: row.size]
+        if (residual := row.state("residual")) is not None:
+            residual -= y
+        finite: Finite = self.xp.isfinite(y).all()
+        return finite

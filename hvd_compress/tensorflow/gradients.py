@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..feedback import TensorSpec
+from ..state import TensorSpec
 
 # Where ranks differ, all take the latest of these.
 ABSENT, SPARSE, DENSE = KINDS = "0", "1", "2"

@@ -13,8 +13,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..exchange import Runtime
-from ..feedback import TensorSpec, check_dtype
+from ..engine import Runtime
+from ..state import TensorSpec, check_dtype
 
 
 def underlying(variable: Any) -> Any:
@@ -30,7 +30,7 @@ class Keys:
 
     def describe(self, source: Any, position: int) -> TensorSpec:
         variable = underlying(source)
-        if known := self._runtime.weights.find(variable):
+        if known := self._runtime.names.find(variable):
             return known
         if not variable.shape.is_fully_defined():
             raise ValueError(f"source {position} has shape {variable.shape}; it needs a fixed one")
@@ -46,7 +46,7 @@ class Keys:
         # Whether a Sequential is in its weights' names depends on when it was built.
         parts = [part for part in name.split("/") if _stem(part) != "sequential"]
         stable = "/".join(map(self._renumber, parts)) or name
-        return self._runtime.weights.add(variable, stable, shape, dtype, alias=name)
+        return self._runtime.names.add(variable, stable, shape, dtype, alias=name)
 
     def _is_known(self, name: str) -> bool:
         return all(_plain(part) in self._layer_names for part in name.split("/")[:-1])

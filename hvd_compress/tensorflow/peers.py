@@ -5,19 +5,20 @@ A tape has no fixed list of weights, and any gradient may be None on some ranks 
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
 
 import horovod.tensorflow as hvd
 import numpy as np
 
-from ..exchange import Collective, Engine, Runtime, handshake
-from ..exchange.transport import JOIN_REFUSAL
-from ..feedback import TensorSpec
+from ..engine import Engine, Runtime, handshake
+from ..groups import JOIN_REFUSAL, Collective
+from ..state import TensorSpec
 from .gradients import DENSE
+from .horovod_group import HorovodGroup, connect
 from .keys import Keys
 from .pool import Pool
-from .transport import HorovodTransport, connect
 
 _NAME = "hvd_compress.attendance"
 _MOST_ENGINES = 8
@@ -44,28 +45,29 @@ class Peers:
     """What all the tapes and optimizers of one compressor share."""
 
     def __init__(self, runtime: Runtime, process_set: hvd.ProcessSet) -> None:
-        self.keys, self.pool = Keys(runtime), Pool()
+        self.keys = Keys(runtime)
+        self.pools: dict[str, Pool] = collections.defaultdict(Pool)
         #: Keys that a tape has reduced, so that an optimizer must not.
         self.taped: set[str] = set()
         self._runtime, self._process_set = runtime, process_set
-        self._transport: HorovodTransport | None = None
+        self._group: HorovodGroup | None = None
         self._engines: dict[str, Engine] = {}
         self._disputes: dict[str, str] = {}
 
     @classmethod
     def of(cls, runtime: Runtime, process_set: hvd.ProcessSet) -> Peers:
         runtime.join(("tensorflow", process_set.process_set_id), lambda: connect(process_set))
-        if "peers" not in runtime.extras:
-            runtime.extras["peers"] = cls(runtime, process_set)
-        peers: Peers = runtime.extras["peers"]
-        return peers
+        if not isinstance(runtime.front_end, Peers):
+            runtime.front_end = cls(runtime, process_set)
+        return runtime.front_end
 
     @property
-    def transport(self) -> HorovodTransport:
-        if self._transport is None or self._transport.expired():
-            self._transport = HorovodTransport(self._process_set)
+    def group(self) -> HorovodGroup:
+        if self._group is None or self._group.expired():
+            self._group = HorovodGroup(self._process_set)
+            self._runtime.store.abort_steps()
             self._engines.clear()
-        return self._transport
+        return self._group
 
     def kinds_for_graph(self, request: Request) -> str:
         """A graph cannot change its outputs later, so ranks compare theirs at the first trace.
@@ -74,7 +76,7 @@ class Peers:
         """
         weights = handshake.digest([spec.key for spec in request.specs])
         if weights not in self._disputes:
-            alone = self.transport.elastic
+            alone = self.group.elastic
             everyone = [request.kinds] if alone else self._compare(request, fixed=False)
             self._disputes[weights] = "".join(
                 max(kinds) if len(set(kinds)) > 1 else "0" for kinds in zip(*everyone)
@@ -82,20 +84,21 @@ class Peers:
         return "".join(map(max, request.kinds, self._disputes[weights]))
 
     def attend(self, request: Request, fixed: bool) -> tuple[Request, Engine]:
-        """The request that all ranks will serve, which must be this one if it is `fixed`."""
-        transport, store = self.transport, self._runtime.store
+        """The request that all ranks will serve, which must be this one if it is `fixed`.
+
+        This takes the place of the step's own roll call.
+        """
+        group, store = self.group, self._runtime.store
+        self._close_steps()
         engine = self._engines.pop(request.label, None)
-        if engine is not None and not engine.settled:
-            engine = None
-        steps = sum(state.step for state in store.tensors.values())
-        mark = handshake.digest([request.label, engine and engine.name, steps, store.decisions])
+        progress = engine and [engine.name, *engine.progress()]
+        mark = handshake.digest([request.label, progress, store.decisions])
         own = np.frombuffer(mark.encode(), np.uint8)
-        roll = Collective("allgather", _NAME, own, roll_call=True)
-        marks = transport.run(roll).reshape(-1, len(own))
-        self._runtime.ledger.messages += 1
+        roll = Collective(group, "allgather", _NAME, own, roll_call=True)
+        marks = group.run(roll).reshape(-1, len(own))
         if not marks.all():
             raise ValueError(JOIN_REFUSAL)
-        if (marks != own).any():
+        if (marks != own).any() or (engine and not engine.progress()[1]):
             everyone = self._compare(request, fixed)
             if len(set(everyone)) > 1:
                 self._keep(request, engine)
@@ -104,9 +107,28 @@ class Peers:
             engine = None
         if engine is None:
             dense = [request.specs[position] for position in request.positions(DENSE)]
-            engine = Engine(self._runtime, dense, transport, summed=request.summed)
+            engine = Engine(self._runtime, dense, group, summed=request.summed)
+            self._forget_dead_weights()
         self._keep(request, engine)
         return request, engine
+
+    def _close_steps(self) -> None:
+        """Finish the messages of a step that an error cut short, unless its ranks may be gone."""
+        for label, engine in list(self._engines.items()):
+            if not engine.usable or (engine.busy and engine.group.elastic):
+                engine.abort_step()
+                engine.group.release()
+                del self._engines[label]
+            else:
+                engine.close_step()
+
+    def _forget_dead_weights(self) -> None:
+        known = self._runtime.store.declared
+        for key in self.pools.keys() - known.keys():
+            del self.pools[key]
+        for label, engine in list(self._engines.items()):
+            if any(spec.key not in known for spec in engine.specs):
+                del self._engines[label]
 
     def _keep(self, request: Request, engine: Engine | None) -> None:
         if engine is not None:
@@ -117,7 +139,7 @@ class Peers:
     def _compare(self, request: Request, fixed: bool) -> list[str]:
         """Each rank's kinds. Every rank raises if they are not of the same weights."""
         facts = {f"weight {i}": f"{s.key} {s.dtype} {s.shape}" for i, s in enumerate(request.specs)}
-        everyone = self.transport.gather_json(_NAME, [facts, request.kinds, fixed])
+        everyone = self.group.gather_json(_NAME, [facts, request.kinds, fixed])
         handshake.require_equal([facts for facts, _, _ in everyone])
         for position, spec in enumerate(request.specs):
             most = max(kinds[position] for _, kinds, _ in everyone)

@@ -10,8 +10,9 @@ import tensorflow as tf
 
 from .. import seams
 from ..compressors import compressor_of, is_ours
+from ..engine import rules
+from .exchange import GradientExchange
 from .keys import underlying
-from .reducer import Reducer
 
 _SETTINGS = "compression sparse_as_dense op groups process_set"
 
@@ -20,60 +21,64 @@ def install() -> None:
     Tape = hvd._DistributedGradientTape
 
     @seams.wrap(hvd, "_make_allreduce_grads_fn", _SETTINGS)
-    def make_function(original: Any, *args: Any, **kwargs: Any) -> Any:
+    def make_function(original: seams.Original, *args: object, **kwargs: object) -> Any:
         given = seams.arguments(original, *args, **kwargs)
         if not is_ours(given["compression"]):
             return original(*args, **kwargs)
-        reducer = _make_reducer(given, "a tf.compat.v1 optimizer")
-        return lambda grads, vars, use_generic_names=False: reducer.reduce(grads, vars)
+        exchange = _make_exchange(given, "a tf.compat.v1 optimizer")
+        return lambda grads, vars, use_generic_names=False: exchange.reduce(grads, vars)
 
     # Elastic state calls `broadcast_variables`, which crashes on Keras 3's variables.
     @seams.wrap(hvd.functions, "_make_broadcast_group_fn", "")
-    def make_broadcast(original: Any) -> Any:
+    def make_broadcast(original: seams.Original) -> Any:
         return lambda variables, *args: original()(list(map(underlying, variables)), *args)
 
     @seams.wrap(Tape, "__init__", f"{_SETTINGS} scale_local_gradients")
-    def initialise(original: Any, *args: Any, **kwargs: Any) -> None:
+    def initialise(original: seams.Original, *args: object, **kwargs: object) -> None:
         given = seams.arguments(original, *args, **kwargs)
         if is_ours(given["compression"]):
             local = given["scale_local_gradients"]
-            reducer = _make_reducer(given, "a tape", scale_local_gradients=local, tape=True)
-            given["self"]._hvd_compress = reducer
+            exchange = _make_exchange(given, "a tape", scale_local_gradients=local, tape=True)
+            given["self"]._hvd_compress = exchange
             given.update(compression=hvd.Compression.none, groups=None)
         original(**given)
 
     # Horovod's own methods call `ref()`, which Keras 3's variables lack.
     @seams.wrap(Tape, "register_local_source", "source")
-    def register_local_source(original: Any, tape: Any, source: Any) -> None:
-        reducer = _reducer(tape)
-        reducer.keep_local(source) if reducer else original(tape, source)
+    def register_local_source(original: seams.Original, tape: Any, source: Any) -> None:
+        exchange = _exchange(tape)
+        exchange.keep_local(source) if exchange else original(tape, source)
 
     @seams.wrap(Tape, "gradient", "target sources output_gradients use_generic_names")
-    def gradient(original: Any, tape: Any, *args: Any, **kwargs: Any) -> Any:
-        return (_gradient if _reducer(tape) else original)(tape, *args, **kwargs)
+    def gradient(original: seams.Original, tape: Any, *args: object, **kwargs: object) -> Any:
+        return (_gradient if _exchange(tape) else original)(tape, *args, **kwargs)
 
     @seams.wrap(Tape, "get_local_and_global_gradients", "target sources")
-    def split_gradients(original: Any, tape: Any, *args: Any, **kwargs: Any) -> Any:
-        reducer = _reducer(tape)
-        if not reducer:
+    def split_gradients(
+        original: seams.Original, tape: Any, *args: object, **kwargs: object
+    ) -> Any:
+        exchange = _exchange(tape)
+        if not exchange:
             return original(tape, *args, **kwargs)
         sources = seams.arguments(original, tape, *args, **kwargs)["sources"]
         pairs = list(zip(sources, tape.gradient(*args, **kwargs)))
         return tuple(
-            [p for p in pairs if reducer.is_local(p[0]) == local] for local in (True, False)
+            [p for p in pairs if exchange.is_local(p[0]) == local] for local in (True, False)
         )
 
 
-def _make_reducer(given: Mapping[str, Any], route: str, **more: Any) -> Reducer:
+def _make_exchange(given: Mapping[str, Any], route: str, **more: Any) -> GradientExchange:
     process_set = given["process_set"]
     runtime = compressor_of(
         given["compression"], ("tensorflow", process_set.process_set_id)
     )._runtime
-    runtime.require_rate(route, "use ef=True, or hvd.DistributedOptimizer on a Keras optimizer")
-    return Reducer(runtime, process_set, given["op"], given["sparse_as_dense"], **more)
+    rules.require_rate(
+        runtime.options, route, "use ef=True, or hvd.DistributedOptimizer on a Keras optimizer"
+    )
+    return GradientExchange(runtime, process_set, given["op"], given["sparse_as_dense"], **more)
 
 
-def _reducer(tape: Any) -> Reducer | None:
+def _exchange(tape: Any) -> GradientExchange | None:
     return vars(tape).get("_hvd_compress")
 
 

@@ -1,18 +1,18 @@
-"""The tensors behind a collective, which both PyTorch transports keep from step to step."""
+"""The tensors behind a collective, which both kinds of PyTorch group keep from step to step."""
 
 from __future__ import annotations
 
 import numpy as np
 import torch
 
-from ..exchange import Collective
+from ..groups import Collective
 from ..kernels import Array
 
 
 class Buffers:
     """What to send and where to receive, on the device that the library wants them on."""
 
-    def __init__(self, collective: Collective, ranks: int, device: torch.device | None) -> None:
+    def __init__(self, collective: Collective, device: torch.device | None) -> None:
         data = collective.data
         self._numpy = isinstance(data, np.ndarray)
         # Horovod only reads this, but torch warns of a read-only array.
@@ -21,7 +21,7 @@ class Buffers:
         if collective.splits:
             size = sum(collective.splits[1])
         else:
-            size = len(data) * (ranks if collective.kind == "allgather" else 1)
+            size = len(data) * (collective.group.size if collective.kind == "allgather" else 1)
         self.received = torch.empty(size, dtype=torch.uint8, device=self._device)
 
     def outgoing(self) -> torch.Tensor:

@@ -3,6 +3,8 @@
 DDP compares a hook's annotations with its own types, so they must not be postponed here.
 """
 
+import dataclasses
+import weakref
 from collections.abc import Callable
 from typing import Any, Optional
 
@@ -11,15 +13,18 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from ..compressors import Compressor
-from . import groups, tensors
-from .distributed import connect
+from ..engine import rules
+from ..state import user_names
+from . import optimizers
+from .exchange import GradientExchange, describe
+from .process_group import connect
 
 
 def ddp_hook(
     compression: Compressor,
     model: DistributedDataParallel,
     optimizer: Optional[torch.optim.Optimizer] = None,
-) -> tuple[Any, Callable[..., Any]]:
+) -> tuple[object, Callable[..., torch.futures.Future]]:
     """The arguments for `model.register_comm_hook`. Call it on all ranks.
 
     `optimizer` gives the learning rate for corrected feedback and the groups for weight decay,
@@ -31,6 +36,11 @@ def ddp_hook(
         raise TypeError(f"model must be a DistributedDataParallel, not {type(model).__name__}")
     if getattr(model, "skip_all_reduce_unused_params", False):
         raise ValueError("ddp_hook needs every bucket; set skip_all_reduce_unused_params=False")
+    if getattr(model, "_use_python_reducer", False):
+        raise ValueError(
+            "ddp_hook needs DDP's buckets, which its python_reducer does not make; leave "
+            "torch._dynamo.config.optimize_ddp at its default"
+        )
     return _State(compression, model, optimizer), _hook
 
 
@@ -41,70 +51,82 @@ def _hook(state: "_State", bucket: dist.GradBucket) -> torch.futures.Future[torc
 class _State:
     """DDP's buckets only deliver gradients. Ours are laid out by name, and outlast its rebuild."""
 
-    def __init__(self, compression: Compressor, model: Any, optimizer: Any) -> None:
+    def __init__(
+        self,
+        compression: Compressor,
+        model: DistributedDataParallel,
+        optimizer: Optional[torch.optim.Optimizer],
+    ) -> None:
         self._runtime = runtime = compression._runtime
-        self._optimizer, self._group = optimizer, model.process_group
-        group = self._group
-        runtime.join(("ddp", dist.get_process_group_ranks(group)), lambda: connect(group))
-        named = {
-            parameter: name
-            for name, parameter in model.module.named_parameters()
-            if parameter.requires_grad and name not in model.parameters_to_ignore
-        }
-        self._sparse = _sparse_weights(model.module) & named.keys()
-        if self._sparse and (runtime.options.momentum or runtime.options.weight_decay):
-            raise ValueError(
-                "under DDP, momentum and weight_decay do not reach sparse gradients; "
-                "make the embeddings with sparse=False, or leave both to the optimizer"
-            )
-        self._specs = {p: tensors.describe(runtime, name, p) for p, name in named.items()}
-        coded = [parameter for parameter in reversed(named) if parameter not in self._sparse]
-        self._indices = {parameter: index for index, parameter in enumerate(coded)}
+        self._group = group = model.process_group
+        runtime.join(("ddp", tuple(dist.get_process_group_ranks(group))), lambda: connect(group))
+        parameters, sparse = _reduced_parameters(model)
+        if any(sparse):
+            fix = "make the embeddings with sparse=False, or "
+            rules.refuse_bypass(runtime.options, "sparse gradients under DDP", fix)
         if optimizer is None:
-            runtime.require_rate("ddp_hook", "pass it optimizer=")
+            rules.require_rate(runtime.options, "ddp_hook", "pass it optimizer=")
         else:
-            runtime.check_optimizer(groups.traits(optimizer), warn=dist.get_rank() == 0)
-            numbers = {p: n for n, g in enumerate(optimizer.param_groups) for p in g["params"]}
-            self._groups = [numbers.get(parameter, 0) for parameter in coded]
-        self._lender = tensors.Lender(
-            runtime, coded, [self._specs[p] for p in coded], connect(group)
-        )
-        self._pending: list[tuple[torch.futures.Future, torch.Tensor]] = []
-        self._finite = True
+            optimizers.check(runtime, optimizer, warn=dist.get_rank() == 0)
+        aliases = {parameter: name for name, parameter in model.module.named_parameters()}
+        names = dict(zip(aliases, user_names(list(aliases.values()))))
+        runtime.note_names([*aliases.values(), *names.values()])
+        self._specs = {p: describe(runtime, names[p], aliases[p], p) for p in parameters}
+        coded = [p for p, is_sparse in zip(parameters, sparse) if not is_sparse][::-1]
+        self._indices = {id(parameter): index for index, parameter in enumerate(coded)}
+        specs = [self._specs[parameter] for parameter in coded]
+        self._exchange = GradientExchange(runtime, coded, specs, connect(group), optimizer)
+        if optimizer is not None:
+            applied = weakref.WeakMethod(self._exchange.watch.applied)
+            optimizer.register_step_post_hook(lambda *_: (call := applied()) and call())
+        self._pass: Optional[_Pass] = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """DDP registers no hook on a copy of itself, so the copy needs nothing of ours."""
+        return dict, ()
 
     def reduce(self, bucket: dist.GradBucket) -> torch.futures.Future:
-        if bucket.index() == 0:
-            self._begin()
         buffer, parameters = bucket.buffer(), bucket.parameters()
+        # The buckets' own numbers cannot be used: in a static graph's first pass they are all 0.
+        if self._pass is None or id(parameters[0]) in self._pass.seen:
+            self._pass = self._begin()
+        current = self._pass
+        identities = list(map(id, parameters))
+        current.seen.update(identities)
         if buffer.is_sparse:
             buffer = self._reduce_sparse(parameters[0], buffer)
+            current.finite = current.finite and bool(buffer._values().isfinite().all())
         else:
-            pairs = zip(parameters, bucket.gradients())
-            self._lender.submit((self._indices[p], _in_layout_of(p, g)) for p, g in pairs)
+            gradients = bucket.gradients()
+            if not all(map(torch.Tensor.is_contiguous, parameters)):
+                gradients = list(map(_in_layout_of, parameters, gradients))
+            self._exchange.submit([self._indices[identity] for identity in identities], gradients)
         future = torch.futures.Future(devices=None if buffer.is_cpu else [buffer.device])
-        self._pending.append((future, buffer))
-        if bucket.is_last():
-            self._finish()
+        current.futures.append((future, buffer))
+        if len(current.seen) == len(self._specs):
+            self._pass = None
+            self._finish(current)
         return future
 
-    def _begin(self) -> None:
-        runtime, optimizer, rates = self._runtime, self._optimizer, None
-        if optimizer is not None:
-            runtime.check_optimizer(groups.traits(optimizer), warn=False)
-            rates = groups.rates(runtime, optimizer, self._groups)
-        self._pending, self._finite = [], True
-        self._lender.engine.begin(runtime.options.current_scale(), rates)
+    def _begin(self) -> "_Pass":
+        self._exchange.begin()
+        frozen = [i for i, p in enumerate(self._exchange.parameters) if not p.requires_grad]
+        self._exchange.freeze(frozen)
+        return _Pass(frozen)
 
-    def _finish(self) -> None:
-        runtime, decay = self._runtime, self._runtime.options.weight_decay
-        if self._optimizer is None:
-            decays = [decay] * len(self._indices) if decay else None
-        else:
-            decays = groups.decays(runtime, self._optimizer, self._groups)
-        self._lender.finish(decays, self._finite)
-        for future, buffer in self._pending:
+    def _finish(self, current: "_Pass") -> None:
+        # Under DDP's join(), a rank that is out of data calls the hook outside any backward pass.
+        joined, options = torch._C._current_graph_task_id() < 0, self._runtime.options
+        facts: dict[str, object] = {}
+        if options.weight_decay:  # Each rank adds the decay of its own weights.
+            facts["the weights that are frozen"] = current.frozen
+        if options.weight_decay and options.momentum:
+            facts["whether they have joined, which weight_decay with momentum rules out"] = joined
+        self._exchange.finish(lambda: current.finite, facts, applied_next=joined)
+        if joined:
+            self._exchange.watch.applied()
+        for future, buffer in current.futures:
             future.set_result(buffer)
-        self._pending = []
 
     def _reduce_sparse(self, parameter: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
         ranks = dist.get_world_size(self._group)
@@ -112,14 +134,30 @@ class _State:
         size = mean._indices().nbytes + mean._values().nbytes
         self._runtime.ledger.bypass(self._specs[parameter].key, size, ranks)
         dist.all_reduce(mean, group=self._group)
-        self._finite = self._finite and bool(mean._values().isfinite().all())
         return mean
 
 
-def _sparse_weights(module: torch.nn.Module) -> set[torch.Tensor]:
-    """The weights whose gradients DDP expects to be sparse."""
-    kinds = torch.nn.Embedding, torch.nn.EmbeddingBag
-    return {part.weight for part in module.modules() if isinstance(part, kinds) and part.sparse}
+@dataclasses.dataclass
+class _Pass:
+    """What the hook has been given in one backward pass."""
+
+    frozen: list[int]
+    seen: set[int] = dataclasses.field(default_factory=set)
+    futures: list[tuple[torch.futures.Future, torch.Tensor]] = dataclasses.field(
+        default_factory=list
+    )
+    finite: bool = True
+
+
+def _reduced_parameters(model: DistributedDataParallel) -> tuple[list[torch.Tensor], list[bool]]:
+    """The weights in DDP's buckets, by its own rule, and whether each one's gradient is sparse."""
+    parameters, sparse = model._build_params_for_reducer()
+    if len(parameters) != model._get_ddp_logging_data()["num_parameter_tensors"]:
+        raise ValueError(
+            "requires_grad has changed since DistributedDataParallel was made; call ddp_hook "
+            "before you freeze or thaw weights"
+        )
+    return parameters, sparse
 
 
 def _in_layout_of(parameter: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:

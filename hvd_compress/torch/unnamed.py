@@ -14,7 +14,7 @@ from typing import Any
 from horovod.torch import mpi_ops
 
 from .. import seams
-from .transport import generation
+from .horovod_group import generation
 
 _OPERATIONS = (
     "allreduce", "grouped_allreduce", "allgather", "grouped_allgather", "broadcast", "alltoall",
@@ -50,7 +50,7 @@ def _name_calls(function: str, counter: _Counter) -> None:
     position = list(inspect.signature(getattr(mpi_ops, function)).parameters).index("name")
 
     @replace
-    def named(original: Any, *args: Any, **kwargs: Any) -> Any:
+    def named(original: seams.Original, *args: object, **kwargs: object) -> Any:
         if len(args) > position and args[position]:
             return original(*args, **kwargs)
         given = seams.arguments(original, *args, **kwargs)

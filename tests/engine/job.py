@@ -4,7 +4,7 @@ import numpy as np
 
 import hvd_compress
 from benchmarks.inprocess import Cluster
-from hvd_compress.feedback import TensorSpec
+from hvd_compress.state import TensorSpec
 from tests.model import pending
 from tests.support import assert_same_bits, normal
 

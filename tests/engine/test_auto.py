@@ -2,8 +2,9 @@
 
 import pytest
 
-from hvd_compress.exchange import Solo
-from hvd_compress.exchange.tuner import AutoCodec, Tuner
+from hvd_compress.codecs import AutoCodec
+from hvd_compress.engine.tuner import Tuner
+from hvd_compress.groups import Solo
 from tests.support import normal, relative_error
 
 BITS = {"dense": 32, "16-bit": 16, "8-bit": 8, "4-bit": 4, "1-bit": 1}

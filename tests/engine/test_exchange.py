@@ -8,7 +8,7 @@ import pytest
 import hvd_compress as hc
 from benchmarks.inprocess import World
 from examples.custom_codec import Ternary
-from hvd_compress.exchange.layout import Piece, deal, fill
+from hvd_compress.engine.layout import Piece, deal, fill
 from tests import model
 from tests.support import CONFIGS, MAIN, make, normal, relative_error
 
@@ -57,13 +57,13 @@ def test_feedback_keeps_the_residual_bounded(name):
 
 @pytest.mark.parametrize("ranks", [2, 3, 8])
 @pytest.mark.parametrize("name", MAIN)
-def test_stats_count_the_bytes_that_the_transport_carried(name, ranks):
+def test_stats_count_the_bytes_that_the_group_carried(name, ranks):
     job = Job(lambda: make(name, bucket_bytes=10_000), ranks)
-    transport = job.cluster.world.transports[0]
-    before = transport.bytes_sent
+    group = job.cluster.world.groups[0]
+    before = group.bytes_sent
     job.train(range(3))
     stats = job.compressors[0].stats()
-    assert (stats.steps, stats.wire_bytes) == (3, transport.bytes_sent - before)
+    assert (stats.steps, stats.wire_bytes) == (3, group.bytes_sent - before)
     assert stats.dense_bytes == pytest.approx(3 * 4 * 6701 * 2 * (ranks - 1) / ranks, abs=1)
 
 

@@ -66,9 +66,9 @@ def unaccounted():
 
 
 def die_after_sending():
-    from hvd_compress.exchange import Engine
+    from hvd_compress.engine import Step
 
-    Engine.finish = lambda *args: os.kill(os.getpid(), signal.SIGKILL)
+    Step.finish = lambda *args: os.kill(os.getpid(), signal.SIGKILL)
 
 
 @hvd.elastic.run

@@ -232,7 +232,7 @@ def test_ranks_that_differ_all_raise_and_name_the_difference(route, fault, monke
     compression = make("topk" if odd == "compressor" else "onebit", seed=int(odd == "seed"))
     shapes = {"w": (9,) if odd == "shape" else (8,)}
     if odd == "version":
-        monkeypatch.setattr("hvd_compress.exchange.handshake.__version__", "0.0.1")
+        monkeypatch.setattr("hvd_compress.engine.handshake.__version__", "0.0.1")
     named = r"\(8,\).*\(9,\)" if fault == "shape" else fault
     with pytest.raises(Exception, match=f"ranks disagree on .*{named}"):
         route(compression, shapes).step(draw(0, shapes)[RANK])

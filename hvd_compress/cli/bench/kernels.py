@@ -13,7 +13,7 @@ import torch
 
 from ...codecs import Context, PowerSGDCodec
 from ...compressors import Compressor
-from ...kernels import Kernels, Native, default_threads, instruction_sets
+from ...kernels import Array, Kernels, Native, default_threads, instruction_sets
 from ...options import DEFAULT_BUCKET_BYTES
 from ...torch.kernels import TorchKernels
 from . import methods
@@ -58,25 +58,29 @@ def _memory_limit(
 
 
 def _passes(
-    compression: Compressor, kernels: Kernels, x: Any, residual: Any, out: Any
+    compression: Compressor, kernels: Kernels, x: Array, residual: Array, out: Array
 ) -> tuple[Callable[[], None], Callable[[], None]]:
     """Encoding, with feedback if that is on, and decoding, in the pieces that the engine makes."""
     codec, fed = compression.codec, compression.get_config()["ef"]
-    pieces = []
+    buckets = []
     for offset in range(0, len(x), _PIECE):
-        span, size = slice(offset, offset + _PIECE), min(_PIECE, len(x) - offset)
+        span = slice(offset, offset + _PIECE)
         ctx = Context("x", offset, None if isinstance(codec, PowerSGDCodec) else (len(x),))
-        pieces.append((span, ctx, kernels.zeros(codec.payload_size(size, ctx), "uint8")))
+        bucket = codec._bucket_of(kernels, x[span], ctx)
+        bucket.table.tensors.release = codec._release
+        bucket.table.tensors.bind("mean", [0], [out[span]])
+        if fed:
+            bucket.table.tensors.bind("residual", [0], [residual[span]])
+        buckets.append((bucket, kernels.zeros(bucket.table.payload_bytes, "uint8")))
 
     def encode() -> None:
-        for span, ctx, payload in pieces:
-            ctx.step += 1
-            kept = residual[span] if fed else None
-            codec._encode(kernels, x[span], kept, 1.0, codec._release, payload, ctx)
+        for bucket, payload in buckets:
+            bucket.table.tensors.step += 1
+            codec.encode_bucket(bucket, payload)
 
     def decode() -> None:
-        for span, ctx, payload in pieces:
-            codec._decode(kernels, payload[None], 0, out[span], ctx)
+        for bucket, payload in buckets:
+            codec.decode_bucket(bucket, payload[None])
 
     return encode, decode
 

@@ -1,0 +1,104 @@
+/* Rotated signs, the default codec. All of its work is fused into the passes of the transforms. */
+
+INLINE int is_rotated_signs(const hvdc_format *f) { return f->scheme == HVDC_SIGN && f->rotate; }
+
+#ifndef HAS_TRANSFORMED_SIGNS
+/* `scale`, negated in each lane whose bit is set, after the stages within a vector. */
+INLINE vf transformed_signs(unsigned bits, vf scale) {
+    return lane_butterflies(signed_by(bits, scale));
+}
+#endif
+
+INLINE void encode_rotated_signs(const hvdc_job *j, uint64_t block, const float *x, int feeds_back,
+                                 float *residual, wire_block *out) {
+    const float carry = j->carry, release = j->release;
+    const signs s = draw_signs(j->key, block);
+    uint8_t *codes = out->codes;
+    vu flips[VECTORS];
+    vf y[VECTORS], sums[LAST_RUNS];
+
+    FIRST_PASSES(y,
+        fetch_share(x, 0, base / 8, VECTORS / 8);
+        EACH_OF(8,
+            const unsigned i = base + k;
+            const vu bits = sign_bits(&s, base, k);
+            vf v = load(x + i * W, W);
+            if (feeds_back) {
+                const vf carried = carry * load(residual + i * W, W);
+                store(residual + i * W, v + carried, W);
+                v += release * carried;
+                flips[i] = bits;
+            }
+            r[k] = lane_butterflies(flip(v, bits));));
+    if (W < 8) memset(codes, 0, PLANE);
+    /* The vectors of a last run are the ones that the first halvings of a block's sum add. */
+    LAST_PASS(y,
+        fetch_share(x, 1, run, LAST_RUNS);
+        EACH_OF(LAST_RADIX,
+            const unsigned i = run + k * LAST_RUNS;
+            const uint16_t word = (uint16_t)top_bits((vu)r[k]);
+            if (W >= 8)
+                memcpy(codes + i * W / 8, &word, W / 8);
+            else
+                codes[i * W / 8] |= (uint8_t)(word << i * W % 8);
+            y[i] = r[k];
+            r[k] = absolute(r[k]);)
+        sums[run] = halving_sum(r, LAST_RADIX);)
+
+    const float l1 = lane_sum(halving_sum(sums, LAST_RUNS));
+    const float inverse = 1 / l1; /* Squares alone could overflow or vanish. */
+    const float scale = !isfinite(l1) ? NAN : l1 < TINY ? 0 : BLOCK_SUM(y[i] * inverse * y[i]);
+    if (!close_block(j->format, scale, residual, out) || !feeds_back) return;
+
+    const vf scales = (vf)splat(float_bits(out->scale));
+    FIRST_PASSES(y,
+        fetch_share(residual, 0, base / 8, VECTORS / 8);
+        EACH_OF(8, r[k] = transformed_signs(load_plane(codes + base * W / 8, k), scales);));
+    LAST_PASS(y,
+        fetch_share(residual, 1, run, LAST_RUNS);
+        EACH_OF(LAST_RADIX,
+            float *total = residual + run * W + k * LAST_RUNS * W;
+            store(total, load(total, W) - flip(r[k], flips[run + k * LAST_RUNS]), W);))
+}
+
+static int decode_rotated_signs(const hvdc_job *job, size_t begin, size_t end) {
+    const hvdc_job j = *job;
+    const float count = (float)j.count;
+    int status = 0;
+    vi top = {0};
+    for (size_t at = begin; at < end; at += HVDC_BLOCK) {
+        const size_t index = at / HVDC_BLOCK;
+        const uint8_t *first = j.rows + index * (sizeof(wire_block) + PLANE);
+        float tail[HVDC_BLOCK], *out = at + HVDC_BLOCK <= end ? j.out + at : tail;
+        const signs s = draw_signs(j.key, j.first_block + index);
+        vf y[VECTORS];
+        float scales[j.count];
+        for (size_t row = 0; row < j.count; row++) {
+            const float scale = ((const wire_block *)(first + row * j.stride))->scale;
+            if (scale < 0) status |= HVDC_CORRUPT;
+            scales[row] = scale / count;
+        }
+        FIRST_PASSES(y,
+            const uint8_t *codes = first + sizeof(wire_block) + base * W / 8;
+            vf scale = (vf)splat(float_bits(scales[0]));
+            fetch_share(out, 0, base / 8, VECTORS / 8);
+            if (j.count == 1) {
+                EACH_OF(8, r[k] = transformed_signs(load_plane(codes, k), scale);)
+            } else {
+                EACH_OF(8, r[k] = signed_by(load_plane(codes, k), scale);)
+                for (size_t row = 1; row < j.count; row++) {
+                    scale = (vf)splat(float_bits(scales[row]));
+                    EACH_OF(8, r[k] += signed_by(load_plane(codes + row * j.stride, k), scale);)
+                }
+                EACH_OF(8, r[k] = lane_butterflies(r[k]);)
+            });
+        LAST_PASS(y,
+            fetch_share(out, 1, run, LAST_RUNS);
+            EACH_OF(LAST_RADIX,
+                top = max_int(top, magnitude(r[k]));
+                store(out + run * W + k * LAST_RUNS * W,
+                      flip(r[k], sign_bits(&s, run, k * LAST_RUNS)), W);))
+        if (out == tail) memcpy(j.out + at, tail, (end - at) * sizeof(float));
+    }
+    return status | finite_status(top);
+}

@@ -1,0 +1,224 @@
+/* The kernels on a table. Threads divide the chunks of all its pieces, and each chunk goes through
+ * widening, momentum, coding, decay and narrowing while it is in the first-level cache. */
+#include "internal.h"
+
+#define FLOAT16_OVERFLOW 65520.0f
+#define BUFFER(name) _Alignas(64) float name[HVDC_CHUNK]
+
+typedef struct call call;
+
+/* `size` values from value `at` of a piece, which is value `offset` of its tensor. */
+typedef struct {
+    const hvdc_tensor *tensor;
+    const hvdc_piece *piece;
+    size_t row, at, offset, size;
+} chunk;
+
+typedef int chunk_function(const call *c, const chunk *k);
+
+struct call {
+    chunk_function *function;
+    const hvdc_kernels *kernels;
+    const hvdc_table *table;
+    const hvdc_format *format;
+    const hvdc_payloads *payloads;
+    uint8_t *payload;
+    int undo;
+};
+
+/* Run a kernel of the instruction set on the values of chunk `k`. */
+#define KERNEL(name, ...) c->kernels->name(&(hvdc_job){__VA_ARGS__}, 0, k->size)
+
+static int run_chunks(const void *argument, size_t begin, size_t end, int thread) {
+    const call *c = argument;
+    const hvdc_piece *pieces = c->table->pieces;
+    size_t row = 0;
+    int status = 0;
+    (void)thread;
+    for (size_t number = begin; number < end; number++) {
+        while (row + 1 < c->table->count && pieces[row + 1].first_chunk <= number) row++;
+        const hvdc_piece *piece = pieces + row;
+        const size_t at = (number - piece->first_chunk) * HVDC_CHUNK;
+        const size_t size = min_size(HVDC_CHUNK, piece->size - at);
+        status |= c->function(
+            c, &(chunk){c->table->tensors + piece->tensor, piece, row, at, piece->offset + at, size});
+    }
+    return status;
+}
+
+static int each_chunk(const hvdc_cpu *cpu, call c) {
+    if (!c.table->count) return 0;
+    const hvdc_piece *last = c.table->pieces + c.table->count - 1;
+    const size_t chunks = last->first_chunk + (last->size + HVDC_CHUNK - 1) / HVDC_CHUNK;
+    c.kernels = hvdc_kernels_of(cpu);
+    return hvdc_spread(cpu, run_chunks, &c, chunks, THREAD_GRAIN / HVDC_CHUNK);
+}
+
+INLINE float *from(float *array, size_t offset) { return array ? array + offset : NULL; }
+
+/* ---- Reading gradients and writing means ---- */
+
+/* The chunk's values of a tensor of any dtype: in place if they are float32, else in `buffer`. */
+static const float *widened(const call *c, const chunk *k, const uint8_t *array, int dtype,
+                            float *buffer) {
+    if (dtype == HVDC_FLOAT32) return (const float *)array + k->offset;
+    KERNEL(mean, .dtype = dtype, .rows = array + 2 * k->offset, .count = 1, .out = buffer);
+    return buffer;
+}
+
+static const float *read_gradient(const call *c, const chunk *k, float *buffer) {
+    const hvdc_tensor *t = k->tensor;
+    const float *g = widened(c, k, t->gradient, t->dtype, buffer);
+    if (!t->momentum) return g;
+    KERNEL(nesterov, .x = g, .gain = 1, .before = t->momentum + k->offset, .keep = t->keep,
+           .mu = c->table->mu, .after = t->next_momentum + k->offset, .out = buffer);
+    return buffer;
+}
+
+static int checksum_chunk(const call *c, const chunk *k) {
+    if (!c->table->checksums) return 0;
+    const size_t width = width_of(k->tensor->dtype);
+    const uint64_t sum = c->kernels->checksum(k->tensor->gradient + width * k->offset, width * k->size);
+    __atomic_fetch_add(c->table->checksums + k->row, split_mix(sum, k->at), __ATOMIC_RELAXED);
+    return 0;
+}
+
+/* Turn the decoded values `y`, which may be the mean's own memory, into the mean. */
+static int write_mean(const call *c, const chunk *k, float *y) {
+    const hvdc_tensor *t = k->tensor;
+    const hvdc_table *table = c->table;
+    BUFFER(buffer);
+    int status = 0;
+    if (table->factor != 1 || t->dtype == HVDC_FLOAT16)
+        status = KERNEL(multiply, .out = y, .gain = table->factor,
+                        .threshold = float_bits(t->dtype == HVDC_FLOAT16 ? FLOAT16_OVERFLOW : INFINITY));
+    if (t->weight) {
+        const float *w = widened(c, k, t->weight, t->weight_dtype, buffer);
+        if (t->decay)
+            KERNEL(nesterov, .x = w, .gain = t->decay_rate, .before = t->decay + k->offset,
+                   .keep = table->mu, .mu = table->mu, .add = table->loss_scale, .after = buffer,
+                   .out = y);
+        else
+            KERNEL(add, .x = w, .gain = t->decay_rate, .out = y);
+    }
+    if (t->dtype != HVDC_FLOAT32)
+        KERNEL(narrow, .dtype = t->dtype, .x = y, .bytes = t->mean + 2 * k->offset);
+    return status;
+}
+
+/* ---- Coding ---- */
+
+INLINE size_t payload_start(const hvdc_format *f, const chunk *k) {
+    if (f->scheme == HVDC_CAST) return k->piece->start + k->at * width_of(f->dtype);
+    return k->piece->start + k->at / HVDC_BLOCK * (4 + HVDC_BLOCK / 8 * (size_t)f->bits);
+}
+
+static void encode_values(const call *c, const chunk *k, const float *x, float *residual,
+                          uint64_t counter) {
+    const hvdc_format *f = c->format;
+    uint8_t *bytes = c->payload + payload_start(f, k);
+    if (f->scheme != HVDC_CAST) {
+        KERNEL(encode, .format = f, .key = split_mix(k->piece->seed, counter),
+               .first_block = k->piece->first_block + k->at / HVDC_BLOCK, .x = x,
+               .residual = residual, .carry = k->tensor->carry, .release = c->table->release,
+               .bytes = bytes);
+    } else if (residual) {
+        BUFFER(sent);
+        KERNEL(accumulate, .x = x, .residual = residual, .carry = k->tensor->carry);
+        KERNEL(narrow, .dtype = f->dtype, .x = residual, .bytes = bytes);
+        KERNEL(mean, .dtype = f->dtype, .rows = bytes, .count = 1, .out = sent);
+        KERNEL(add, .x = sent, .gain = -1, .out = residual);
+    } else {
+        KERNEL(narrow, .dtype = f->dtype, .x = x, .bytes = bytes);
+    }
+}
+
+static int decode_values(const call *c, const chunk *k, float *y) {
+    const hvdc_format *f = c->format;
+    const hvdc_piece *piece = k->piece;
+    const hvdc_payloads *in = c->payloads;
+    if (f->scheme == HVDC_LOW_RANK)
+        return KERNEL(expand, .rows = in->bytes + piece->start, .count = (size_t)f->rank,
+                      .height = (piece->size + piece->count - 1) / piece->count,
+                      .width = piece->count, .origin = k->at,
+                      .residual = from(k->tensor->residual, k->offset), .out = y);
+    const uint8_t *rows = in->bytes + payload_start(f, k);
+    if (f->scheme == HVDC_CAST)
+        return KERNEL(mean, .dtype = f->dtype, .rows = rows, .stride = in->stride,
+                      .count = in->count, .out = y);
+    return KERNEL(decode, .format = f, .key = split_mix(piece->seed, c->table->counter),
+                  .first_block = piece->first_block + k->at / HVDC_BLOCK, .rows = rows,
+                  .stride = in->stride, .count = in->count, .out = y);
+}
+
+static int encode_chunk(const call *c, const chunk *k) {
+    BUFFER(buffer);
+    encode_values(c, k, read_gradient(c, k, buffer), from(k->tensor->residual, k->offset),
+                  c->table->counter);
+    return checksum_chunk(c, k);
+}
+
+static int recode_chunk(const call *c, const chunk *k) {
+    BUFFER(y);
+    const int status = decode_values(c, k, y);
+    encode_values(c, k, y, from(second_residual(c->table, k->row), k->at), c->table->counter + 1);
+    return status & HVDC_CORRUPT;
+}
+
+static int decode_chunk(const call *c, const chunk *k) {
+    BUFFER(buffer);
+    if (!k->tensor->mean) return decode_values(c, k, buffer);
+    float *y = k->tensor->dtype == HVDC_FLOAT32 ? (float *)k->tensor->mean + k->offset : buffer;
+    const int status = decode_values(c, k, y);
+    return status | write_mean(c, k, y);
+}
+
+static int accumulate_chunk(const call *c, const chunk *k) {
+    BUFFER(buffer);
+    const int status = KERNEL(accumulate, .x = read_gradient(c, k, buffer), .carry = k->tensor->carry,
+                              .residual = from(k->tensor->residual, k->offset));
+    return status | checksum_chunk(c, k);
+}
+
+static int advance_decay_chunk(const call *c, const chunk *k) {
+    const hvdc_tensor *t = k->tensor;
+    const float mu = c->table->mu;
+    BUFFER(buffer);
+    if (!t->weight || !t->decay) return 0;
+    return KERNEL(nesterov, .x = widened(c, k, t->weight, t->weight_dtype, buffer),
+                  .gain = c->undo ? -t->decay_rate / mu : t->decay_rate, .keep = c->undo ? 1 / mu : mu,
+                  .before = t->decay + k->offset, .after = t->decay + k->offset, .out = buffer);
+}
+
+/* ---- The public functions ---- */
+
+int hvdc_encode(const hvdc_cpu *cpu, const hvdc_format *format, const hvdc_table *table,
+                uint8_t *payload, uint64_t *scratch) {
+    if (is_sparse(format)) return hvdc_code_sparse(cpu, format, table, NULL, payload, scratch);
+    return each_chunk(cpu, (call){encode_chunk, .table = table, .format = format, .payload = payload});
+}
+
+int hvdc_recode(const hvdc_cpu *cpu, const hvdc_format *format, const hvdc_table *table,
+                const hvdc_payloads *payloads, uint8_t *reply, uint64_t *scratch) {
+    if (is_sparse(format)) return hvdc_code_sparse(cpu, format, table, payloads, reply, scratch);
+    return each_chunk(cpu, (call){recode_chunk, .table = table, .format = format,
+                                  .payloads = payloads, .payload = reply});
+}
+
+int hvdc_decode(const hvdc_cpu *cpu, const hvdc_format *format, const hvdc_table *table,
+                const hvdc_payloads *payloads, uint64_t *scratch) {
+    if (is_sparse(format)) return hvdc_code_sparse(cpu, format, table, payloads, NULL, scratch);
+    return each_chunk(cpu, (call){decode_chunk, .table = table, .format = format, .payloads = payloads});
+}
+
+int hvdc_accumulate(const hvdc_cpu *cpu, const hvdc_table *table) {
+    return each_chunk(cpu, (call){accumulate_chunk, .table = table});
+}
+
+void hvdc_checksum(const hvdc_cpu *cpu, const hvdc_table *table) {
+    each_chunk(cpu, (call){checksum_chunk, .table = table});
+}
+
+void hvdc_advance_decay(const hvdc_cpu *cpu, const hvdc_table *table, int undo) {
+    each_chunk(cpu, (call){advance_decay_chunk, .table = table, .undo = undo});
+}

@@ -1,0 +1,135 @@
+"""The engine lasts as long as a list of tensors does, and begins each of their steps."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from ..codecs import EXACT, AutoCodec
+from ..groups import Group, Solo
+from ..kernels import Kernels
+from ..state import Arenas, TensorSpec
+from ..stats import ALONE
+from . import handshake
+from .pipeline import Pipeline
+from .plan import make_plan
+from .runtime import Runtime
+from .step import Step
+from .tuner import Tuner
+
+
+class Engine:
+    """Reduces one list of gradients. Making it is collective: it runs the handshake.
+
+    List the tensors in the order that their gradients are expected. Rank 0's order sets the
+    buckets, and gradients may come in any order.
+    """
+
+    _serial = 0  # Numbers the names of collectives, so that engines may be in flight together.
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        specs: Sequence[TensorSpec],
+        group: Group,
+        kernels: Kernels | None = None,
+        summed: bool = False,
+    ) -> None:
+        runtime.declare(specs)
+        runtime.store.settle()
+        self.kernels = kernels or runtime.host_kernels(group)
+        setting = {"op": "Sum" if summed else "Average", "the back end": self.kernels.place}
+        try:
+            keys, serial = handshake.agree(runtime, specs, group, setting, Engine._serial)
+        finally:
+            group.release()
+        Engine._serial = serial + 1
+        self.specs, self.group, self.name = specs, group, f"hvd_compress.{serial}"
+        indices = {spec.key: index for index, spec in enumerate(specs)}
+        self._runtime, self._order = runtime, [indices[key] for key in keys]
+        self._arenas = Arenas(runtime.store, specs, self.kernels, runtime.options.momentum)
+        self._arenas.tensors.factor = group.size if summed else 1
+        self._pipeline: Pipeline | None = None
+        self._tuner: Tuner | None = None
+        self._step: Step | None = None
+        if group.size == 1:
+            runtime.ledger.notes["ranks"] = ALONE
+        else:
+            runtime.ledger.notes.pop("ranks", None)
+        if group.rank == 0:
+            runtime.check_exclusions()
+
+    @property
+    def usable(self) -> bool:
+        """An engine whose group has failed or changed must be replaced."""
+        return not (self.group.expired() or (self._step is not None and self._step.broken))
+
+    @property
+    def busy(self) -> bool:
+        """Whether `begin` would first wait for the other ranks, to drain a step that was cut short."""
+        return self._step is not None and self._step.owes_messages
+
+    def progress(self) -> tuple[int, bool]:
+        """The finite steps so far, and whether the state is this rank's own."""
+        return self._arenas.progress(self.group.rank, self.group.size)
+
+    def abort_step(self) -> None:
+        if self._step is not None:
+            self._step.abort()
+
+    def close_step(self) -> None:
+        """End the last step, and send what it still owes."""
+        if self._step is not None:
+            self._step.settle()
+            self._step.drain()
+            self._step = None
+
+    def begin(
+        self,
+        scale: float = 1.0,
+        rates: Sequence[float] | None = None,
+        speculative: bool = False,
+        roll_call: bool = True,
+        renew: bool = False,
+    ) -> Step:
+        """Start a step at this loss scale. Corrected feedback needs each tensor's learning rate.
+
+        With `renew` the step only tells the other ranks that this one needs a new engine.
+        """
+        if not 0 < scale < math.inf:
+            raise ValueError(f"the loss scale must be positive and finite, not {scale}")
+        self.close_step()
+        runtime = self._runtime
+        number, own_state = self.progress()
+        pipeline = self._choose_pipeline(number)
+        corrected = runtime.options.ef == "corrected"
+        amplify = not (corrected and runtime.optimizer_has_memory)
+        units = self._arenas.open(number, scale, rates if corrected else None, amplify)
+        self._step = step = Step(runtime, pipeline, self._tuner, units, speculative)
+        step.call_roll(own_state, renew) if roll_call else step.skip_roll()
+        return step
+
+    def _choose_pipeline(self, step: int) -> Pipeline:
+        runtime, group, options = self._runtime, self.group, self._runtime.options
+        codec, why = runtime.codec, None
+        if isinstance(codec, AutoCodec) and self.specs:
+            first = self.specs[self._order[0]].key
+            decision = runtime.store.decisions.setdefault(first, {})
+            if self._tuner is None or self._tuner.decision is not decision:
+                self._tuner = Tuner(codec, decision, f"auto {first}")
+            codec = self._tuner.codec
+        if group.size == 1:
+            codec, why = EXACT, "one rank"
+        elif step < options.warmup_steps:
+            codec, why = EXACT, "warm-up"
+        pipeline = self._pipeline
+        if pipeline is not None and pipeline.plan.codec is codec and self._arenas.is_bound():
+            return pipeline
+        if pipeline is None or pipeline.plan.codec is not codec:
+            pipeline = self._pipeline = None  # Free its buffers first.
+            plan = make_plan(self.specs, self._order, options, codec, group.rank, group.size, why)
+            wire = group if group.size > 1 else Solo()
+            pipeline = Pipeline(plan, self.specs, wire, self.kernels, self._arenas, self.name)
+        pipeline.fit_state(feedback=bool(options.ef) and codec.name != EXACT.name)
+        self._pipeline = pipeline
+        return pipeline

@@ -1,0 +1,93 @@
+"""A plan made ready to run: a reducer for each bucket, with its buffers."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..groups import Collective, Group
+from ..kernels import Kernels, Table, make_pieces
+from ..reducers import REDUCERS
+from ..state import Arenas, TensorSpec
+from ..stats import Account, TensorStats
+from .plan import Plan
+
+ROLL_FIELDS, VOTE_FIELDS = 2, 2
+
+
+class Pipeline:
+    """It serves every step until the codec changes, and holds nothing of any of them."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        specs: Sequence[TensorSpec],
+        group: Group,
+        kernels: Kernels,
+        arenas: Arenas,
+        name: str,
+    ) -> None:
+        self.plan, self.specs, self.group, self.kernels, self.arenas = (
+            plan,
+            specs,
+            group,
+            kernels,
+            arenas,
+        )
+        self.reducers = [
+            REDUCERS[bucket.exchange](
+                bucket, group, kernels, arenas, f"{name}.{plan.codec.name}.{n}"
+            )
+            for n, bucket in enumerate(plan.buckets)
+        ]
+        #: The numbers of the buckets that hold each tensor, and how many tensors each bucket has.
+        self.buckets_of: list[list[int]] = [[] for _ in specs]
+        self.tensor_counts = []
+        for number, reducer in enumerate(self.reducers):
+            tensors = set(reducer.bucket.table.indices)
+            self.tensor_counts.append(len(tensors))
+            for index in tensors:
+                self.buckets_of[index].append(number)
+        sizes = np.array(arenas.tensors.sizes, np.int64)
+        #: Every tensor as one piece.
+        self.whole = Table(
+            arenas.tensors, make_pieces(tensor=np.flatnonzero(sizes), size=sizes[sizes > 0])
+        )
+        #: Tells this plan's codec from the others that ranks might have chosen. It is positive.
+        self.mark = zlib.crc32(repr(plan.codec).encode()) + 1
+        self.roll_call = Collective(
+            group, "allgather", f"{name}.roll", np.zeros(8 * ROLL_FIELDS, np.uint8), roll_call=True
+        )
+        self.vote = Collective(
+            group, "allgather", f"{name}.vote", np.zeros(8 * VOTE_FIELDS, np.uint8)
+        )
+        self.account = self._make_account()
+        #: Whether a step has measured the codec's error yet.
+        self.sampled = False
+
+    def fit_state(self, feedback: bool) -> None:
+        feeds_back = [feedback and not reason for reason in self.plan.reasons]
+        served = [r.served for r in self.reducers if feedback and r.served is not None]
+        self.arenas.fit(feeds_back, served)
+        self.arenas.tensors.release = self.plan.codec._release
+
+    def _make_account(self) -> Account:
+        account, plan, ranks = Account(), self.plan, self.group.size
+        ring, wire = 2 * (ranks - 1) / ranks, np.zeros(len(self.specs))
+        for bucket in plan.buckets:
+            copies = ranks - 1 if bucket.exchange == "gather" else ring
+            np.add.at(wire, bucket.pieces["tensor"], bucket.pieces["length"] * copies)
+        coded = f"{plan.codec.name}, {plan.exchange}"
+        for spec, reason, sent in zip(self.specs, plan.reasons, wire.tolist()):
+            method = f"exact: {reason}" if reason else coded
+            account.tensors[spec.key] = TensorStats(method, spec.nbytes * ring, sent)
+        collectives = [
+            self.roll_call,
+            self.vote,
+            *(c for r in self.reducers for c in r.collectives),
+        ]
+        account.overhead = sum(c.bytes_sent for c in collectives) - float(wire.sum())
+        account.messages = len(collectives) if ranks > 1 else 0
+        return account

@@ -1,0 +1,128 @@
+"""The plan: which tensors are sent exactly, the buckets of all, and their exchanges.
+
+It is plain data, made by a pure function that needs neither ranks nor kernels.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import fnmatch
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from ..codecs import EXACT, Codec, Context, PowerSGDCodec
+from ..options import Options, exchanges_of
+from ..reducers import BucketPlan
+from ..state import TensorSpec
+from .layout import Piece, deal, fill
+
+_MOST_RANKS_TO_GATHER = 4
+# Horovod counts an allgather's bytes in a C int. A payload is at most twice its dense bytes.
+_MOST_GATHERED_BYTES = 1 << 29
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    codec: Codec
+    exchange: str
+    #: In the order that their gradients are expected.
+    buckets: Sequence[BucketPlan]
+    #: For each tensor, why it is sent exactly, or None if it is coded.
+    reasons: Sequence[str | None]
+
+
+def choose_exchange(codec: Codec, wanted: str, ranks: int) -> str:
+    allowed = exchanges_of(codec)
+    if wanted in allowed:
+        return wanted
+    few = ranks <= _MOST_RANKS_TO_GATHER
+    order = "allreduce", *(("gather", "sharded") if few else ("sharded", "gather"))
+    return next(name for name in order if name in allowed)
+
+
+def exact_reason(spec: TensorSpec, options: Options) -> str | None:
+    """Why the options keep a tensor from the codec. Its dtype plays no part."""
+    names = spec.key, spec.alias or spec.key
+    if any(fnmatch.fnmatchcase(name, pattern) for pattern in options.exclude for name in names):
+        return "excluded"
+    return "small" if 4 * spec.size < options.min_bytes else None
+
+
+def make_plan(
+    specs: Sequence[TensorSpec],
+    order: Sequence[int],
+    options: Options,
+    codec: Codec,
+    rank: int,
+    ranks: int,
+    why_exact: str | None = None,
+) -> Plan:
+    """`order` lists the tensors' indices in the order that their gradients are expected.
+
+    All ranks get the same plan, but for the seeds of codecs that draw for each rank.
+    """
+    exchange = choose_exchange(codec, options.exchange, ranks)
+    gathering = ranks if exchange == "gather" else 2
+    capacity = min(options.bucket_bytes, _MOST_GATHERED_BYTES // gathering) // 4
+    reasons = [why_exact or exact_reason(spec, options) for spec in specs]
+
+    def tensors(exact: bool) -> list[Piece]:
+        return [Piece(i, 0, specs[i].size) for i in order if bool(reasons[i]) == exact]
+
+    def bucket(kind: str, codec: Codec, group: list[Piece]) -> BucketPlan:
+        return _lay_out(
+            kind, codec, deal(group, ranks) if kind == "sharded" else [group], specs, rank
+        )
+
+    if isinstance(codec, PowerSGDCodec):
+        groups = list(_factored(codec, tensors(exact=False), specs, capacity))
+        factored = {piece.tensor for group in groups for piece in group}
+        reasons = [
+            r or (None if i in factored else "not worth factoring") for i, r in enumerate(reasons)
+        ]
+        buckets = [bucket("low rank", codec, group) for group in groups]
+    else:
+        groups = fill(tensors(exact=False), capacity, codec.splittable)
+        buckets = [bucket(exchange, codec, group) for group in groups]
+    buckets += [bucket("allreduce", EXACT, g) for g in fill(tensors(exact=True), capacity, True)]
+    place = {index: place for place, index in enumerate(order)}
+    buckets.sort(key=lambda bucket: place[bucket.pieces["tensor"][-1]])
+    return Plan(codec, exchange, buckets, reasons)
+
+
+def _factored(
+    codec: PowerSGDCodec, tensors: list[Piece], specs: Sequence[TensorSpec], capacity: int
+) -> Iterator[list[Piece]]:
+    """The groups of tensors that are worth factoring."""
+    if not codec.batched:
+        tensors = [
+            piece for piece in tensors if codec._matrix(piece.size, specs[piece.tensor].shape)
+        ]
+    for group in fill(tensors, capacity, split=False):
+        if not codec.batched or codec._matrix(sum(piece.size for piece in group), None):
+            yield group
+
+
+def _lay_out(
+    exchange: str, codec: Codec, shards: list[list[Piece]], specs: Sequence[TensorSpec], rank: int
+) -> BucketPlan:
+    """Shards take equal room, and in each the pieces follow one another on multiples of 4 bytes."""
+    owners = np.array([owner for owner, shard in enumerate(shards) for _ in shard])
+    tensors, offsets, sizes = zip(*(piece for shard in shards for piece in shard))
+    contexts = [
+        Context(specs[tensor].key, offset, specs[tensor].shape, rank=owner)
+        for tensor, offset, owner in zip(tensors, offsets, owners.tolist())
+    ]
+    pieces = codec._pieces(sizes, [dataclasses.replace(ctx, rank=rank) for ctx in contexts])
+    pieces["tensor"], pieces["offset"] = tensors, offsets
+    if (
+        isinstance(codec, PowerSGDCodec) and codec.batched
+    ):  # Each counts for its share in the stats.
+        pieces["length"] = [codec.payload_size(sum(sizes)) * size // sum(sizes) for size in sizes]
+    room = 4 * -(-pieces["length"] // 4)
+    before = np.cumsum(room) - room
+    starts = before - before[np.searchsorted(owners, owners)]
+    shard_bytes = int((starts + room).max())
+    pieces["start"] = starts + owners * shard_bytes
+    return BucketPlan(exchange, codec, pieces, contexts, shard_bytes * len(shards))

@@ -1,0 +1,186 @@
+"""What a kernel works on: a row for each piece of a bucket, and a row for each tensor.
+
+The rows have the layout of `hvdc_piece` and `hvdc_tensor` in c_src/hvdc.h, which describes their
+columns. Binding arrays takes no Python call for each one, so small tensors cost little.
+"""
+
+from __future__ import annotations
+
+import copy
+import operator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .formats import CHUNK, WIDTHS, Array
+
+if TYPE_CHECKING:
+    from .arrays import Arrays
+
+_STATE = ("residual", "momentum", "next_momentum", "decay")
+_ARRAYS = ("gradient", "mean", "weight", *_STATE)
+TENSOR = np.dtype(
+    [(name, np.uint64) for name in _ARRAYS]
+    + [(name, np.float32) for name in ("carry", "keep", "decay_rate")]
+    + [(name, np.int16) for name in ("dtype", "weight_dtype")]
+)
+_COUNTS = ("tensor", "offset", "size", "start", "length", "count", "first_block", "first_chunk")
+PIECE = np.dtype([(name, np.int64) for name in _COUNTS] + [("seed", np.uint64)])
+
+
+class _DtypeCodes(dict[object, int]):
+    """The C library's number for a dtype of NumPy or PyTorch."""
+
+    def __missing__(self, dtype: object) -> int:
+        name = str(dtype).removeprefix("torch.")
+        if name not in WIDTHS:
+            raise ValueError(f"the kernels cannot work in {name}")
+        return self.setdefault(dtype, list(WIDTHS).index(name))
+
+
+_CODES = _DtypeCodes()
+_NUMEL, _DATA_PTR, _IS_CONTIGUOUS = map(
+    operator.methodcaller, ("numel", "data_ptr", "is_contiguous")
+)
+
+
+def _locate(arrays: Sequence[Any], sizes: list[int], writable: bool) -> tuple[list[int], list[int]]:
+    """The addresses and dtypes of contiguous arrays of these sizes, all NumPy's or all torch's."""
+    if isinstance(arrays[0], np.ndarray):
+        addresses = [array.__array_interface__["data"][0] for array in arrays]
+        flags = [array.flags for array in arrays]
+        usable = [f.c_contiguous and f.aligned and (f.writeable or not writable) for f in flags]
+        found = [array.size for array in arrays]
+    else:
+        addresses, found = list(map(_DATA_PTR, arrays)), list(map(_NUMEL, arrays))
+        usable = list(map(_IS_CONTIGUOUS, arrays))
+    if found != sizes or not all(usable):
+        raise ValueError(f"expected contiguous arrays of {sizes} values, got {found}")
+    return addresses, [_CODES[array.dtype] for array in arrays]
+
+
+class Tensors:
+    """Where each tensor's arrays are, and the numbers that all tensors share in a step.
+
+    A bound array is kept alive, so an address in `rows` is always valid.
+    """
+
+    def __init__(self, sizes: Sequence[int]) -> None:
+        self.sizes = list(sizes)
+        self.rows = np.zeros(len(sizes), TENSOR)
+        self.rows["carry"] = 1
+        self.arrays: dict[str, list[Array | None]] = {name: [None] * len(sizes) for name in _ARRAYS}
+        self.step = 0
+        self.mu = 0.0
+        self.release = self.loss_scale = self.factor = 1.0
+
+    def bind(self, column: str, indices: Sequence[int], arrays: Sequence[Array]) -> None:
+        """Binding a gradient also makes it the mean, until another is bound."""
+        if not len(indices):
+            return
+        sizes = [self.sizes[index] for index in indices]
+        addresses, dtypes = _locate(arrays, sizes, column not in ("gradient", "weight"))
+        rows, at = self.rows, np.asarray(indices)
+        if column in ("gradient", "weight"):
+            rows["dtype" if column == "gradient" else "weight_dtype"][at] = dtypes
+        elif dtypes != (rows["dtype"][at].tolist() if column == "mean" else [0] * len(at)):
+            raise ValueError(f"a {column} has the wrong dtype")
+        for name in (column, "mean") if column == "gradient" else (column,):
+            rows[name][at] = addresses
+            bound = self.arrays[name]
+            for index, array in zip(indices, arrays):
+                bound[index] = array
+
+    def unbind(self, *columns: str, indices: Sequence[int] | None = None) -> None:
+        """Take these columns' arrays from the given tensors, or from all."""
+        for column in columns:
+            if indices is None:
+                self.rows[column], self.arrays[column] = 0, [None] * len(self.sizes)
+                continue
+            self.rows[column][list(indices)] = 0
+            for index in indices:
+                self.arrays[column][index] = None
+
+    def swap(self, first: str, second: str) -> None:
+        rows, arrays = self.rows, self.arrays
+        rows[first], rows[second] = rows[second].copy(), rows[first].copy()
+        arrays[first], arrays[second] = arrays[second], arrays[first]
+
+    def without(self, *columns: str) -> Tensors:
+        """A copy that lacks these columns."""
+        other = copy.copy(self)
+        other.rows, other.arrays = self.rows.copy(), dict(self.arrays)
+        other.unbind(*columns)
+        return other
+
+
+def make_pieces(**columns: Sequence[int] | np.ndarray | int) -> np.ndarray:
+    """Rows of PIECE with these columns, of which `size` is one, and zeros in the others."""
+    pieces = np.zeros(np.size(columns["size"]), PIECE)  # type: ignore[arg-type]
+    for name, values in columns.items():
+        pieces[name] = np.array(values, PIECE[name])
+    return pieces
+
+
+class Table:
+    """Pieces of these tensors. `stage` is 1 for a mean that was encoded again."""
+
+    def __init__(self, tensors: Tensors, pieces: np.ndarray, stage: int = 0) -> None:
+        self.tensors, self.stage = tensors, stage
+        self.pieces = pieces = pieces.copy()
+        chunks = -(-pieces["size"] // CHUNK)
+        pieces["first_chunk"] = np.cumsum(chunks) - chunks
+        self.indices: list[int] = pieces["tensor"].tolist()
+        ends = pieces["offset"] + pieces["size"]
+        inside = ends <= [tensors.sizes[index] for index in self.indices]
+        signs = [pieces[name] >= 0 for name in ("tensor", "offset", "start")]
+        if not np.all([inside, pieces["size"] > 0, *signs]):
+            raise ValueError("a piece is empty or lies outside its tensor")
+        self.payload_bytes = int((pieces["start"] + pieces["length"]).max(initial=0))
+        #: If this is set, kernels that read gradients add each piece's checksum to it.
+        self.checksums: Array | None = None
+        self.second_residuals: list[Array | None] = [None] * len(pieces)
+        self.second_addresses = np.zeros(len(pieces), np.uint64)
+
+    def __len__(self) -> int:
+        return len(self.pieces)
+
+    @property
+    def counter(self) -> int:
+        """What makes a piece's seed into the key of its random draws."""
+        return 2 * self.tensors.step + self.stage
+
+    def bind_second_residuals(self, arrays: Sequence[Array]) -> None:
+        if len(self):
+            addresses, dtypes = _locate(arrays, self.pieces["size"].tolist(), True)
+            if any(dtypes):
+                raise ValueError("second residuals must be float32")
+            self.second_residuals, self.second_addresses[:] = list(arrays), addresses
+
+    def part(self, column: str, row: int) -> Array | None:
+        """A piece's values in one of its tensor's flat float32 arrays, if that is bound."""
+        array, piece = self.tensors.arrays[column][self.indices[row]], self.pieces[row]
+        offset = int(piece["offset"])
+        return None if array is None else array[offset : offset + int(piece["size"])]
+
+    def scratch(self, back_end: Arrays) -> Table:
+        """The same pieces, each as a float32 tensor of its own that holds no values yet."""
+        sizes = self.pieces["size"].tolist()
+        tensors, pieces = Tensors(sizes), self.pieces.copy()
+        tensors.step, tensors.release = self.tensors.step, self.tensors.release
+        tensors.bind("gradient", range(len(sizes)), back_end.arena(sizes))
+        pieces["tensor"], pieces["offset"] = range(len(sizes)), 0
+        return Table(tensors, pieces, self.stage)
+
+    def second_stage(self, means: Table) -> Table:
+        """The table that encodes `means`, a scratch copy of this one, with second residuals."""
+        fed = [
+            row
+            for row, array in enumerate(self.second_residuals)
+            if array is not None and self.part("residual", row) is not None
+        ]
+        kept = [array for row in fed if (array := self.second_residuals[row]) is not None]
+        means.tensors.bind("residual", fed, kept)
+        means.tensors.rows["carry"] = self.tensors.rows["carry"][self.indices]
+        return Table(means.tensors, means.pieces, self.stage + 1)

@@ -1,0 +1,75 @@
+"""What all reducers share."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ..codecs import Bucket, Codec, Context
+from ..groups import Collective, Group, Rounds
+from ..kernels import Array, Finite, Kernels, Table
+from ..state import Arenas
+from .errors import Squares, sample_errors
+
+#: The handle of a mean that has arrived. Calling it writes the mean, and says if that is finite.
+Mean = Callable[[], Finite]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class BucketPlan:
+    """One bucket as plain data. `pieces` has rows of `kernels.PIECE`."""
+
+    exchange: str
+    codec: Codec
+    pieces: np.ndarray
+    #: For each piece. In a sharded bucket `rank` is the piece's owner, and otherwise 0.
+    contexts: Sequence[Context]
+    payload_bytes: int
+
+
+@dataclasses.dataclass
+class StepNotes:
+    """What reducers leave with a step, to keep if it is committed."""
+
+    #: By tensor, in the steps that sample the error.
+    errors: dict[int, Squares] | None = None
+    #: PowerSGD's next warm starts, by tensor.
+    factors: dict[int, Array] = dataclasses.field(default_factory=dict)
+
+
+class Reducer:
+    """`reduce` reads the gradients, and leaves them as they are until its result is called.
+
+    A reducer keeps nothing of a step. To chain two, write the first one's mean and run the second.
+    """
+
+    #: What `reduce` yields, in order.
+    collectives: Sequence[Collective]
+    #: The pieces that this rank encodes a second time.
+    served: Table | None = None
+
+    def __init__(
+        self, plan: BucketPlan, group: Group, kernels: Kernels, arenas: Arenas, name: str
+    ) -> None:
+        self.plan, self._codec, self._group, self._kernels = plan, plan.codec, group, kernels
+        contexts = [dataclasses.replace(ctx, rank=group.rank) for ctx in plan.contexts]
+        #: This rank's gradients.
+        self.bucket = Bucket(kernels, Table(arenas.tensors, plan.pieces), contexts)
+
+    def reduce(self, notes: StepNotes) -> Rounds[Mean]:
+        raise NotImplementedError
+
+    def _encode(self, notes: StepNotes, payload: Array) -> None:
+        if notes.errors is not None and self._codec.name != "none":
+            notes.errors.update(sample_errors(self._codec, self.bucket))
+        self._codec.encode_bucket(self.bucket, payload)
+
+    def _mean(self, bucket: Bucket, payloads: Array) -> Mean:
+        def write() -> Finite:
+            bucket.finite = True
+            self._codec.decode_bucket(bucket, payloads)
+            return bucket.finite
+
+        return write

@@ -1,0 +1,63 @@
+"""Measures a codec's error for `stats()`, by coding copies of the gradients on the side."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..codecs import Bucket, Codec
+from ..kernels import FLOATS, Array, Kernels, Table
+
+#: The squares of a tensor's coding error and of what was coded, maybe on a device.
+Squares = tuple[Array, Array]
+# About this many values are copied at a time.
+_BATCH_VALUES = 1 << 20
+
+
+def square(kernels: Kernels, x: Array) -> Array:
+    """The squared norm. Unlike a dot product, this starts no BLAS threads."""
+    return kernels.xp.einsum("i,i", x, x)
+
+
+def sample_errors(codec: Codec, bucket: Bucket) -> Iterator[tuple[int, Squares]]:
+    """The squares for the first piece of each tensor, before the bucket is encoded."""
+    pieces = bucket.table.pieces
+    rows = np.flatnonzero(pieces["offset"] == 0)
+    batches = np.cumsum(pieces["size"][rows]) // _BATCH_VALUES
+    for batch in np.unique(batches):
+        yield from _sample(codec, bucket, rows[batches == batch])
+
+
+def _sample(codec: Codec, bucket: Bucket, rows: np.ndarray) -> Iterator[tuple[int, Squares]]:
+    kernels, pieces = bucket.kernels, bucket.table.pieces[rows]
+    pieces["start"] -= pieces["start"][0]
+    chosen = Table(bucket.table.tensors, pieces)
+    offered = _offered(kernels, chosen)
+    trial = Bucket(kernels, chosen.scratch(kernels), [bucket.contexts[row] for row in rows])
+    copies = [trial.table.part("mean", row) for row in range(len(rows))]
+    pairs = [(copy, x) for copy, x in zip(copies, offered) if copy is not None]
+    for copy, x in pairs:
+        copy[:] = x
+    payload = kernels.zeros(chosen.payload_bytes, "uint8")
+    codec.encode_bucket(trial, payload)
+    codec.decode_bucket(trial, payload[None])
+    for index, (sent, x) in zip(chosen.indices, pairs):
+        sent -= x
+        yield index, (square(kernels, sent), square(kernels, x))
+
+
+def _offered(kernels: Kernels, table: Table) -> list[Array]:
+    """Each piece's gradient, with momentum and the released share of the residual."""
+    tensors, floats = table.tensors, table.pieces.copy()
+    floats["length"] = 4 * floats["size"]
+    floats["start"] = np.cumsum(floats["length"]) - floats["length"]
+    values = kernels.empty(int(floats["size"].sum()))
+    kernels.encode(
+        FLOATS, Table(tensors.without("residual"), floats), kernels.bitcast(values, "uint8")
+    )
+    offered = [values[start // 4 :][:size] for start, size in floats[["start", "size"]].tolist()]
+    for row, (index, x) in enumerate(zip(table.indices, offered)):
+        if (residual := table.part("residual", row)) is not None:
+            x += residual * (tensors.release * float(tensors.rows["carry"][index]))
+    return offered

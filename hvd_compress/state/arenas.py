@@ -1,0 +1,179 @@
+"""An engine's view of the state: the arrays that its kernels use, and what a step does to them.
+
+With g a tensor's gradient, e its residual, w its weight and Q the codec, a step computes
+
+    momentum   m = mu m + g, and goes on with g + mu m
+    feedback   sends Q(g + c e), and e = g + c e - what was sent
+    decay      u = mu u + wd w, and adds mu u + wd w to the mean
+
+The carry c is 1 unless the loss scale or, for corrected feedback, the learning rate has moved.
+
+The arrays of one kind are made together, as views of one arena. They never move after that, since
+the tables hold their addresses: a new plan, or a second engine on the same tensors, copies nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from ..kernels import Array, Kernels, Table, Tensors
+from .spec import TensorSpec
+from .store import Store, TensorState
+
+
+class Arenas:
+    """Its loops over all tensors make no calls, so that a step's cost for each stays small."""
+
+    def __init__(
+        self, store: Store, specs: Sequence[TensorSpec], kernels: Kernels, mu: float
+    ) -> None:
+        self.tensors = Tensors([spec.size for spec in specs])
+        self.tensors.mu = mu
+        self._store, self._keys, self._kernels = store, [spec.key for spec in specs], kernels
+        self._identity = object()  # The states must not keep these arenas alive.
+        self._states: list[TensorState] = []
+        #: Tensors that are sent exactly, but have a residual that an earlier plan left.
+        self._leftovers: list[int] = []
+        self._complete = False  # whether the table lacks none of the states' arrays
+
+    def progress(self, rank: int, ranks: int) -> tuple[int, bool]:
+        """The finite steps so far, and whether the state is this rank's own."""
+        states = [self._store.tensors[key] for key in self._keys]
+        owners = {(state.rank, state.ranks) for state in states if state.ranks}
+        return max([state.step for state in states], default=0), owners <= {(rank, ranks)}
+
+    def is_bound(self) -> bool:
+        """Whether no state was loaded, or used by another engine, since `fit`."""
+        tensors = self._store.tensors
+        return {tensors[key].bound_by for key in self._keys} <= {self._identity}
+
+    def fit(self, feeds_back: Sequence[bool], served: Sequence[Table]) -> None:
+        """Give the states what a plan needs: residuals, and second ones for the served pieces."""
+        self._states = states = [self._store.tensors[key] for key in self._keys]
+        adopt = self._kernels.adopt
+        wanted: list[dict[int, int]] = [{} for _ in states]
+        for table in served:
+            for index, offset, size in table.pieces[["tensor", "offset", "size"]].tolist():
+                wanted[index][offset] = size
+        for index, (state, sizes) in enumerate(zip(states, wanted)):
+            state.arrays = {name: adopt(array) for name, array in state.arrays.items()}
+            state.shards = {offset: adopt(piece) for offset, piece in state.shards.items()}
+            state.bound_by, state.next_momentum = self._identity, None
+            # A second residual that has no place goes into the first, which all ranks average.
+            for offset in [at for at, piece in state.shards.items() if sizes.get(at) != len(piece)]:
+                piece = state.shards.pop(offset)
+                self._provide("residual", [index])
+                state.arrays["residual"][offset : offset + len(piece)] += state.ranks * piece
+        self._provide("residual", [index for index, fed in enumerate(feeds_back) if fed])
+        self._leftovers = [
+            i for i, fed in enumerate(feeds_back) if not fed and "residual" in states[i].arrays
+        ]
+        new = [
+            (s, at, n)
+            for s, own in zip(states, wanted)
+            for at, n in own.items()
+            if at not in s.shards
+        ]
+        for (state, offset, _), array in zip(new, self._kernels.arena([n for _, _, n in new])):
+            state.shards[offset] = array
+        for table in served:
+            places = table.pieces[["tensor", "offset"]].tolist()
+            table.bind_second_residuals([states[index].shards[offset] for index, offset in places])
+        if self.tensors.mu:
+            self._provide("momentum", range(len(states)))
+            for state, array in zip(states, self._kernels.arena(self.tensors.sizes)):
+                state.next_momentum = array
+        self._complete = False
+
+    def open(
+        self, step: int, scale: float, rates: Sequence[float] | None, amplify: bool
+    ) -> np.ndarray:
+        """Set the table's numbers for a step, and give the unit that each residual will be in.
+
+        Unless `amplify`, a falling learning rate does not make the residuals larger.
+        """
+        if not self._complete:
+            self._bind_state()
+        tensors, states = self.tensors, self._states
+        tensors.step, tensors.loss_scale = step, scale
+        units = np.full(len(states), 1 / scale) if rates is None else np.array(rates) / scale
+        scales = np.array([state.scale for state in states])
+        carry = np.array([state.unit for state in states]) / np.where(units, units, 1)
+        tensors.rows["carry"] = carry if amplify else np.minimum(carry, scale / scales)
+        tensors.rows["keep"] = tensors.mu * scale / scales
+        if not units.all():  # At a learning rate of zero, whatever is sent would be lost.
+            self._withhold(np.flatnonzero(units == 0).tolist(), "residual")
+        return units
+
+    def freeze(self, indices: Sequence[int]) -> None:
+        """Keep these tensors' state out of the step that is open."""
+        if indices:
+            self._withhold(indices, "residual", "momentum", "next_momentum")
+
+    def bind_decay(
+        self, indices: Sequence[int], weights: Sequence[Array], rates: Sequence[float]
+    ) -> None:
+        tensors = self.tensors
+        tensors.bind("weight", indices, weights)
+        if tensors.mu:
+            self._provide("decay", indices)
+            tensors.bind("decay", indices, [self._states[i].arrays["decay"] for i in indices])
+        # Decay's own momentum is kept without the loss scale.
+        gain = 1 if tensors.mu else tensors.loss_scale
+        tensors.rows["decay_rate"][list(indices)] = np.array(rates) * gain
+
+    def warm_factor(self, index: int) -> Array | None:
+        return self._states[index].arrays.get("factor")
+
+    def commit(self, units: np.ndarray, factors: dict[int, Array], rank: int, ranks: int) -> None:
+        tensors, states = self.tensors, self._states
+        step, scale = tensors.step + 1, tensors.loss_scale
+        bound = zip(
+            states, units.tolist(), tensors.arrays["residual"], tensors.arrays["next_momentum"]
+        )
+        for state, unit, residual, momentum in bound:
+            state.step, state.rank, state.ranks = step, rank, ranks
+            if residual is not None:
+                state.unit = unit
+            if momentum is not None:
+                state.arrays["momentum"], state.next_momentum = momentum, state.arrays["momentum"]
+            if momentum is not None or not tensors.mu:
+                state.scale = scale
+        tensors.swap("momentum", "next_momentum")
+        for index, factor in factors.items():
+            states[index].arrays["factor"] = factor
+        for index in [i for i in self._leftovers if tensors.arrays["residual"][i] is not None]:
+            del states[index].arrays["residual"]
+            self._leftovers.remove(index)
+            self._complete = False
+
+    def discard(self, indices: Iterable[int]) -> None:
+        """Zero the residuals that a step has changed. Restoring them would take a copy of them."""
+        for index in indices:
+            if (residual := self.tensors.arrays["residual"][index]) is not None:
+                for array in (residual, *self._states[index].shards.values()):
+                    array[:] = 0
+
+    def _provide(self, kind: str, indices: Iterable[int]) -> None:
+        lacking = [self._states[i] for i in indices if kind not in self._states[i].arrays]
+        if lacking:
+            for state, array in zip(lacking, self._kernels.arena([s.size for s in lacking])):
+                state.arrays[kind] = array
+
+    def _bind_state(self) -> None:
+        tensors, states = self.tensors, self._states
+        tensors.unbind("residual", "momentum", "next_momentum")
+        fed = [index for index, state in enumerate(states) if "residual" in state.arrays]
+        tensors.bind("residual", fed, [states[index].arrays["residual"] for index in fed])
+        if tensors.mu:
+            everyone = range(len(states))
+            tensors.bind("momentum", everyone, [state.arrays["momentum"] for state in states])
+            spares = [s.next_momentum for s in states if s.next_momentum is not None]
+            tensors.bind("next_momentum", everyone, spares)
+        self._complete = True
+
+    def _withhold(self, indices: Sequence[int], *columns: str) -> None:
+        self.tensors.unbind(*columns, indices=indices)
+        self._complete = False

@@ -1,0 +1,59 @@
+"""How the states that some ranks had of a tensor become state for any number of ranks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..kernels.arrays import to_host
+from .store import FIELDS, Description, TensorState
+
+
+def in_place(described: Sequence[Description], ranks: int) -> bool:
+    """Whether these states of one tensor, in rank order, can be used as they are."""
+    if not any(state["ranks"] for state in described):
+        return len(described) == ranks
+    return [(s["rank"], s["ranks"], s["step"]) for s in described] == [
+        (rank, ranks, described[0]["step"]) for rank in range(ranks)
+    ]
+
+
+class Merge:
+    """Turns the states of one tensor into one that any number of ranks can each take.
+
+    The sum of every old rank's `share` keeps the pending mean residual and the mean momentum.
+    Counters and the arrays that are equal on all ranks come from the first rank with state.
+    """
+
+    def __init__(self, described: Sequence[Description]) -> None:
+        holders: dict[tuple[int, int], int] = {}
+        for index, state in enumerate(described):
+            if state["ranks"]:
+                holders.setdefault((state["rank"], state["ranks"]), index)
+        self._holders = list(holders.values())
+        self._first = described[self._holders[0] if holders else 0]
+        size = math.prod(self._first["shape"])
+        self.lengths = {n: length for n, length in self._first["lengths"].items() if n in FIELDS}
+        if any(name not in FIELDS[1:] for state in described for name in state["lengths"]):
+            self.lengths["residual"] = size
+
+    def share(self, index: int, state: TensorState, name: str) -> np.ndarray:
+        share = np.zeros(self.lengths[name], np.float32)
+        if index not in self._holders:
+            return share
+        own = to_host(state.arrays[name]) if name in state.arrays else share
+        if name == "residual":
+            share += own / state.ranks
+            for offset, piece in state.shards.items():
+                share[offset : offset + len(piece)] += to_host(piece)
+            return share * (state.unit / self._first["unit"])
+        if name == "momentum":
+            return own * (self._first["scale"] / state.scale / len(self._holders))
+        return own if index == self._holders[0] else share
+
+    def result(self, rank: int, ranks: int) -> Description:
+        """The state that this rank gets, whose arrays are the sums of the shares."""
+        owner = {"rank": rank, "ranks": ranks} if self._holders else {}
+        return {**self._first, **owner, "lengths": self.lengths}

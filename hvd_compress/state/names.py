@@ -1,0 +1,64 @@
+"""The key under which each weight's state is kept."""
+
+from __future__ import annotations
+
+import collections
+import weakref
+from collections.abc import Sequence
+
+from .spec import TensorSpec, check_dtype
+
+# What torch.compile, activation checkpointing and FSDP put into the names of parameters.
+_WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+# DataParallel and its kin put this before every name, but a user's own module may be called so too.
+_PARALLEL = "module."
+
+
+def user_names(names: Sequence[str]) -> list[str]:
+    """All names of one model, as they were before the model was wrapped."""
+    plain = [".".join(part for part in name.split(".") if part not in _WRAPPERS) for name in names]
+    while plain and all(name.startswith(_PARALLEL) for name in plain):
+        plain = [name.removeprefix(_PARALLEL) for name in plain]
+    return plain
+
+
+def unwrapped(key: str) -> str:
+    """What a key has in common with the key of the same weight under other wrappers."""
+    return user_names([key])[0]
+
+
+class Names:
+    """A weight keeps its key. Later weights of the same name get `name#2` and so on."""
+
+    def __init__(self) -> None:
+        self._specs: dict[int, tuple[weakref.ref[object], TensorSpec]] = {}
+        self._counts: collections.Counter[str] = collections.Counter()
+        self._dead: list[str] = []
+
+    def find(self, weight: object) -> TensorSpec | None:
+        known = self._specs.get(id(weight))
+        return known[1] if known and known[0]() is weight else None
+
+    def add(
+        self, weight: object, name: str, shape: tuple[int, ...], dtype: str, alias: str
+    ) -> TensorSpec:
+        check_dtype(alias, dtype)
+        self._counts[name] += 1
+        key = name if self._counts[name] == 1 else f"{name}#{self._counts[name]}"
+        spec, specs, dead, identity = (
+            TensorSpec(key, shape, dtype, alias),
+            self._specs,
+            self._dead,
+            id(weight),
+        )
+
+        def bury(reference: weakref.ref[object]) -> None:
+            del specs[identity]
+            dead.append(key)
+
+        specs[identity] = weakref.ref(weight, bury), spec
+        return spec
+
+    def take_dead(self) -> list[str]:
+        """The keys of the weights that were freed since the last call."""
+        return [self._dead.pop() for _ in range(len(self._dead))]

@@ -1,0 +1,229 @@
+"""What one rank remembers about each tensor, by name."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import math
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Protocol, SupportsIndex
+
+import numpy as np
+
+from ..kernels import Array
+from ..kernels.arrays import to_host
+from .names import unwrapped
+
+#: All of a tensor's state but the values, in JSON's types. docs/formats.md lists the fields.
+Description = Mapping[str, Any]
+Shapes = Mapping[str, tuple[int, ...]]
+
+FIELDS = ("residual", "momentum", "decay", "factor")
+_SHARD = "shard@"
+_SCALARS: dict[str, type] = {"step": int, "rank": int, "ranks": int, "scale": float, "unit": float}
+
+
+@dataclasses.dataclass
+class TensorState:
+    """Arrays are flat float32, under a name from FIELDS."""
+
+    shape: tuple[int, ...]
+    step: int = 0  # finite steps so far
+    rank: int = 0  # whose state this is
+    ranks: int = 0  # and among how many; 0 before the first step
+    scale: float = 1.0  # the loss scale that the momentum is in
+    unit: float = 1.0  # what 1 in the residuals is worth: learning rate, or 1, over loss scale
+    arrays: dict[str, Array] = dataclasses.field(default_factory=dict)
+    #: The sharded exchange's second residual, by offset, for the pieces that this rank serves.
+    shards: dict[int, Array] = dataclasses.field(default_factory=dict)
+    #: Where a step writes the new momentum, which counts only once the step is committed.
+    next_momentum: Array | None = None
+    #: The arenas whose tables hold the addresses of these arrays.
+    bound_by: object = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def items(self) -> Iterator[tuple[str, Array]]:
+        yield from self.arrays.items()
+        yield from ((f"{_SHARD}{offset}", piece) for offset, piece in self.shards.items())
+
+    def describe(self) -> dict[str, Any]:
+        """All but the values, in JSON's types."""
+        scalars = {name: getattr(self, name) for name in _SCALARS}
+        lengths = {name: len(array) for name, array in self.items()}
+        return {"shape": list(self.shape), **scalars, "lengths": lengths}
+
+    @classmethod
+    def restore(cls, described: Description, arrays: Mapping[str, Array]) -> TensorState:
+        """The inverse of `describe` and `items`. It keeps the arrays themselves."""
+        state = cls.check(described)
+        for name, length in described["lengths"].items():
+            if tuple(arrays[name].shape) != (length,):
+                raise ValueError(f"its {name} does not fit a tensor of shape {state.shape}")
+            if name.startswith(_SHARD):
+                state.shards[int(name.removeprefix(_SHARD))] = arrays[name]
+            else:
+                state.arrays[name] = arrays[name]
+        return state
+
+    @classmethod
+    def check(cls, described: Description) -> TensorState:
+        """Refuse a description that no training could have left, or give a state with no arrays."""
+        scalars = {name: kind(described[name]) for name, kind in _SCALARS.items()}
+        state = cls(tuple(map(int, described["shape"])), **scalars)
+        valid = {
+            "shape": min(state.shape, default=0) >= 0,
+            "step": 0 <= state.step < 2**62,
+            "rank": state.ranks == 0 or 0 <= state.rank < state.ranks,
+            "scale": 0 < state.scale < math.inf,
+            "unit": 0 < abs(state.unit) < math.inf,
+        }
+        for name in valid:
+            if not valid[name]:
+                raise ValueError(f"a tensor's {name} cannot be {described[name]!r}")
+        for name, length in described["lengths"].items():
+            if name.startswith(_SHARD):
+                fits = 0 <= int(name.removeprefix(_SHARD)) <= state.size - length
+            else:
+                fits = name == "factor" or (name in FIELDS and length == state.size)
+            if not (fits and isinstance(length, int) and length >= 0):
+                raise ValueError(f"its {name} does not fit a tensor of shape {state.shape}")
+        return state
+
+
+class OpenStep(Protocol):
+    """A step that has changed the state and has not ended yet."""
+
+    def settle(self) -> bool:
+        """End the step if its means were delivered, and say whether the state is whole."""
+
+    def abort(self) -> None: ...
+
+
+class Store:
+    """The state of one compressor on one rank."""
+
+    def __init__(self) -> None:
+        self.tensors: dict[str, TensorState] = {}
+        #: What `Auto` has decided, by the name of each optimizer's first tensor.
+        self.decisions: dict[str, Any] = {}
+        #: The shapes of the tensors that front ends have announced.
+        self.declared: dict[str, tuple[int, ...]] = {}
+        #: The names of all weights that the models are known to have, trainable or not.
+        self.model_names: set[str] = set()
+        self.open_steps: list[OpenStep] = []
+
+    def declare(self, shapes: Shapes) -> None:
+        """Announce tensors. They take the state that was loaded ahead of them."""
+        new = {key: shape for key, shape in shapes.items() if key not in self.declared}
+        waiting = {key: s.shape for key, s in self.tensors.items() if key not in self.declared}
+        keys = _match(new, waiting)
+        if new and waiting and not (keys or self.declared or self._knows_any(waiting)):
+            raise _another_model(next(iter(new)), new, {})
+        for stored, key in keys.items():
+            self.tensors[key] = self.tensors.pop(stored)
+        for key, shape in new.items():
+            self.tensors.setdefault(key, TensorState(shape))
+        self.declared.update(new)
+
+    def forget(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            self.tensors.pop(key, None)
+            self.declared.pop(key, None)
+
+    def check(self, stored: Shapes) -> dict[str, str]:
+        """Refuse stored state of another model, or give the key here for each stored key.
+
+        Either side may lack weights that were frozen, but not both sides weights of the other.
+        """
+        keys = _match(self.declared, stored)
+        missing = self.declared.keys() - keys.values()
+        strangers = [key for key in stored if key not in keys and not self._knows_any([key])]
+        if missing and strangers:
+            raise _another_model(strangers[0], {}, stored)
+        return {key: keys.get(key, key) for key in stored}
+
+    def replace(self, tensors: Mapping[str, TensorState], decisions: Mapping[str, Any]) -> None:
+        self.abort_steps()
+        fresh = {key: TensorState(shape) for key, shape in self.declared.items()}
+        self.tensors, self.decisions = {**fresh, **tensors}, copy.deepcopy(dict(decisions))
+
+    def abort_steps(self) -> None:
+        for step in list(self.open_steps):
+            step.abort()
+
+    def settle(self) -> bool:
+        """End the steps whose means were delivered, and say whether the state is now whole."""
+        return all([step.settle() for step in list(self.open_steps)])  # noqa: C419
+
+    def require_whole(self) -> None:
+        if not self.settle():
+            raise RuntimeError(
+                "a step is under way, and the residuals hold a part of it. Save the state after "
+                "optimizer.step() and before the next backward()."
+            )
+
+    def snapshot(self) -> dict[str, Any]:
+        self.require_whole()
+        tensors = {
+            key: {
+                **state.describe(),
+                "arrays": {name: to_host(a).copy().view(_Portable) for name, a in state.items()},
+            }
+            for key, state in self.tensors.items()
+        }
+        return {"tensors": tensors, "decisions": copy.deepcopy(self.decisions)}
+
+    def _knows_any(self, keys: Iterable[str]) -> bool:
+        return any(unwrapped(key).split("#")[0] in self.model_names for key in keys)
+
+
+class _Portable(np.ndarray):
+    """An array that `torch.save` writes as a tensor, since `torch.load` refuses NumPy's.
+
+    `torch.save` asks for pickle's protocol 2. Any other pickle holds a plain array.
+    """
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        plain, torch = np.asarray(self), sys.modules.get("torch")
+        return (torch.from_numpy(plain) if torch and protocol == 2 else plain).__reduce_ex__(
+            protocol
+        )
+
+    def __array_wrap__(self, array: Any, *context: Any) -> Any:
+        """What is computed from this array is plain."""
+        return np.asarray(array)[()]
+
+
+def read_snapshot(snapshot: Mapping[str, Any]) -> dict[str, TensorState]:
+    """The states in a snapshot, with copies of its arrays."""
+
+    def copied(array: Any) -> np.ndarray:
+        return np.array(to_host(array) if hasattr(array, "cpu") else array, np.float32)
+
+    return {
+        key: TensorState.restore(state, {name: copied(a) for name, a in state["arrays"].items()})
+        for key, state in snapshot["tensors"].items()
+    }
+
+
+def _match(model: Shapes, stored: Shapes) -> dict[str, str]:
+    """The model's key for each stored key that names the same weight, whatever wrapped it."""
+    others = {unwrapped(key): key for key in model if key not in stored}
+    keys = {key: key if key in model else others.pop(unwrapped(key), None) for key in stored}
+    for theirs, ours in keys.items():
+        if ours is not None and model[ours] != stored[theirs]:
+            raise _another_model(ours, model, {ours: stored[theirs]})
+    return {theirs: ours for theirs, ours in keys.items() if ours is not None}
+
+
+def _another_model(key: str, model: Shapes, stored: Shapes) -> ValueError:
+    here, there = (f"has shape {s[key]}" if key in s else "is absent" for s in (model, stored))
+    return ValueError(
+        f"the compressor state is of another model: {key!r} {here} in this model but "
+        f"{there} in the state. Load state that was saved with this model, after making "
+        "the same optimizers in the same order."
+    )

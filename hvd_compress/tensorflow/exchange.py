@@ -1,0 +1,268 @@
+"""Reduces a list of gradients, eagerly or as part of a graph."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import horovod.tensorflow as hvd
+import tensorflow as tf
+from tensorflow.python.eager import record
+
+from .. import signals
+from ..engine import Runtime, rules
+from ..engine.layout import Piece, fill
+from ..groups import is_elastic
+from .gradients import DENSE, SPARSE, conform, divide, kind_of
+from .keys import underlying
+from .operations import Operations
+from .peers import Peers, Request
+
+# The results of tapes that are still alive, by id.
+_taped: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def already_reduced(gradients: Sequence[Any]) -> bool:
+    """Whether these are the very tensors that a tape of ours gave."""
+    return all(gradient is None or _taped.get(id(gradient)) is gradient for gradient in gradients)
+
+
+class GradientExchange:
+    """The settings of one tape or optimizer. Its state is the compressor's."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        process_set: hvd.ProcessSet,
+        op: Any,
+        sparse_as_dense: bool,
+        scale_local_gradients: bool = True,
+        tape: bool = False,
+    ) -> None:
+        if op not in (hvd.Average, hvd.Sum):
+            raise ValueError(rules.OP_REFUSAL)
+        self.peers = Peers.of(runtime, process_set)
+        self._runtime, self._process_set, self._summed = runtime, process_set, op == hvd.Sum
+        self._stateful = rules.moves_every_weight(runtime.options)
+        self._densify = sparse_as_dense or self._stateful
+        self._scale_local, self._tape = scale_local_gradients, tape
+        self._local: dict[int, Any] = {}
+
+    def keep_local(self, variable: Any) -> None:
+        rules.refuse_bypass(self._runtime.options, "local variables")
+        self._local[id(underlying(variable))] = variable
+
+    def is_local(self, variable: Any) -> bool:
+        return bool(self._local) and id(underlying(variable)) in self._local
+
+    @tf.autograph.experimental.do_not_convert
+    def reduce(
+        self,
+        gradients: Sequence[Any],
+        variables: Sequence[Any],
+        scale: Any = 0.0,
+        rate: Any = 1.0,
+        decays: Callable[[Any], bool] = lambda variable: True,
+    ) -> list[Any]:
+        """`scale` is the loss scale if the caller knows it. `decays` lets a variable opt out."""
+        _require_python_operations()
+        results = list(gradients)
+        if not self._process_set.included():
+            return results
+        # A variable that is listed twice has the same gradient twice.
+        places: dict[int, list[int]] = {}
+        for position, variable in enumerate(variables):
+            if not self.is_local(variable):
+                places.setdefault(id(underlying(variable)), []).append(position)
+            elif self._scale_local:
+                results[position] = divide(results[position], self._size())
+        shared = [positions[0] for positions in places.values()]
+        specs = [self.peers.keys.describe(variables[position], position) for position in shared]
+        if self._process_set.size() == 1 and not (is_elastic() or self._stateful):
+            _operation(self._runtime.ledger.count_alone)
+        else:
+            decay = self._runtime.options.weight_decay
+            coefficients = [decay and decay * decays(variables[position]) for position in shared]
+            own = [results[position] for position in shared]
+            kinds = "".join(
+                DENSE if self._densify and k == SPARSE else k for k in map(kind_of, own)
+            )
+            request = Request(specs, kinds, self._summed)
+            weights = [underlying(variables[position]) for position in shared]
+            # Only `_differentiable` may tie the means to the gradients, for a tape further out.
+            with signals.deferred(), record.stop_recording():
+                means = self._exchange(request, own, weights, coefficients, scale, rate)
+            if self._tape:
+                means = self._differentiable(own, means)
+            for positions, mean in zip(places.values(), means):
+                for position in positions:
+                    results[position] = mean
+        if self._tape:
+            _taped.update((id(result), result) for result in results if result is not None)
+        return results
+
+    def _size(self) -> Any:
+        number = self._process_set.process_set_id
+        return hvd.size_op(process_set_id=number) if is_elastic() else self._process_set.size()
+
+    def _differentiable(self, gradients: list[Any], means: list[Any]) -> list[Any]:
+        """Give the means the derivative of an exact allreduce, if they may be differentiated."""
+        if tf.executing_eagerly() and not record.could_possibly_record():
+            return means
+        op = hvd.Sum if self._summed else hvd.Average
+
+        def link(gradient: Any, mean: Any) -> Any:
+            if kind_of(mean) == SPARSE and kind_of(gradient) == SPARSE:
+                return tf.IndexedSlices(
+                    _refusing(gradient.values, mean.values), mean.indices, mean.dense_shape
+                )
+            if kind_of(mean) != DENSE:
+                return mean
+            own = tf.zeros_like(mean) if gradient is None else tf.convert_to_tensor(gradient)
+            return _linked(
+                own, mean, lambda dy: hvd.allreduce(dy, op=op, process_set=self._process_set)
+            )
+
+        return list(map(link, gradients, means))
+
+    def _exchange(
+        self,
+        request: Request,
+        gradients: list[Any],
+        weights: list[Any],
+        decays: list[float],
+        scale: Any,
+        rate: Any,
+    ) -> list[Any]:
+        eager = tf.executing_eagerly()
+        if not eager:
+            with tf.init_scope():
+                request = Request(request.specs, self.peers.kinds_for_graph(request), self._summed)
+        step = Operations(self._runtime, self.peers, request, decays, self._tape)
+        if eager:
+            step.attend(fixed=False)
+        specs, dense, sparse = request.specs, *map(step.request.positions, (DENSE, SPARSE))
+        gradients = list(map(conform, gradients, specs, step.request.kinds))
+
+        def begin(scale: Any, rate: Any, *first: tf.Tensor) -> None:
+            if not eager:
+                step.attend(fixed=True)
+            step.begin(scale, rate)
+            step.submit(*first)
+
+        # An operation for each bucket's worth, so that coding overlaps the backward pass.
+        pieces = [Piece(position, 0, max(1, specs[position].size)) for position in dense]
+        groups = fill(pieces, self._runtime.options.bucket_bytes // 4, split=False) or [[]]
+        inputs = [[_codable(gradients[piece.tensor]) for piece in group] for group in groups]
+        held = [
+            part
+            for position in sparse
+            for part in (_float32(gradients[position].values), _int64(gradients[position].indices))
+        ]
+        held += [_codable(weights[position]) for position in dense if decays[position]]
+        last = _operation(begin, [_float32(scale), _float32(rate), *inputs[0]])
+        for group in inputs[1:]:
+            last = _operation(step.submit, group, last)
+        if held:
+            last = _operation(step.hold, held, last)
+        dtypes = [gradient.dtype for group in inputs for gradient in group]
+        dtypes += [tf.float32, tf.int64] * len(sparse)
+        outputs = iter(_results(step.finish, dtypes, last))
+
+        for position in dense:
+            gradients[position] = _shaped(
+                next(outputs), specs[position].shape, specs[position].dtype
+            )
+        for position in sparse:
+            spec, own = specs[position], gradients[position]
+            values = _shaped(next(outputs), (None, *spec.shape[1:]), spec.dtype)
+            indices = _shaped(next(outputs), (None,), own.indices.dtype)
+            gradients[position] = tf.IndexedSlices(values, indices, own.dense_shape)
+        return gradients
+
+
+def _linked(
+    gradient: tf.Tensor, mean: tf.Tensor, backward: Callable[[tf.Tensor], tf.Tensor]
+) -> tf.Tensor:
+    """`mean`, as a function of `gradient` whose derivative `backward` gives."""
+
+    @tf.custom_gradient
+    def link(gradient: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
+        return tf.identity(mean), backward
+
+    return link(gradient)
+
+
+def _refusing(gradient: tf.Tensor, mean: tf.Tensor) -> tf.Tensor:
+    def refuse(upstream: tf.Tensor) -> tf.Tensor:
+        raise ValueError(
+            "a sparse gradient from a distributed tape cannot be differentiated again; "
+            "make that tape with sparse_as_dense=True"
+        )
+
+    return _linked(gradient, mean, refuse)
+
+
+def _require_python_operations() -> None:
+    if tf.executing_eagerly():
+        return
+    if tf.__internal__.get_enclosing_xla_context() is not None:
+        raise ValueError(
+            "XLA cannot compile the exchange of compressed gradients. Pass jit_compile=False to "
+            "compile() or tf.function; functions that only compute the loss may still use XLA."
+        )
+    if not tf.compat.v1.executing_eagerly_outside_functions():
+        raise ValueError("compression needs TensorFlow 2's eager execution; use tf.function")
+
+
+def _operation(function: Callable[..., Any], inputs: Sequence[Any] = (), after: Any = None) -> Any:
+    """Call now, or add the call to the graph. `py_function` passes its inputs without a copy."""
+    if tf.executing_eagerly():
+        return function(*inputs)
+    with _on_host(after):
+        return tf.py_function(_unconverted(function), inputs, [], name="hvd_compress")
+
+
+def _results(function: Callable[[], list[Any]], dtypes: list[tf.DType], after: Any) -> Any:
+    """The same for a call with results, which `numpy_function` takes without a copy."""
+    if tf.executing_eagerly():
+        return map(tf.convert_to_tensor, function())
+    if not dtypes:
+        _operation(function, after=after)
+        return ()
+    with _on_host(after):
+        return tf.numpy_function(_unconverted(function), [], dtypes, name="hvd_compress")
+
+
+def _on_host(after: Any) -> contextlib.ExitStack:
+    stack = contextlib.ExitStack()
+    stack.enter_context(tf.device("CPU"))
+    stack.enter_context(tf.control_dependencies([] if after is None else [after]))
+    return stack
+
+
+def _unconverted(function: Callable[..., Any]) -> Any:
+    return tf.autograph.experimental.do_not_convert(functools.partial(function))
+
+
+def _float32(value: Any) -> tf.Tensor:
+    value = tf.convert_to_tensor(value)
+    return value if value.dtype == tf.float32 else tf.cast(value, tf.float32)
+
+
+def _codable(value: Any) -> tf.Tensor:
+    """The kernels work in every dtype that can be compressed, but float64."""
+    value = tf.convert_to_tensor(value)
+    return _float32(value) if value.dtype == tf.float64 else value
+
+
+def _int64(value: tf.Tensor) -> tf.Tensor:
+    return tf.cast(value, tf.int64)
+
+
+def _shaped(value: tf.Tensor, shape: tuple[int | None, ...], dtype: Any) -> tf.Tensor:
+    value.set_shape(shape)
+    return value if value.dtype == dtype else tf.cast(value, dtype)

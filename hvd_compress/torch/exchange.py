@@ -1,0 +1,162 @@
+"""What both PyTorch front ends do with parameters: name them, and take them through a step."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+
+from ..engine import Engine, Outcome, Runtime, Step, rules
+from ..groups import Group
+from ..state import TensorSpec, check_dtype
+from . import optimizers
+from .kernels import TorchKernels
+from .staging import coding_device, staged
+from .watch import Watch
+
+_ACCUMULATED = (
+    "a second exchange of gradients that already hold a mean. Accumulate under DDP's no_sync(), or "
+    "with Horovod's backward_passes_per_step"
+)
+
+
+def describe(runtime: Runtime, name: str, alias: str, parameter: torch.Tensor) -> TensorSpec:
+    """`name` is the user's own, and `alias` the one that wrappers have made of it."""
+    shape, dtype = tuple(parameter.shape), str(parameter.dtype).removeprefix("torch.")
+    spec = runtime.names.find(parameter) or runtime.names.add(parameter, name, shape, dtype, alias)
+    if shape != spec.shape:
+        raise ValueError(f"{name} changed its shape from {spec.shape}; make a new compressor")
+    return dataclasses.replace(spec, dtype=check_dtype(name, dtype))
+
+
+class GradientExchange:
+    """An engine that takes torch gradients of any dtype, layout and device, and fills them in.
+
+    A step is `begin`, `submit` and `finish`. `watch` then finds out whether its means are applied.
+    """
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        parameters: Sequence[torch.Tensor],
+        specs: Sequence[TensorSpec],
+        group: Group,
+        optimizer: torch.optim.Optimizer | None,
+        summed: bool = False,
+    ) -> None:
+        device = coding_device(runtime, {parameter.device for parameter in parameters})
+        self.engine = Engine(runtime, specs, group, device and TorchKernels(device), summed)
+        self.parameters = parameters
+        self.watch = Watch(parameters, optimizer is not None, linear=not summed)
+        self._runtime, self._optimizer, self._on_host = runtime, optimizer, device is None
+        self._numbers = optimizers.group_numbers(optimizer, parameters) if optimizer else []
+        self._open: _StepTensors | None = None
+
+    @property
+    def step(self) -> Step | None:
+        """The step that takes gradients now."""
+        return None if self._open is None or self._open.step.ended else self._open.step
+
+    def begin(self, speculative: bool = False) -> Step:
+        if self._optimizer is not None:
+            optimizers.check(self._runtime, self._optimizer)
+        self._open, settings = None, self._settings()
+        step = self.engine.begin(*settings, speculative=speculative)
+        self._open = _StepTensors(
+            step, settings, self.watch.take_earlier_means(), [None] * len(self.parameters)
+        )
+        return step
+
+    @property
+    def accumulates(self) -> bool:
+        """Whether the step's gradients were added to the means of an earlier one."""
+        return self._open is not None and bool(self._open.earlier_means)
+
+    def settings_changed(self) -> bool:
+        """Whether the loss scale or a learning rate has moved since `begin`."""
+        return self._open is not None and self._open.settings != self._settings()
+
+    def freeze(self, indices: Sequence[int]) -> None:
+        """These weights take no part in the step. Call it before they are submitted."""
+        assert self._open is not None
+        self._open.frozen = indices
+        self._open.step.freeze(indices)
+
+    def submit(
+        self, indices: Sequence[int], gradients: Sequence[torch.Tensor], early: bool = False
+    ) -> None:
+        current = self._open
+        assert current is not None
+        if early:  # Aliases keep the memory alive, whatever becomes of the tensors.
+            aliases = list(map(torch.Tensor.detach, gradients))
+            current.step.submit(indices, staged(aliases, self._on_host), early=True)
+            return
+        for index, gradient in zip(indices, gradients):
+            current.gradients[index] = gradient
+        lent = gradients
+        if earlier := current.earlier_means:  # Only what was added to them is new.
+            lent = [g - earlier[i] if i in earlier else g for i, g in zip(indices, gradients)]
+        lent = staged(lent, self._on_host)
+        if lent is not gradients:
+            current.copies += [
+                (i, copy) for i, g, copy in zip(indices, gradients, lent) if copy is not g
+            ]
+        current.step.submit(indices, lent)
+
+    def finish(
+        self, bypassed: Callable[[], bool], facts: Mapping[str, object], applied_next: bool = False
+    ) -> Outcome:
+        """Wait for the means. With `applied_next`, the caller will tell `watch` their fate itself."""
+        current, self._open = self._open, None
+        assert current is not None
+        self._add_decay(current)
+        outcome = current.step.finish(bypassed, facts)
+        if outcome in (Outcome.REDO, Outcome.RENEW):
+            self.watch.earlier_means = current.earlier_means
+            return outcome
+        if current.earlier_means and rules.moves_every_weight(self._runtime.options):
+            current.step.abort()
+            raise ValueError(
+                f"the compressor's momentum and weight_decay would count twice in {_ACCUMULATED}."
+            )
+        for index, copy in current.copies:
+            gradient = current.gradients[index].detach().copy_(copy)  # type: ignore[union-attr]
+            if index in current.earlier_means:
+                gradient += current.earlier_means[index]
+        self.watch.start(current.step, None if applied_next else current.gradients)
+        return outcome
+
+    def _settings(self) -> tuple[float, list[float] | None]:
+        options, rates = self._runtime.options, None
+        if options.ef == "corrected" and self._optimizer is not None:
+            rates = optimizers.setting(self._optimizer, self._numbers, "lr", 0)
+        return options.current_scale(), rates
+
+    def _add_decay(self, current: _StepTensors) -> None:
+        if not (default := self._runtime.options.weight_decay):
+            return
+        rates = [default] * len(self.parameters)
+        if self._optimizer is not None:
+            rates = optimizers.setting(
+                self._optimizer, self._numbers, optimizers.DECAY_KEY, default
+            )
+        frozen = set(current.frozen)
+        indices = [index for index, rate in enumerate(rates) if rate and index not in frozen]
+        weights = list(map(torch.Tensor.detach, [self.parameters[index] for index in indices]))
+        current.step.decay(
+            indices, staged(weights, self._on_host), [rates[index] for index in indices]
+        )
+
+
+@dataclasses.dataclass
+class _StepTensors:
+    """The tensors that one step has been given."""
+
+    step: Step
+    settings: tuple[float, list[float] | None]
+    earlier_means: dict[int, torch.Tensor]
+    gradients: list[torch.Tensor | None]
+    #: The stand-ins of the gradients that are not coded in place, by index.
+    copies: list[tuple[int, torch.Tensor]] = dataclasses.field(default_factory=list)
+    frozen: Sequence[int] = ()

@@ -1,0 +1,70 @@
+"""Collectives through `horovod.torch`. They are named, so ranks may start them in any order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import horovod.torch as hvd
+import numpy as np
+import torch
+from horovod.torch import mpi_ops
+
+from ..groups import JOIN_REFUSAL, Collective, Group, is_elastic
+from ..kernels import Array
+from .buffers import Buffers
+
+#: Horovod's handle, and a function that gives the bytes received.
+_Handle = tuple[int, Callable[[], Array]]
+
+
+def generation() -> object:
+    """An object that each `hvd.init()` replaces."""
+    return mpi_ops._handle_map
+
+
+class HorovodGroup(Group):
+    def __init__(self, process_set: hvd.ProcessSet) -> None:
+        self.rank, self.size = process_set.rank(), process_set.size()
+        self.local_size, self.elastic = hvd.local_size(), is_elastic()
+        self._process_set, self._generation = process_set, generation()
+        self._device = None if hvd.nccl_built() else torch.device("cpu")
+
+    def start(self, collective: Collective) -> _Handle:
+        if collective.roll_call:
+            return self._start_as_sum(collective)
+        if collective.cache is None:
+            collective.cache = Buffers(collective, self._device)
+        buffers, where = collective.cache, (collective.name, self._process_set)
+        # The public calls would allocate, and so page in, a new output every step.
+        if collective.kind == "allgather":
+            handle = mpi_ops._allgather_async(buffers.outgoing(), buffers.received, *where)
+            return handle, buffers.result
+        splits = collective.splits and collective.splits[0]
+        outputs = buffers.received, torch.empty(self.size, dtype=torch.int32)
+        return mpi_ops._alltoall_async(buffers.outgoing(), splits, *outputs, *where), buffers.result
+
+    def _start_as_sum(self, collective: Collective) -> _Handle:
+        rows = collective.addends()
+        handle = hvd.allreduce_async_(
+            torch.from_numpy(rows), name=collective.name, op=hvd.Sum, process_set=self._process_set
+        )
+        return handle, rows.view(np.uint8).ravel
+
+    def done(self, handle: _Handle) -> bool:
+        return bool(hvd.poll(handle[0]))
+
+    def result(self, handle: _Handle) -> Array:
+        try:
+            hvd.synchronize(handle[0])
+        except hvd.HorovodInternalError as error:
+            if "with Join" in str(error):
+                raise RuntimeError(JOIN_REFUSAL) from error
+            raise
+        return handle[1]()
+
+    def expired(self) -> bool:
+        return self._generation is not generation()
+
+
+def connect(process_set: hvd.ProcessSet = hvd.global_process_set) -> Group | None:
+    return HorovodGroup(process_set) if process_set.included() else None
