@@ -93,13 +93,14 @@ class Cluster:
         specs: Sequence[TensorSpec],
         world: World | None = None,
         kernels: Kernels | None = None,
+        summed: bool = False,
     ) -> None:
         self.compressors, self.world = compressors, world or World(len(compressors))
 
         def connect(rank: int) -> Engine:
             runtime, group = compressors[rank]._runtime, self.world.groups[rank]
             runtime.join("in process", lambda: group)
-            return Engine(runtime, specs, group, kernels)
+            return Engine(runtime, specs, group, kernels, summed)
 
         self.engines = self.world.each(connect)
 

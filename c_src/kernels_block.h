@@ -275,31 +275,34 @@ INLINE void encode_block(const hvdc_job *j, int rotate, uint64_t block, size_t f
         store(residual + i * W, load(residual + i * W, W) - sent, W);)
 }
 
-static void encode_padded(const hvdc_job *j, size_t at, size_t filled, const float *x,
+/* `count` blocks from value `at` on, each of which has `filled` values that are not padding. */
+static void encode_blocks(const hvdc_job *j, size_t at, size_t count, size_t filled, const float *x,
                           float *residual) {
-    const size_t index = at / HVDC_BLOCK;
-    wire_block *out = (wire_block *)(j->bytes + index * block_bytes(j->format));
-    if (is_rotated_signs(j->format) && residual)
-        encode_rotated_signs(j, j->first_block + index, x, 1, residual, out);
-    else if (is_rotated_signs(j->format))
-        encode_rotated_signs(j, j->first_block + index, x, 0, NULL, out);
-    else if (j->format->rotate)
-        encode_block(j, 1, j->first_block + index, HVDC_BLOCK, x, residual, out);
-    else
-        encode_block(j, 0, j->first_block + index, filled, x, residual, out);
+    const size_t first = at / HVDC_BLOCK;
+    if (is_rotated_signs(j->format)) {
+        encode_rotated_signs(j, first, count, x, residual);
+        return;
+    }
+    for (size_t n = 0; n < count; n++) {
+        wire_block *out = (wire_block *)(j->bytes + (first + n) * block_bytes(j->format));
+        float *own = residual ? residual + n * HVDC_BLOCK : NULL;
+        if (j->format->rotate)
+            encode_block(j, 1, j->first_block + first + n, HVDC_BLOCK, x + n * HVDC_BLOCK, own, out);
+        else
+            encode_block(j, 0, j->first_block + first + n, filled, x + n * HVDC_BLOCK, own, out);
+    }
 }
 
 static int encode(const hvdc_job *j, size_t begin, size_t end) {
-    size_t at = begin;
-    for (; at + HVDC_BLOCK <= end; at += HVDC_BLOCK)
-        encode_padded(j, at, HVDC_BLOCK, j->x + at, j->residual ? j->residual + at : NULL);
+    const size_t count = (end - begin) / HVDC_BLOCK, at = begin + count * HVDC_BLOCK;
+    encode_blocks(j, begin, count, HVDC_BLOCK, j->x + begin, j->residual ? j->residual + begin : NULL);
     if (at == end) return 0;
 
     const size_t size = (end - at) * sizeof(float);
     float x[HVDC_BLOCK] = {0}, residual[HVDC_BLOCK] = {0};
     memcpy(x, j->x + at, size);
     if (j->residual) memcpy(residual, j->residual + at, size);
-    encode_padded(j, at, end - at, x, j->residual ? residual : NULL);
+    encode_blocks(j, at, 1, end - at, x, j->residual ? residual : NULL);
     if (j->residual) memcpy(j->residual + at, residual, size);
     return 0;
 }

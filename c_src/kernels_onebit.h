@@ -9,27 +9,29 @@ INLINE vf transformed_signs(unsigned bits, vf scale) {
 }
 #endif
 
-INLINE void encode_rotated_signs(const hvdc_job *j, uint64_t block, const float *x, int feeds_back,
-                                 float *residual, wire_block *out) {
-    const float carry = j->carry, release = j->release;
-    const signs s = draw_signs(j->key, block);
-    uint8_t *codes = out->codes;
-    vu flips[VECTORS];
-    vf y[VECTORS], sums[LAST_RUNS];
+/* A block on its way through the three phases below. */
+typedef struct {
+    vf y[VECTORS];
+    float l1, inverse;
+} rotated_block;
 
+/* Add the residual, rotate, and write the signs. */
+INLINE void rotate_block(const hvdc_job *j, const signs *s, const float *x, int feeds_back,
+                         float *residual, uint8_t *codes, rotated_block *b) {
+    const float carry = j->carry, release = j->release;
+    vf *y = b->y, sums[LAST_RUNS];
     FIRST_PASSES(y,
         fetch_share(x, 0, base / 8, VECTORS / 8);
         EACH_OF(8,
-            const unsigned i = base + k;
-            const vu bits = sign_bits(&s, base, k);
-            vf v = load(x + i * W, W);
+            const vu bits = sign_bits(s, base, k);
+            vf v = load(x + base * W + k * W, W);
             if (feeds_back) {
-                const vf carried = carry * load(residual + i * W, W);
-                store(residual + i * W, v + carried, W);
+                const vf carried = carry * load(residual + base * W + k * W, W);
+                store(residual + base * W + k * W, v + carried, W);
                 v += release * carried;
-                flips[i] = bits;
             }
-            r[k] = lane_butterflies(flip(v, bits));));
+            r[k] = flip(v, bits);)
+        EACH_OF(8, r[k] = lane_butterflies(r[k]);));
     if (W < 8) memset(codes, 0, PLANE);
     /* The vectors of a last run are the ones that the first halvings of a block's sum add. */
     LAST_PASS(y,
@@ -44,21 +46,48 @@ INLINE void encode_rotated_signs(const hvdc_job *j, uint64_t block, const float 
             y[i] = r[k];
             r[k] = absolute(r[k]);)
         sums[run] = halving_sum(r, LAST_RADIX);)
+    b->l1 = lane_sum(halving_sum(sums, LAST_RUNS));
+    b->inverse = 1 / b->l1; /* Squares alone could overflow or vanish. */
+}
 
-    const float l1 = lane_sum(halving_sum(sums, LAST_RUNS));
-    const float inverse = 1 / l1; /* Squares alone could overflow or vanish. */
-    const float scale = !isfinite(l1) ? NAN : l1 < TINY ? 0 : BLOCK_SUM(y[i] * inverse * y[i]);
-    if (!close_block(j->format, scale, residual, out) || !feeds_back) return;
+INLINE float unbiased_scale(const rotated_block *b) {
+    return !isfinite(b->l1) ? NAN : b->l1 < TINY ? 0 : BLOCK_SUM(b->y[i] * b->inverse * b->y[i]);
+}
 
-    const vf scales = (vf)splat(float_bits(out->scale));
+/* Take what a receiver will decode out of the residual. */
+INLINE void subtract_sent(const wire_block *sent, const signs *s, float *residual, rotated_block *b) {
+    const vf scale = (vf)splat(float_bits(sent->scale));
+    vf *y = b->y;
     FIRST_PASSES(y,
         fetch_share(residual, 0, base / 8, VECTORS / 8);
-        EACH_OF(8, r[k] = transformed_signs(load_plane(codes + base * W / 8, k), scales);));
+        EACH_OF(8, r[k] = transformed_signs(load_plane(sent->codes + base * W / 8, k), scale);));
     LAST_PASS(y,
         fetch_share(residual, 1, run, LAST_RUNS);
         EACH_OF(LAST_RADIX,
             float *total = residual + run * W + k * LAST_RUNS * W;
-            store(total, load(total, W) - flip(r[k], flips[run + k * LAST_RUNS]), W);))
+            store(total, load(total, W) - flip(r[k], sign_bits(s, run, k * LAST_RUNS)), W);))
+}
+
+INLINE void encode_rotated(const hvdc_job *j, size_t first, size_t count, const float *x,
+                           int feeds_back, float *residual) {
+    for (size_t n = 0; n < count; n++) {
+        wire_block *out = (wire_block *)(j->bytes + (first + n) * (sizeof(wire_block) + PLANE));
+        float *own = feeds_back ? residual + n * HVDC_BLOCK : NULL;
+        const signs s = draw_signs(j->key, j->first_block + first + n);
+        rotated_block b;
+        rotate_block(j, &s, x + n * HVDC_BLOCK, feeds_back, own, out->codes, &b);
+        if (close_block(j->format, unbiased_scale(&b), own, out) && feeds_back)
+            subtract_sent(out, &s, own, &b);
+    }
+}
+
+/* `count` whole blocks, from the job's block number `first` on. */
+static void encode_rotated_signs(const hvdc_job *j, size_t first, size_t count, const float *x,
+                                 float *residual) {
+    if (residual)
+        encode_rotated(j, first, count, x, 1, residual);
+    else
+        encode_rotated(j, first, count, x, 0, NULL);
 }
 
 static int decode_rotated_signs(const hvdc_job *job, size_t begin, size_t end) {

@@ -140,13 +140,13 @@ def _save(compression: Compressor, path: Path, transfer: _Transfer) -> None:
         transfer.move(rank, 0, text_bytes, io.BytesIO(text), indices[-1])
         transfer.move(rank, 0, size, own, writer and attempt(writer.next_rank, rank))
 
-    def finish() -> None:
+    def finish(writer: Writer) -> None:
         manifest = {"version": STATE_VERSION, "config": compression.get_config()}
         ranks = [json.loads(theirs.getvalue()) for theirs in indices]
         writer.finish({**manifest, "decisions": store.decisions, "ranks": ranks})
 
     if me == 0:
-        attempt(finish)
+        attempt(finish, writer)
     transfer.share()
 
 

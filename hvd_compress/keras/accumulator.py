@@ -1,4 +1,4 @@
-"""`backward_passes_per_step`: gradients are summed locally, and exchanged on the last pass."""
+"""Accumulation: gradients are summed locally, and exchanged on the last pass of a step."""
 
 from __future__ import annotations
 
@@ -7,10 +7,13 @@ from typing import Any
 
 import tensorflow as tf
 
+from ..tensorflow.gradients import Gradient
 from ..tensorflow.keys import underlying
 
 
 class Accumulator:
+    """For Horovod's `backward_passes_per_step`."""
+
     def __init__(self, passes: int, average: bool) -> None:
         self._passes, self._average = passes, average
         with tf.init_scope():
@@ -19,10 +22,10 @@ class Accumulator:
 
     def add(
         self,
-        gradients: Sequence[Any],
-        variables: Sequence[Any],
-        apply: Callable[[list[Any]], Any],
-        skip: Callable[[], Any],
+        gradients: Sequence[Gradient],
+        variables: Sequence[tf.Variable],
+        apply: Callable[[list[Gradient]], object],
+        skip: Callable[[], object],
     ) -> None:
         """Call `apply` with the sums if this pass is the last of a step, else `skip`."""
         references = [underlying(variable).ref() for variable in variables]
@@ -53,3 +56,38 @@ class Accumulator:
                     tf.zeros(like.shape, like.dtype), trainable=False
                 )
         return self._sums[reference]
+
+
+def accumulate_in_keras(
+    optimizer: Any,
+    gradients: Sequence[Gradient],
+    variables: Sequence[tf.Variable],
+    loss_scale: float | tf.Tensor,
+    reduce: Callable[[list[Gradient]], list[Gradient]],
+    apply: Callable[[list[Gradient]], object],
+) -> None:
+    """For Keras 3's `gradient_accumulation_steps`, whose own variables hold the local sums.
+
+    Keras is shown zeros until the last pass, and then the mean of the whole sum. So a loss scale
+    sees the same values on every rank. A `loss_scale` of 0 stands for none.
+    """
+    steps = optimizer.gradient_accumulation_steps
+    sums = [optimizer._accumulated_gradients[optimizer._get_variable_index(v)] for v in variables]
+    own = [None if gradient is None else tf.convert_to_tensor(gradient) for gradient in gradients]
+    scale = tf.convert_to_tensor(loss_scale, tf.float32)
+    scale = tf.where(scale > 0, scale, 1.0)
+
+    def last_pass() -> None:
+        totals: list[Gradient] = []
+        for total, g in zip(sums, own):
+            totals.append(None if g is None else (total * tf.cast(scale, g.dtype) + g) / steps)
+            total.assign(tf.zeros_like(total))
+        apply([None if mean is None else mean * steps for mean in reduce(totals)])
+
+    def other_pass() -> None:
+        for total, g in zip(sums, own):
+            if g is not None:
+                total.assign_add(g / tf.cast(scale, g.dtype))
+        apply([None if g is None else tf.zeros_like(g) for g in own])
+
+    tf.cond(tf.equal((optimizer._iterations + 1) % steps, 0), last_pass, other_pass)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import warnings
-from typing import Any
 
 import horovod.tensorflow as hvd
 import tensorflow as tf
@@ -12,6 +11,7 @@ import tensorflow as tf
 from .. import checkpoint
 from ..compressors import Compressor, compressor_of, is_ours
 from ..tensorflow.horovod_group import connect
+from .broadcast import broadcast, optimizers_of, shared_variables
 from .distribution import build
 from .optimizer import distribution_of
 
@@ -36,10 +36,13 @@ class CompressionCallback(tf.keras.callbacks.Callback):
         self._file(0)
         self._supports_tf_logs = True  # Or Keras 2 would wait for the logs of every batch.
 
-    def on_train_begin(self, logs: Any = None) -> None:
-        distribution = distribution_of(self.model.optimizer)
+    def on_train_begin(self, logs: dict[str, float] | None = None) -> None:
+        optimizer = next(filter(distribution_of, optimizers_of(self.model)), None)
+        distribution = distribution_of(optimizer)
         self._process_set = distribution.process_set if distribution else hvd.global_process_set
         self._passes = distribution.settings.backward_passes_per_step if distribution else 1
+        inner = getattr(optimizer, "inner_optimizer", optimizer)
+        self._passes *= getattr(inner, "gradient_accumulation_steps", None) or 1
         if self._given is not None:
             group = "tensorflow", self._process_set.process_set_id
             self._compression = compressor_of(self._given, group)
@@ -53,11 +56,11 @@ class CompressionCallback(tf.keras.callbacks.Callback):
         self._group = connect(self._process_set)
         if distribution:
             distribution.exchange  # noqa: B018  (Ties the compressor to its ranks, for `load`.)
-            if self.model.built:
+            if self.model.built and optimizer is self.model.optimizer:
                 build(self.model.optimizer, self.model.trainable_weights)
         self._broadcast_count = self._broadcast(unless=None)
 
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_begin(self, epoch: int, logs: dict[str, float] | None = None) -> None:
         self._before = self._compression.stats()
         if self._restoring and self._group:
             self._restoring = False
@@ -68,7 +71,7 @@ class CompressionCallback(tf.keras.callbacks.Callback):
                     text = f"{self._file(epoch)} is missing, so the residuals start from zero"
                     warnings.warn(text, stacklevel=2)
 
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+    def on_train_batch_end(self, batch: int, logs: dict[str, float] | None = None) -> None:
         if not self._group:
             return
         self._idle_batches = 0 if self._ledger.steps > self._steps else self._idle_batches + 1
@@ -81,7 +84,7 @@ class CompressionCallback(tf.keras.callbacks.Callback):
             self._broadcast(unless=self._broadcast_count)
             self._broadcast_count = None
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: dict[str, float] | None = None) -> None:
         stats = self._compression.stats()
         sent = stats.wire_bytes - self._before.wire_bytes
         if logs is not None:
@@ -102,28 +105,14 @@ class CompressionCallback(tf.keras.callbacks.Callback):
         """Give all ranks the first one's variables if they have as many, and say how many."""
         if not self._group:
             return None
-        weights = self.model.weights if self.model.built else []
-        variables = [*weights, *_state_of(self.model.optimizer)]
+        variables = shared_variables(self.model)
         counts = set(self._group.gather_json("hvd_compress.variables", len(variables)))
         if len(counts) > 1 and unless is not None:
             raise ValueError(f"ranks have different numbers of variables: {sorted(counts)}")
         if len(counts) > 1 or counts == {unless}:
             return -1
-        for variable in variables:
-            value = tf.convert_to_tensor(variable)
-            carried = tf.bitcast(value, tf.uint8) if value.dtype == tf.bfloat16 else value
-            first = hvd.broadcast(
-                carried, self._process_set.ranks[0], process_set=self._process_set
-            )
-            variable.assign(first if carried is value else tf.bitcast(first, value.dtype))
+        broadcast(variables, self._process_set)
         return len(variables)
-
-
-def _state_of(optimizer: Any) -> list[Any]:
-    """Its variables, with the learning rate, which Keras 2 does not count among them."""
-    own = optimizer.variables
-    rate = getattr(optimizer, "learning_rate", None)
-    return [*(own() if callable(own) else own), *[rate] * isinstance(rate, tf.Variable)]
 
 
 def _nothing_reduced(fault: str) -> str:

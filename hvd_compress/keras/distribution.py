@@ -11,10 +11,15 @@ import horovod.tensorflow as hvd
 import tensorflow as tf
 from horovod.common import process_sets
 
+from .. import signals
 from ..compressors import Compressor
-from ..engine.rules import OptimizerTraits
+from ..engine import rules
 from ..tensorflow.exchange import GradientExchange, already_reduced
-from .accumulator import Accumulator
+from ..tensorflow.gradients import Gradient
+from .accumulator import Accumulator, accumulate_in_keras
+
+#: An optimizer of Keras 3, tf-keras or Keras 2, which share no base class.
+Optimizer = Any
 
 
 @dataclasses.dataclass
@@ -36,7 +41,7 @@ class Distribution:
     def __init__(self, compression: Compressor, settings: Settings) -> None:
         self.compression, self.settings = compression, settings
         self._runtime = compression._runtime
-        self._local: list[Any] = []
+        self.local: list[tf.Variable] = []
         self._inside = False
         self._accumulator: Accumulator | None = None
 
@@ -63,7 +68,7 @@ class Distribution:
         exchange.peers.taped.clear()
         return exchange
 
-    def check(self, optimizer: Any) -> None:
+    def check(self, optimizer: Optimizer) -> None:
         def number(name: str) -> float:
             value = getattr(optimizer, name, None)
             value = value() if callable(value) else value
@@ -71,14 +76,14 @@ class Distribution:
 
         with tf.init_scope():
             momentum = number("momentum") or number("beta_1")
-            traits = OptimizerTraits(
+            traits = rules.OptimizerTraits(
                 momentum, number("weight_decay"), hasattr(optimizer, "epsilon")
             )
         self._runtime.check_optimizer(traits, warn=hvd.is_initialized() and hvd.rank() == 0)
 
-    def keep_local(self, variable: Any) -> None:
+    def keep_local(self, variable: tf.Variable) -> None:
         self.exchange.keep_local(variable)
-        self._local.append(variable)
+        self.local.append(variable)
         self.settings.has_local_variables = True
 
     def reset(self) -> None:
@@ -89,17 +94,17 @@ class Distribution:
     @tf.autograph.experimental.do_not_convert
     def apply(
         self,
-        outermost: Any,
-        optimizer: Any,
-        gradients: Sequence[Any],
-        variables: Sequence[Any],
-        update: Callable[[list[Any]], Any],
+        outermost: Optimizer,
+        optimizer: Optimizer,
+        gradients: Sequence[Gradient],
+        variables: Sequence[tf.Variable],
+        update: Callable[[list[Gradient]], Any],
     ) -> Any:
         """Reduce, and `update`. `outermost` is the optimizer, or a LossScaleOptimizer around it."""
         gradients, variables = list(gradients), list(variables)
         if self._inside or not variables:
             return update(gradients)
-        if self.settings.has_local_variables and not self._local:
+        if self.settings.has_local_variables and not self.local:
             raise ValueError(
                 "this optimizer was saved with local variables; call register_local_var for each "
                 "of them again before training"
@@ -108,18 +113,34 @@ class Distribution:
         build(outermost, variables)
         taped = any(g is not None for g in gradients) and already_reduced(gradients)
 
-        def reduce_and_update(local: list[Any]) -> Any:
-            if not taped:
-                scale, rate = _loss_scale(outermost, optimizer), self._rate(optimizer)
-                decays = getattr(optimizer, "_use_weight_decay", lambda variable: True)
-                local = self.exchange.reduce(local, variables, scale, rate, decays)
+        def reduce(local: list[Gradient]) -> list[Gradient]:
+            if taped:
+                return local
+            scale, rate = _loss_scale(outermost, optimizer), self._rate(optimizer)
+            decays = getattr(optimizer, "_use_weight_decay", lambda variable: True)
+            return self.exchange.reduce(local, variables, scale, rate, decays)
+
+        def apply(means: list[Gradient]) -> Any:
             self._inside = True
             try:
-                return update(local)
+                return update(means)
             finally:
                 self._inside = False
 
+        def reduce_and_update(local: list[Gradient]) -> Any:
+            with signals.deferred():
+                return apply(reduce(local))
+
         passes = self.settings.backward_passes_per_step
+        if getattr(optimizer, "gradient_accumulation_steps", None) and not taped:
+            if passes == 1:
+                scale = _loss_scale(outermost, optimizer)
+                return accumulate_in_keras(optimizer, gradients, variables, scale, reduce, apply)
+            rules.refuse_bypass(
+                self._runtime.options,
+                "an update only once under both gradient_accumulation_steps and backward_passes_per_step",
+                "use one of those, or ",
+            )
         if passes == 1:
             return reduce_and_update(gradients)
         if self._accumulator is None:
@@ -132,7 +153,7 @@ class Distribution:
         )
         return iterations
 
-    def _rate(self, optimizer: Any) -> Any:
+    def _rate(self, optimizer: Optimizer) -> float | tf.Tensor:
         if self._runtime.options.ef != "corrected":
             return 1.0
         if hasattr(optimizer, "_decayed_lr"):  # Keras 2's legacy optimizers
@@ -143,11 +164,11 @@ class Distribution:
         return rate(optimizer.iterations) if scheduled else optimizer.learning_rate
 
 
-def is_keras_3(optimizer: Any) -> bool:
+def is_keras_3(optimizer: Optimizer) -> bool:
     return hasattr(optimizer, "stateless_apply")
 
 
-def build(optimizer: Any, variables: list[Any]) -> None:
+def build(optimizer: Optimizer, variables: list[tf.Variable]) -> None:
     """Make the optimizer's own variables, unless it has them."""
     with tf.init_scope():
         if is_keras_3(optimizer):
@@ -159,7 +180,7 @@ def build(optimizer: Any, variables: list[Any]) -> None:
             (getattr(inner, "_create_all_weights", None) or inner.build)(variables)
 
 
-def _loss_scale(outermost: Any, optimizer: Any) -> Any:
+def _loss_scale(outermost: Optimizer, optimizer: Optimizer) -> float | tf.Tensor:
     """What the gradients were multiplied by, or 0 if Keras does not know."""
     if outermost is optimizer:
         return float(getattr(optimizer, "loss_scale_factor", None) or 0)

@@ -14,22 +14,26 @@ from collections.abc import Iterable, Mapping
 from types import ModuleType
 from typing import Any
 
+import horovod.tensorflow as hvd
+import tensorflow as tf
+
 from .. import seams
 from ..compressors import Compressor
 from ..registry import from_config
-from .distribution import Distribution, Settings, is_keras_3
+from .distribution import Distribution, Optimizer, Settings, is_keras_3
 
 #: Of the config in saved models. docs/formats.md describes it.
 FORMAT_VERSION = 1
+_OWN_KEYS = {"version", "keras", "optimizer", "compression", "settings"}
 
 
-def distribution_of(optimizer: Any) -> Distribution | None:
+def distribution_of(optimizer: Optimizer) -> Distribution | None:
     """The distribution of an optimizer, or of the one inside a LossScaleOptimizer."""
     inner = getattr(optimizer, "inner_optimizer", optimizer)
     return inner._hvd_compress if isinstance(inner, DistributedOptimizer) else None
 
 
-def distribute(optimizer: Any, compression: Compressor, settings: Settings) -> Any:
+def distribute(optimizer: Optimizer, compression: Compressor, settings: Settings) -> Optimizer:
     """Make this very optimizer distributed, and give it back."""
     inner = getattr(optimizer, "inner_optimizer", optimizer)
     distribution = Distribution(compression, settings)
@@ -38,6 +42,21 @@ def distribute(optimizer: Any, compression: Compressor, settings: Settings) -> A
         object.__setattr__(inner, "__class__", _subclass(inner.__class__))
     object.__setattr__(inner, "_hvd_compress", distribution)
     return optimizer
+
+
+def copy_of(optimizer: Optimizer) -> Optimizer:
+    """A new optimizer with the same settings, also those that its config leaves out."""
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    kinds = type(inner), type(getattr(inner, "_learning_rate", None))
+    with _keras_of(type(inner)).utils.custom_object_scope({kind.__name__: kind for kind in kinds}):
+        copy = type(optimizer).from_config(optimizer.get_config())
+    for source, target in ((optimizer, copy), (inner, getattr(copy, "inner_optimizer", copy))):
+        vars(target).update(
+            (name, value)
+            for name, value in vars(source).items()
+            if name.startswith("_exclude_from_weight_decay")
+        )
+    return copy
 
 
 class _Variables(list[Any]):
@@ -61,16 +80,19 @@ class DistributedOptimizer:
         return self._hvd_compress.compression
 
     @property
-    def process_set(self) -> Any:
+    def process_set(self) -> hvd.ProcessSet:
         return self._hvd_compress.process_set
 
-    def register_local_var(self, var: Any) -> None:
+    def register_local_var(self, var: tf.Variable) -> None:
         self._hvd_compress.keep_local(var)
 
     def get_config(self) -> dict[str, Any]:
-        plain = self._plain_class.from_config(self._plain_class.get_config(self))
+        """The plain optimizer's settings, and beside them what makes this one again."""
+        plain: Optimizer = object.__new__(self._plain_class)
+        vars(plain).update(vars(self))
         keras = _keras_of(self._plain_class)
         return {
+            **plain.get_config(),
             "version": FORMAT_VERSION,
             "keras": keras.__name__,
             "optimizer": keras.optimizers.serialize(plain),
@@ -85,7 +107,11 @@ class DistributedOptimizer:
         keras = _keras_of(cls._plain_class)
         # Keras 2 would turn an optimizer of today into its legacy one.
         how = {} if is_keras_3(cls._plain_class) else {"use_legacy_optimizer": False}
-        plain = keras.optimizers.deserialize(dict(config["optimizer"]), custom_objects, **how)
+        stored = dict(config["optimizer"])
+        # A user who edits the config changes the settings at its top level.
+        edited = {key: config[key] for key in stored["config"] if key in config.keys() - _OWN_KEYS}
+        stored["config"] = {**stored["config"], **edited}
+        plain = keras.optimizers.deserialize(stored, custom_objects, **how)
         return distribute(plain, from_config(config["compression"]), Settings(**config["settings"]))
 
 
@@ -105,7 +131,7 @@ class _Keras2(DistributedOptimizer):
 
 
 def _apply(
-    original: seams.Original, outermost: Any, grads: Any, trainable_variables: Any = None
+    original: seams.Original, outermost: Optimizer, grads: Any, trainable_variables: Any = None
 ) -> Any:
     distribution = distribution_of(outermost)
     known = outermost._trainable_variables
@@ -120,7 +146,7 @@ def _apply(
 
 def _apply_gradients(
     original: seams.Original,
-    outermost: Any,
+    outermost: Optimizer,
     grads_and_vars: Iterable[Any],
     *args: object,
     **kwargs: object,

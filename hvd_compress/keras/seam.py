@@ -14,7 +14,7 @@ from .. import seams, validation
 from ..compressors import compressor_of, is_ours
 from ..engine.rules import OP_REFUSAL
 from .distribution import Settings
-from .optimizer import distribute, distribution_of, prepare
+from .optimizer import copy_of, distribute, distribution_of, prepare
 
 _SETTINGS = (
     "optimizer compression sparse_as_dense op backward_passes_per_step "
@@ -42,7 +42,7 @@ def install() -> None:
             given["compression"], ("tensorflow", process_set.process_set_id)
         )
         # Like Horovod, leave the user's optimizer as it is.
-        copy = type(optimizer).from_config(optimizer.get_config())
+        copy = copy_of(optimizer)
         distribution = distribution_of(distribute(copy, compression, _settings(given)))
         if distribution and hvd.is_initialized():
             distribution.exchange  # noqa: B018  (Ties the compressor to its ranks, for `load`.)
@@ -81,13 +81,14 @@ def _settings(given: Mapping[str, Any]) -> Settings:
     )
 
 
-def _op_asked_for(op: Any) -> Any:
+def _op_asked_for(op: int) -> int:
     """`horovod.tensorflow.DistributedOptimizer` drops its `op` on the way here.
 
-    A seam around it would come too late: Python looks that function up before it makes the
-    compressor among its arguments.
+    Only its frame still has the value, and no seam can pass it on. Python looks that function up
+    before it makes the compressor among its arguments, which is when seams go in, and a program
+    may have imported it by name long before. Without this, `op=Sum` would silently average.
     """
     frame = inspect.currentframe()
     while frame and frame.f_code is not hvd.DistributedOptimizer.__code__:
         frame = frame.f_back
-    return frame.f_locals["op"] if frame else op
+    return int(frame.f_locals["op"]) if frame else op

@@ -181,7 +181,7 @@ class BlockKernels(Arrays):
         planes = self.unpack_bits(codes).reshape(-1, form.bits, BLOCK)
         if form.scheme != "sign":
             digits = self.cast(planes[:, 1:], "int32")
-            level: Array = sum(digits[:, bit] << bit for bit in range(form.bits - 1))
+            level = sum((digits[:, bit] << bit for bit in range(1, form.bits - 1)), digits[:, 0])
             self.require(level <= form.levels, "a level out of range")
             scale = self._level_value(form, level) * scale
         return self.xp.where(planes[:, 0] > 0, -scale, scale)

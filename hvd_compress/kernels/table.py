@@ -117,7 +117,7 @@ class Tensors:
 
 def make_pieces(**columns: Sequence[int] | np.ndarray | int) -> np.ndarray:
     """Rows of PIECE with these columns, of which `size` is one, and zeros in the others."""
-    pieces = np.zeros(np.size(columns["size"]), PIECE)  # type: ignore[arg-type]
+    pieces = np.zeros(np.size(columns["size"]), PIECE)
     for name, values in columns.items():
         pieces[name] = np.array(values, PIECE[name])
     return pieces

@@ -18,9 +18,9 @@ from .base import BucketPlan, Mean, Reducer, StepNotes
 from .errors import Squares, square
 from .summed import Allreduce
 
-# How often the ranks' residuals are pulled together if the factors travel as float32. In 16 bits
-# their differences soon swamp the mean, so that is done in every step.
-_LEVELLING_STEPS = 64
+# Ranks' residuals drift apart slowly, so they are pulled together once in this many steps. With
+# factors of 16 bits the drift would soon swamp the mean, so after the first steps it is every step.
+_LEVELLING_STEPS, _FIRST_STEPS = 64, 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -148,7 +148,8 @@ class LowRankReducer(Reducer):
             factors = [side.reshape(-1) for m in matrices for side in (m.left, m.means[1])]
             payloads = kernels.bitcast(kernels.xp.concatenate(factors), "uint8")[None]
             bucket.finite = kernels.decode(LowRankFormat(codec.rank), self._products, payloads)
-        if codec.wire_dtype != "float32" or (bucket.table.tensors.step + 1) % _LEVELLING_STEPS == 0:
+        steps, narrow = bucket.table.tensors.step + 1, codec.wire_dtype != "float32"
+        if steps % _LEVELLING_STEPS == 0 or (narrow and steps >= _FIRST_STEPS):
             for matrix in matrices:
                 if any(piece.feeds_back for piece in matrix.pieces):
                     self._level(matrix)

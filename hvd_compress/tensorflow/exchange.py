@@ -16,16 +16,16 @@ from .. import signals
 from ..engine import Runtime, rules
 from ..engine.layout import Piece, fill
 from ..groups import is_elastic
-from .gradients import DENSE, SPARSE, conform, divide, kind_of
+from .gradients import DENSE, SPARSE, Gradient, conform, divide, kind_of
 from .keys import underlying
 from .operations import Operations
 from .peers import Peers, Request
 
 # The results of tapes that are still alive, by id.
-_taped: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_taped: weakref.WeakValueDictionary[int, tf.Tensor] = weakref.WeakValueDictionary()
 
 
-def already_reduced(gradients: Sequence[Any]) -> bool:
+def already_reduced(gradients: Sequence[Gradient]) -> bool:
     """Whether these are the very tensors that a tape of ours gave."""
     return all(gradient is None or _taped.get(id(gradient)) is gradient for gradient in gradients)
 
@@ -37,7 +37,7 @@ class GradientExchange:
         self,
         runtime: Runtime,
         process_set: hvd.ProcessSet,
-        op: Any,
+        op: int,
         sparse_as_dense: bool,
         scale_local_gradients: bool = True,
         tape: bool = False,
@@ -49,24 +49,24 @@ class GradientExchange:
         self._stateful = rules.moves_every_weight(runtime.options)
         self._densify = sparse_as_dense or self._stateful
         self._scale_local, self._tape = scale_local_gradients, tape
-        self._local: dict[int, Any] = {}
+        self._local: dict[int, tf.Variable] = {}
 
-    def keep_local(self, variable: Any) -> None:
+    def keep_local(self, variable: tf.Variable) -> None:
         rules.refuse_bypass(self._runtime.options, "local variables")
         self._local[id(underlying(variable))] = variable
 
-    def is_local(self, variable: Any) -> bool:
+    def is_local(self, variable: tf.Variable) -> bool:
         return bool(self._local) and id(underlying(variable)) in self._local
 
     @tf.autograph.experimental.do_not_convert
     def reduce(
         self,
-        gradients: Sequence[Any],
-        variables: Sequence[Any],
-        scale: Any = 0.0,
-        rate: Any = 1.0,
-        decays: Callable[[Any], bool] = lambda variable: True,
-    ) -> list[Any]:
+        gradients: Sequence[Gradient],
+        variables: Sequence[tf.Variable],
+        scale: float | tf.Tensor = 0.0,
+        rate: float | tf.Tensor = 1.0,
+        decays: Callable[[tf.Variable], bool] = lambda variable: True,
+    ) -> list[Gradient]:
         """`scale` is the loss scale if the caller knows it. `decays` lets a variable opt out."""
         _require_python_operations()
         results = list(gradients)
@@ -104,7 +104,7 @@ class GradientExchange:
             _taped.update((id(result), result) for result in results if result is not None)
         return results
 
-    def _size(self) -> Any:
+    def _size(self) -> int | tf.Tensor:
         number = self._process_set.process_set_id
         return hvd.size_op(process_set_id=number) if is_elastic() else self._process_set.size()
 
@@ -114,7 +114,7 @@ class GradientExchange:
             return means
         op = hvd.Sum if self._summed else hvd.Average
 
-        def link(gradient: Any, mean: Any) -> Any:
+        def link(gradient: tf.Tensor, mean: tf.Tensor) -> Gradient:
             if kind_of(mean) == SPARSE and kind_of(gradient) == SPARSE:
                 return tf.IndexedSlices(
                     _refusing(gradient.values, mean.values), mean.indices, mean.dense_shape
@@ -132,10 +132,10 @@ class GradientExchange:
         self,
         request: Request,
         gradients: list[Any],
-        weights: list[Any],
+        weights: list[tf.Variable],
         decays: list[float],
-        scale: Any,
-        rate: Any,
+        scale: float | tf.Tensor,
+        rate: float | tf.Tensor,
     ) -> list[Any]:
         eager = tf.executing_eagerly()
         if not eager:
@@ -147,7 +147,7 @@ class GradientExchange:
         specs, dense, sparse = request.specs, *map(step.request.positions, (DENSE, SPARSE))
         gradients = list(map(conform, gradients, specs, step.request.kinds))
 
-        def begin(scale: Any, rate: Any, *first: tf.Tensor) -> None:
+        def begin(scale: float | tf.Tensor, rate: float | tf.Tensor, *first: tf.Tensor) -> None:
             if not eager:
                 step.attend(fixed=True)
             step.begin(scale, rate)
@@ -218,7 +218,9 @@ def _require_python_operations() -> None:
         raise ValueError("compression needs TensorFlow 2's eager execution; use tf.function")
 
 
-def _operation(function: Callable[..., Any], inputs: Sequence[Any] = (), after: Any = None) -> Any:
+def _operation(
+    function: Callable[..., Any], inputs: Sequence[Any] = (), after: tf.Operation | None = None
+) -> Any:
     """Call now, or add the call to the graph. `py_function` passes its inputs without a copy."""
     if tf.executing_eagerly():
         return function(*inputs)
@@ -226,7 +228,9 @@ def _operation(function: Callable[..., Any], inputs: Sequence[Any] = (), after: 
         return tf.py_function(_unconverted(function), inputs, [], name="hvd_compress")
 
 
-def _results(function: Callable[[], list[Any]], dtypes: list[tf.DType], after: Any) -> Any:
+def _results(
+    function: Callable[[], list[Any]], dtypes: list[tf.DType], after: tf.Operation | None
+) -> Any:
     """The same for a call with results, which `numpy_function` takes without a copy."""
     if tf.executing_eagerly():
         return map(tf.convert_to_tensor, function())
@@ -237,7 +241,7 @@ def _results(function: Callable[[], list[Any]], dtypes: list[tf.DType], after: A
         return tf.numpy_function(_unconverted(function), [], dtypes, name="hvd_compress")
 
 
-def _on_host(after: Any) -> contextlib.ExitStack:
+def _on_host(after: tf.Operation | None) -> contextlib.ExitStack:
     stack = contextlib.ExitStack()
     stack.enter_context(tf.device("CPU"))
     stack.enter_context(tf.control_dependencies([] if after is None else [after]))
@@ -248,12 +252,12 @@ def _unconverted(function: Callable[..., Any]) -> Any:
     return tf.autograph.experimental.do_not_convert(functools.partial(function))
 
 
-def _float32(value: Any) -> tf.Tensor:
+def _float32(value: tf.Tensor) -> tf.Tensor:
     value = tf.convert_to_tensor(value)
     return value if value.dtype == tf.float32 else tf.cast(value, tf.float32)
 
 
-def _codable(value: Any) -> tf.Tensor:
+def _codable(value: tf.Tensor) -> tf.Tensor:
     """The kernels work in every dtype that can be compressed, but float64."""
     value = tf.convert_to_tensor(value)
     return _float32(value) if value.dtype == tf.float64 else value
@@ -263,6 +267,6 @@ def _int64(value: tf.Tensor) -> tf.Tensor:
     return tf.cast(value, tf.int64)
 
 
-def _shaped(value: tf.Tensor, shape: tuple[int | None, ...], dtype: Any) -> tf.Tensor:
+def _shaped(value: tf.Tensor, shape: tuple[int | None, ...], dtype: tf.DType | str) -> tf.Tensor:
     value.set_shape(shape)
     return value if value.dtype == dtype else tf.cast(value, dtype)

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Union
 
 import tensorflow as tf
 
 from ..state import TensorSpec
 
+Gradient = Union[tf.Tensor, tf.IndexedSlices, None]
+
 # Where ranks differ, all take the latest of these.
 ABSENT, SPARSE, DENSE = KINDS = "0", "1", "2"
 
 
-def kind_of(gradient: Any) -> str:
+def kind_of(gradient: Gradient) -> str:
     if gradient is None:
         return ABSENT
     return SPARSE if isinstance(gradient, tf.IndexedSlices) else DENSE
 
 
-def conform(gradient: Any, spec: TensorSpec, kind: str) -> Any:
+def conform(gradient: Gradient, spec: TensorSpec, kind: str) -> Gradient:
     """The same values as a gradient of at least this kind."""
     if kind <= kind_of(gradient):
         return gradient
@@ -36,8 +38,8 @@ def sum_repeats(values: tf.Tensor, indices: tf.Tensor) -> tuple[tf.Tensor, tf.Te
         return tf.math.unsorted_segment_sum(values, places, tf.size(distinct)), distinct
 
 
-def divide(gradient: Any, number: Any) -> Any:
-    if kind_of(gradient) == SPARSE:
+def divide(gradient: Gradient, number: int | tf.Tensor) -> Gradient:
+    if isinstance(gradient, tf.IndexedSlices):
         return tf.IndexedSlices(
             divide(gradient.values, number), gradient.indices, gradient.dense_shape
         )

@@ -51,7 +51,8 @@ def install() -> None:
 
     @seams.wrap(Tape, "gradient", "target sources output_gradients use_generic_names")
     def gradient(original: seams.Original, tape: Any, *args: object, **kwargs: object) -> Any:
-        return (_gradient if _exchange(tape) else original)(tape, *args, **kwargs)
+        method: seams.Original = _gradient if _exchange(tape) else original
+        return method(tape, *args, **kwargs)
 
     @seams.wrap(Tape, "get_local_and_global_gradients", "target sources")
     def split_gradients(

@@ -16,7 +16,9 @@ class Buffers:
         data = collective.data
         self._numpy = isinstance(data, np.ndarray)
         # Horovod only reads this, but torch warns of a read-only array.
-        self._data = torch.from_numpy(np.require(data, requirements="W")) if self._numpy else data
+        self._data: torch.Tensor = (
+            torch.from_numpy(np.require(data, requirements="W")) if self._numpy else data
+        )
         self._device = device or self._data.device
         if collective.splits:
             size = sum(collective.splits[1])

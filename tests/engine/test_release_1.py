@@ -1,0 +1,36 @@
+"""What the first release computed and stored is what this one computes and opens."""
+
+import json
+import pickle
+
+import pytest
+
+import hvd_compress as hc
+from benchmarks.inprocess import Cluster
+from hvd_compress.state import TensorSpec
+from tests.support import CONFIGS, FIXTURES, assert_same_bits, normal
+
+from .release_1 import SHAPES, digest, runs
+
+
+# PowerSGD is left out, since BLAS libraries round differently.
+@pytest.mark.parametrize("name", [n for n in (*CONFIGS, "ternary") if "powersgd" not in n])
+def test_the_means_have_the_same_bits(name):
+    stored = json.loads((FIXTURES / "means-1.json").read_text())
+    for label, config, ranks, dtype, summed in runs([name]):
+        specs = [TensorSpec(key, shape, dtype) for key, shape in SHAPES.items()]
+        cluster = Cluster([hc.from_config(config) for _ in range(ranks)], specs, summed=summed)
+        assert digest(cluster.step, ranks, dtype) == stored[label], label
+
+
+def test_pickled_compressors_open_whole():
+    stored = pickle.loads((FIXTURES / "compressors-1.pickle").read_bytes())
+    assert len(stored) == 5
+    for compression, config, state in stored.values():
+        assert compression.get_config() == config
+        fresh, x = hc.from_config(config), normal(900)
+        assert_same_bits(compression.codec.encode(x), fresh.codec.encode(x))
+        arrays = compression.state_dict()["tensors"]["w"]["arrays"]
+        assert arrays.keys() == state["tensors"]["w"]["arrays"].keys()
+        for field, array in arrays.items():
+            assert_same_bits(array, state["tensors"]["w"]["arrays"][field])
