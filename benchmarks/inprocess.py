@@ -52,7 +52,10 @@ class _Member(Group):
         self._uses[name] += 1
         slot, data = (name, self._uses[name]), to_host(collective.data).copy()
         copies = 1 if collective.kind == "allgather" else 1 / self.size
-        self.bytes_sent += round(len(data) * copies * (self.size - 1))
+        even = round(len(data) * copies * (self.size - 1))
+        self.bytes_sent += (
+            len(data) - collective.splits[0][self.rank] if collective.splits else even
+        )
         with world.changed:
             posts = world.posted.setdefault(slot, {})
             posts[self.rank] = collective, data

@@ -145,6 +145,7 @@ def _save(compression: Compressor, path: Path, transfer: _Transfer) -> None:
         ranks = [json.loads(theirs.getvalue()) for theirs in indices]
         writer.finish({**manifest, "decisions": store.decisions, "ranks": ranks})
 
+    transfer.share()  # A rank that has failed sent rubbish, which must not replace the old file.
     if me == 0:
         attempt(finish, writer)
     transfer.share()

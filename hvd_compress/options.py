@@ -69,8 +69,9 @@ def resolve(codec: Codec, given: Mapping[str, Any]) -> Options:
     bucket_bytes = validation.integer("bucket_bytes", get("bucket_bytes", DEFAULT_BUCKET_BYTES), 1)
     if bucket_bytes < 4 * BLOCK:
         warnings.warn(
-            f"bucket_bytes={bucket_bytes} is in bytes, so every {BLOCK} values will be a message of "
-            f"their own, which is very slow. For megabytes, write bucket_bytes={bucket_bytes} * 2**20.",
+            f"bucket_bytes={bucket_bytes} is in bytes, so every {BLOCK} values will be a message "
+            "of their own, which is very slow. For megabytes, write "
+            f"bucket_bytes={bucket_bytes} * 2**20.",
             stacklevel=4,
         )
     return Options(

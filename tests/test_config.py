@@ -3,15 +3,18 @@
 import copy
 import pickle
 
+import numpy as np
 import pytest
 
 import hvd_compress as hc
 from examples.custom_codec import Ternary
 from hvd_compress import from_config
+from tests.engine.job import Job
+from tests.support import CONFIGS, assert_same_bits, make, normal
 
 
 @pytest.mark.parametrize(
-    ("make", "message"),
+    ("build", "message"),
     [
         (lambda: hc.OneBit(eff=True), "no option 'eff'; the nearest is 'ef'"),
         (lambda: hc.OneBit(ef="yes"), "ef must be one of"),
@@ -41,9 +44,41 @@ from hvd_compress import from_config
         (lambda: hc.register(type("Mine", (hc.Codec,), {"name": "topk"})), "is taken"),
     ],
 )
-def test_wrong_options_fail_at_construction(make, message):
+def test_wrong_options_fail_at_construction(build, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        make()
+        build()
+
+
+class Clashing(Ternary):
+    def __init__(self, momentum=0.5):
+        super().__init__()
+        self.momentum = momentum
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: hc.OneBit(bucket_bytes=25), r"write bucket_bytes=25 \* 2\*\*20"),
+        (lambda: hc.TopK(1.0), "sends one value of each tensor"),
+        (lambda: from_config({"compressor": "randomk", "k": "1.0"}), "sends one value"),
+        (lambda: hc.Compressor(Clashing()), "'momentum' has the name of a shared option"),
+        (
+            lambda: Job(lambda: hc.OneBit(exclude="embed*"), 2, {"model.embed.weight": (9,)}),
+            r"'\*embed\*' would match 'model.embed.weight'",
+        ),
+    ],
+)
+def test_options_that_may_not_mean_what_they_seem_to_warn_once(build, message):
+    with pytest.warns(UserWarning, match=message) as caught:
+        build()
+    assert len(caught) == 1
+
+
+@pytest.mark.filterwarnings("error")
+def test_their_plain_forms_do_not_warn():
+    job = Job(lambda: hc.TopK(1, bucket_bytes=25 * 2**20, exclude="mat*, vector"))
+    job.train([0])
+    assert job.compressors[0].stats().tensors["vector"].method == "exact: excluded"
 
 
 @pytest.mark.parametrize(
@@ -60,6 +95,11 @@ def test_wrong_options_fail_at_construction(make, message):
         ({"compressor": "dithering", "k": "4", "partition": "Natural", "normalize": "L2"},
          hc.Dithering(4, "natural", "l2")),
         ({"fp16": "TRUE"}, hc.FP16()),
+        ({"compressor": "onebit", "k": 1, "partition": "linear", "ef": "", "momentum": ""},
+         hc.OneBit(ef=False)),
+        ({"compressor": "topk", "k": 7, "scaling": False, "normalize": "max"}, hc.TopK(7)),
+        ({"compressor": "", "k": 1, "scaling": True, "fp16": True}, hc.FP16()),
+        ({"compressor": "onebit", "exclude": "w[1,2], b"}, hc.OneBit(exclude=["w[1,2]", "b"])),
         ({"compressor": "quantize", "bits": "8.0", "min-bytes": "0", "exclude": "Emb*, head"},
          hc.Quantize(8, min_bytes=0, exclude=["Emb*", "head"])),
         ({"compressor": "powersgd", "warm_start": None, "rank": ""}, hc.PowerSGD()),
@@ -98,8 +138,21 @@ def test_a_config_holds_resolved_defaults():
     assert (hc.FP16().get_config()["ef"], hc.FP16().get_config()["min_bytes"]) == (False, 0)
 
 
-def test_repr_copy_and_pickle_keep_the_options():
-    original = hc.TopK(0.01, momentum=0.9, exclude="bias*")
-    rebuilt = eval(repr(original), vars(hc))
-    for other in (rebuilt, copy.deepcopy(original), pickle.loads(pickle.dumps(original))):
-        assert (type(other), other.get_config()) == (hc.TopK, original.get_config())
+@pytest.mark.parametrize("name", CONFIGS)
+def test_repr_copy_and_pickle_keep_the_options(name):
+    original = make(name, momentum=0.9, exclude="bias*")
+    others = [copy.deepcopy(original), pickle.loads(pickle.dumps(original))]
+    for other in others + ([] if name == "none" else [eval(repr(original), vars(hc))]):
+        assert (type(other), other.get_config()) == (type(original), original.get_config())
+
+
+@pytest.mark.parametrize("kind", [np.int64, np.int32, np.uint8])
+@pytest.mark.parametrize("name", [*CONFIGS, "ternary"])
+def test_a_context_takes_numpys_integers(name, kind):
+    codec, x = Ternary() if name == "ternary" else make(name).codec, normal(200)
+    plain, typed = (hc.Context("w", n(0), (n(10), n(20)), n(200), n(1), n(1)) for n in (int, kind))
+    payload = codec.encode(x, ctx=plain)
+    assert_same_bits(codec.encode(x, ctx=typed), payload)
+    assert_same_bits(
+        codec.decode(payload, kind(200), ctx=typed), codec.decode(payload, 200, ctx=plain)
+    )

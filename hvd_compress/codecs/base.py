@@ -154,7 +154,7 @@ class Codec:
         ctx: Context | None = None,
     ) -> np.ndarray:
         """The `size` float32 values of a payload. A malformed one raises ValueError."""
-        ctx = ctx or Context()
+        size, ctx = int(size), ctx or Context()
         if not isinstance(payload, np.ndarray):
             payload = np.frombuffer(payload, np.uint8)
         expected = self.payload_size(size, ctx)

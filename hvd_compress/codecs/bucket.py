@@ -20,6 +20,12 @@ class Context:
     rank: int = 0  # that encodes
     stage: int = 0  # 1 when a shard's mean is encoded again
 
+    def __post_init__(self) -> None:
+        """NumPy's integers would overflow in the arithmetic on seeds and sizes."""
+        numbers = self.offset, self.step, self.rank, self.stage
+        self.offset, self.step, self.rank, self.stage = map(int, numbers)
+        self.shape = None if self.shape is None else tuple(map(int, self.shape))
+
 
 class Bucket:
     """Iterating gives the pieces. Built-in codecs hand the whole `table` to a kernel instead."""

@@ -103,7 +103,7 @@ class PowerSGDCodec(Codec):
         right = warm.reshape(self.rank, width) * 1 if warm is not None and is_warm else random()
         kernels.orthonormalize(right)
         # Power iteration never finds a direction in which the factor is exactly zero. That is a
-        # whole row after gradients of lower rank, and a column after gradients that were zero there.
+        # row after gradients of lower rank, and a column after gradients that were zero there.
         if is_warm and not kernels.surely((right != 0).all()):
             right = kernels.xp.where(right != 0, right, random() * (_PROBE / 2**23))
             kernels.orthonormalize(right)

@@ -66,7 +66,7 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        """Whether `begin` would first wait for the other ranks, to drain a step that was cut short."""
+        """Whether `begin` would wait for other ranks, to drain a step that was cut short."""
         return self._step is not None and self._step.owes_messages
 
     def progress(self) -> tuple[int, bool]:

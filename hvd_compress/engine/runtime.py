@@ -74,8 +74,8 @@ class Runtime:
             hits = [name for name in names if fnmatch.fnmatchcase(name, wider)]
             hint = f"{wider!r} would match {hits[0]!r}" if hits else f"these begin with {names[:3]}"
             warnings.warn(
-                f"the pattern {pattern!r} in exclude matches no weight so far. A pattern must match "
-                f"a whole name: {hint}.",
+                f"the pattern {pattern!r} in exclude matches no weight so far. A pattern must "
+                f"match a whole name: {hint}.",
                 stacklevel=2,
             )
 

@@ -267,8 +267,8 @@ class Step:
         elif marks[0] < 0 or (marks != marks[0]).any() or (steps != steps[0]).any():
             self._roll = ValueError(
                 f"ranks disagree on the compressor's state: they are at steps {steps.tolist()}, or "
-                "one holds another's. If only some ranks have applied a step, their weights differ: "
-                f"take or skip each step on all ranks. {handshake.STATE_DIFFERS}"
+                "one holds another's. If only some ranks have applied a step, their weights "
+                f"differ: take or skip each step on all ranks. {handshake.STATE_DIFFERS}"
             )
         self._scheduler.held = self._scheduler.held and bool(self._roll)
 
@@ -325,10 +325,11 @@ class Step:
         if flags[self._group.rank] & _FAILED or (_is_sound(votes) and self._scheduler.failure):
             assert self._scheduler.failure is not None
             raise self._scheduler.failure
-        if (flags & (_FAILED if self._speculative else _FAILED | _WITHDRAWN)).any():
+        failed = np.flatnonzero(flags & (_FAILED if self._speculative else _FAILED | _WITHDRAWN))
+        if len(failed):
             raise RuntimeError(
-                f"rank {np.flatnonzero(flags & (_FAILED | _WITHDRAWN))[0]} failed within this step, "
-                "so every rank has dropped it. See that rank's error."
+                f"rank {failed[0]} failed within this step, so every rank has dropped it. See that "
+                "rank's error."
             )
         if (flags & _WITHDRAWN).any():
             return Outcome.REDO

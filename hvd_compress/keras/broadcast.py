@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from ..tensorflow.keys import underlying
-from .distribution import Optimizer
+from .distribution import Optimizer, inner_of
 from .optimizer import distribution_of
 
 _NOT_SLOTS = ("_variables", "_self_unconditional_checkpoint_dependencies")
@@ -64,7 +64,7 @@ def _local_variables(
         is_local = distribution.exchange.is_local
         for variable in distribution.local:
             yield variable
-            yield from _slots(getattr(optimizer, "inner_optimizer", optimizer), variable)
+            yield from _slots(inner_of(optimizer), variable)
         for layer in model._flatten_layers(include_self=False):
             if (
                 layer.built

@@ -12,7 +12,7 @@ from .. import checkpoint
 from ..compressors import Compressor, compressor_of, is_ours
 from ..tensorflow.horovod_group import connect
 from .broadcast import broadcast, optimizers_of, shared_variables
-from .distribution import build
+from .distribution import build, inner_of
 from .optimizer import distribution_of
 
 
@@ -41,8 +41,7 @@ class CompressionCallback(tf.keras.callbacks.Callback):
         distribution = distribution_of(optimizer)
         self._process_set = distribution.process_set if distribution else hvd.global_process_set
         self._passes = distribution.settings.backward_passes_per_step if distribution else 1
-        inner = getattr(optimizer, "inner_optimizer", optimizer)
-        self._passes *= getattr(inner, "gradient_accumulation_steps", None) or 1
+        self._passes *= getattr(inner_of(optimizer), "gradient_accumulation_steps", None) or 1
         if self._given is not None:
             group = "tensorflow", self._process_set.process_set_id
             self._compression = compressor_of(self._given, group)

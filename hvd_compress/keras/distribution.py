@@ -138,7 +138,8 @@ class Distribution:
                 return accumulate_in_keras(optimizer, gradients, variables, scale, reduce, apply)
             rules.refuse_bypass(
                 self._runtime.options,
-                "an update only once under both gradient_accumulation_steps and backward_passes_per_step",
+                "an update only once under both gradient_accumulation_steps and "
+                "backward_passes_per_step",
                 "use one of those, or ",
             )
         if passes == 1:
@@ -164,6 +165,11 @@ class Distribution:
         return rate(optimizer.iterations) if scheduled else optimizer.learning_rate
 
 
+def inner_of(optimizer: Optimizer) -> Optimizer:
+    """The optimizer inside a LossScaleOptimizer, or any other as it is."""
+    return getattr(optimizer, "inner_optimizer", optimizer)
+
+
 def is_keras_3(optimizer: Optimizer) -> bool:
     return hasattr(optimizer, "stateless_apply")
 
@@ -175,7 +181,7 @@ def build(optimizer: Optimizer, variables: list[tf.Variable]) -> None:
             if not optimizer.built:
                 optimizer.build(variables)
             return
-        inner = getattr(optimizer, "inner_optimizer", optimizer)
+        inner = inner_of(optimizer)
         with tf.name_scope(getattr(inner, "name", None) or inner._name):
             (getattr(inner, "_create_all_weights", None) or inner.build)(variables)
 

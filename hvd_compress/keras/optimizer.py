@@ -20,7 +20,7 @@ import tensorflow as tf
 from .. import seams
 from ..compressors import Compressor
 from ..registry import from_config
-from .distribution import Distribution, Optimizer, Settings, is_keras_3
+from .distribution import Distribution, Optimizer, Settings, inner_of, is_keras_3
 
 #: Of the config in saved models. docs/formats.md describes it.
 FORMAT_VERSION = 1
@@ -29,13 +29,13 @@ _OWN_KEYS = {"version", "keras", "optimizer", "compression", "settings"}
 
 def distribution_of(optimizer: Optimizer) -> Distribution | None:
     """The distribution of an optimizer, or of the one inside a LossScaleOptimizer."""
-    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    inner = inner_of(optimizer)
     return inner._hvd_compress if isinstance(inner, DistributedOptimizer) else None
 
 
 def distribute(optimizer: Optimizer, compression: Compressor, settings: Settings) -> Optimizer:
     """Make this very optimizer distributed, and give it back."""
-    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    inner = inner_of(optimizer)
     distribution = Distribution(compression, settings)
     distribution.check(inner)
     if not isinstance(inner, DistributedOptimizer):
@@ -46,11 +46,11 @@ def distribute(optimizer: Optimizer, compression: Compressor, settings: Settings
 
 def copy_of(optimizer: Optimizer) -> Optimizer:
     """A new optimizer with the same settings, also those that its config leaves out."""
-    inner = getattr(optimizer, "inner_optimizer", optimizer)
-    kinds = type(inner), type(getattr(inner, "_learning_rate", None))
+    inner = inner_of(optimizer)
+    kinds: tuple[type, type] = type(inner), type(getattr(inner, "_learning_rate", None))
     with _keras_of(type(inner)).utils.custom_object_scope({kind.__name__: kind for kind in kinds}):
         copy = type(optimizer).from_config(optimizer.get_config())
-    for source, target in ((optimizer, copy), (inner, getattr(copy, "inner_optimizer", copy))):
+    for source, target in ((optimizer, copy), (inner, inner_of(copy))):
         vars(target).update(
             (name, value)
             for name, value in vars(source).items()
@@ -89,7 +89,7 @@ class DistributedOptimizer:
     def get_config(self) -> dict[str, Any]:
         """The plain optimizer's settings, and beside them what makes this one again."""
         plain: Optimizer = object.__new__(self._plain_class)
-        vars(plain).update(vars(self))
+        plain.__dict__.update(vars(self))
         keras = _keras_of(self._plain_class)
         return {
             **plain.get_config(),
@@ -138,7 +138,7 @@ def _apply(
     variables = list(known if trainable_variables is None else trainable_variables)
     if distribution is None or len(variables) != len(grads):  # Keras explains the latter.
         return original(outermost, grads, trainable_variables)
-    inner = getattr(outermost, "inner_optimizer", outermost)
+    inner = inner_of(outermost)
     return distribution.apply(
         outermost, inner, grads, variables, lambda means: original(outermost, means, variables)
     )
@@ -160,7 +160,7 @@ def _apply_gradients(
     def update(means: list[Any]) -> Any:
         return original(outermost, list(zip(means, variables)), *args, **kwargs)
 
-    inner = getattr(outermost, "inner_optimizer", outermost)
+    inner = inner_of(outermost)
     return distribution.apply(outermost, inner, gradients, variables, update)
 
 

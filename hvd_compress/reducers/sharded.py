@@ -1,4 +1,4 @@
-"""The sharded exchange: each rank averages one shard and encodes it again, with its own residual."""
+"""The sharded exchange: each rank averages one shard and encodes it again, with feedback."""
 
 from __future__ import annotations
 

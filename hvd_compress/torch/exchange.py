@@ -107,7 +107,7 @@ class GradientExchange:
     def finish(
         self, bypassed: Callable[[], bool], facts: Mapping[str, object], applied_next: bool = False
     ) -> Outcome:
-        """Wait for the means. With `applied_next`, the caller will tell `watch` their fate itself."""
+        """Wait for the means. With `applied_next`, the caller tells `watch` their fate."""
         current, self._open = self._open, None
         assert current is not None
         self._add_decay(current)

@@ -13,7 +13,7 @@ DECAY_KEY = "compression_weight_decay"
 
 
 def check(runtime: Runtime, optimizer: torch.optim.Optimizer, warn: bool = False) -> None:
-    """Refuse an optimizer that does not suit the compressor. Its settings may change at any step."""
+    """Refuse an optimizer that does not suit the compressor. Its settings may change each step."""
     groups = optimizer.param_groups
     traits = rules.OptimizerTraits(
         momentum=max(float(g.get("momentum") or g.get("betas", [0])[0] or 0) for g in groups),

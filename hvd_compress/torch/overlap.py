@@ -1,4 +1,4 @@
-"""Whether to send gradients during the backward pass, before the loop is known to be done with them.
+"""Whether to send gradients during the backward pass, before the loop is done with them.
 
 That is a bet. If the loop then changes or drops a gradient, the step is made again and the
 residuals start from zero. So a loop that has shown such habits is served in `synchronize()`.
@@ -16,7 +16,8 @@ from ..stats import Ledger
 _STEPS_AFTER_A_DROP = 100
 _NOTE = (
     "This loop changes gradients, the learning rate or the loss scale after backward(), so the "
-    "exchange waits for step(). To clip the means and send earlier, call optimizer.synchronize() first."
+    "exchange waits for step(). To clip the means and send earlier, call "
+    "optimizer.synchronize() first."
 )
 
 

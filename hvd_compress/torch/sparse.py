@@ -42,7 +42,7 @@ class SparseGradients:
         return set(self._bypassed)
 
     def gather(self) -> bool:
-        """Exchange the gradients that go around the engine, and say whether their means are finite."""
+        """Exchange the gradients that go around the engine, and say if their means are finite."""
         waits = {key: self._start(key) for key in self._bypassed}
         finite = True
         for key, wait in waits.items():

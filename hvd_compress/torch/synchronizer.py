@@ -89,7 +89,7 @@ class Synchronizer:
             self._synchronize()
 
     def before_unscale(self) -> None:
-        """A GradScaler must judge the means, or only the ranks that overflowed would skip the step."""
+        """A GradScaler must judge the means, or only ranks that overflowed would skip a step."""
         if not (self._means and not self._means.unscaled and self._holds_means()):
             self._means = None
             self._optimizer.synchronize()

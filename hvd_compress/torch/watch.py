@@ -99,7 +99,7 @@ class Watch:
             self._step = None
 
     def _add_hooks(self) -> None:
-        """These run before a gradient is added to, so the first of them sees all as they were left."""
+        """These run before a gradient is added to, so the first sees all as they were left."""
         if self._hooked:
             return
         self._hooked, reference = True, weakref.ref(self)

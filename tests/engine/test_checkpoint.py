@@ -1,16 +1,20 @@
 """Saving, loading and resizing the state."""
 
+import io
 import json
 import os
 import signal
 import sys
+import tracemalloc
 import zipfile
 
 import numpy as np
 import pytest
+import torch
 
 import hvd_compress as hc
 from benchmarks.inprocess import World
+from hvd_compress.state.archive import ArrayStream
 from tests.support import FIXTURES, MAIN, assert_same_bits, make, run
 
 from .job import SHAPES, Job, assert_same_means
@@ -106,7 +110,21 @@ def as_format_2(manifest):
     return json.dumps({**json.loads(manifest), "version": 2})
 
 
+def with_field(name, value):
+    def change(text):
+        manifest = json.loads(text)
+        manifest["ranks"][1]["matrix"][name] = value
+        return json.dumps(manifest)
+
+    return lambda path: rewrite(path, "manifest.json", change)
+
+
 DAMAGES = {
+    "negative step": (with_field("step", -1), "step cannot be -1"),
+    "zero scale": (with_field("scale", 0), "scale cannot be 0"),
+    "unit of NaN": (with_field("unit", float("nan")), "unit cannot be nan"),
+    "no step": (with_field("step", None), "truncated, damaged"),
+    "another shape": (with_field("shape", [90, 60]), "disagree on the shape"),
     "truncated": (lambda p: p.write_bytes(p.read_bytes()[:-100]), "truncated, damaged"),
     "empty": (lambda p: p.write_bytes(b""), "truncated, damaged"),
     "bit flip": (flip_a_bit, "truncated, damaged"),
@@ -146,6 +164,73 @@ def test_a_place_that_cannot_be_written_is_reported_on_every_rank(tmp_path):
 
     job.cluster.world.each(save)
     assert not list(tmp_path.parent.glob("*.partial"))
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+def test_a_rank_that_fails_within_save_is_named_on_all_and_the_old_file_stays(
+    rank, path, monkeypatch
+):
+    job, read = trained(ranks=3), ArrayStream.readinto
+    job.save(path)
+    whole = path.read_bytes()
+    doomed = job.compressors[rank]._runtime.store.tensors["matrix"].arrays["residual"]
+
+    def readinto(stream, buffer):
+        if any(array is doomed for array in stream._arrays):
+            raise MemoryError("no room")
+        return read(stream, buffer)
+
+    def save(own):
+        with pytest.raises(MemoryError, match=rf"\(rank {rank}\): no room"):
+            hc.save(job.compressors[own], path)
+
+    monkeypatch.setattr(ArrayStream, "readinto", readinto)
+    job.cluster.world.each(save)
+    assert path.read_bytes() == whole and list(path.parent.iterdir()) == [path]
+    assert_same_means(job.train([3]), trained(ranks=3).train([3]))
+
+
+def test_ranks_that_call_different_functions_are_told(path):
+    job = trained()
+
+    def call(rank):
+        with pytest.raises(RuntimeError, match=r"called save\(\) while rank 1 called load"):
+            (hc.save, hc.load)[rank](job.compressors[rank], path)
+
+    job.cluster.world.each(call)
+
+
+def test_save_and_load_take_little_memory(path, monkeypatch):
+    monkeypatch.setattr("hvd_compress.checkpoint._CHUNK_BYTES", 1 << 16)
+    monkeypatch.setattr("hvd_compress.state.archive._READ_BYTES", 1 << 16)
+    job = Job(lambda: make("onebit"), 2, {"w": (1 << 21,)})
+    job.train([0])
+    wanted = job.pending("w")
+    tracemalloc.start()
+    job.save(path)
+    job.load(path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < path.stat().st_size / 8
+    assert_same_bits(job.pending("w"), wanted)
+
+
+def test_each_part_of_the_file_crosses_the_network_once(path):
+    job = Job(lambda: make("onebit"), 8, {f"w{index}": (500,) for index in range(100)})
+    job.train([0])
+    for work in (job.save, job.load):
+        before = sum(group.bytes_sent for group in job.cluster.world.groups)
+        work(path)
+        sent = sum(group.bytes_sent for group in job.cluster.world.groups) - before
+        assert 0.8 < sent / path.stat().st_size < 1.1
+
+
+def test_a_state_dict_goes_through_torchs_safe_loader():
+    job, twin = trained(), Job(lambda: make("onebit", momentum=0.5))
+    for source, target in zip(job.compressors, twin.compressors):
+        torch.save(source.state_dict(), file := io.BytesIO())
+        target.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    assert_same_means(twin.train([3]), job.train([3]))
 
 
 def test_a_kill_during_a_save_leaves_the_previous_file(path):

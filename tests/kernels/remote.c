@@ -6,10 +6,9 @@
 
 #include "hvdc.h"
 
-enum { NUMBER, BUFFER, ALIAS, MOST_ARGUMENTS = 16 };
+enum { MOST_ARGUMENTS = 8, MOST_BUFFERS = 1024 };
 typedef union {
     uint64_t integer;
-    double real;
     void *pointer;
 } argument;
 
@@ -19,27 +18,40 @@ static void receive(void *data, size_t size) {
     if (size && fread(data, size, 1, stdin) != 1) exit(0);
 }
 
+static uint64_t next(void) {
+    uint64_t number;
+    receive(&number, sizeof number);
+    return number;
+}
+
 int main(void) {
     for (;;) {
-        uint64_t head[2], fields[MOST_ARGUMENTS][3];
         argument arguments[MOST_ARGUMENTS];
-        void *allocations[MOST_ARGUMENTS] = {0};
-        receive(head, sizeof head);
-        for (uint64_t i = 0; i < head[1]; i++) {
-            receive(fields[i], sizeof fields[i]);
-            const uint64_t kind = fields[i][0], value = fields[i][1], misalignment = fields[i][2];
-            arguments[i].integer = value;
-            if (kind == ALIAS) arguments[i] = arguments[value];
-            if (kind == BUFFER) {
-                if (posix_memalign(&allocations[i], 64, value + misalignment)) return 1;
-                arguments[i].pointer = (char *)allocations[i] + misalignment;
-                receive(arguments[i].pointer, value);
-            }
+        void *allocations[MOST_BUFFERS];
+        char *buffers[MOST_BUFFERS];
+        uint64_t sizes[MOST_BUFFERS];
+        const uint64_t function = next(), count = next();
+        for (uint64_t i = 0; i < count; i++) {
+            sizes[i] = next();
+            const uint64_t misalignment = next();
+            if (posix_memalign(&allocations[i], 64, sizes[i] + misalignment)) return 1;
+            buffers[i] = (char *)allocations[i] + misalignment;
+            receive(buffers[i], sizes[i]);
         }
-        const uint64_t result = call(head[0], arguments);
+        /* Some buffers hold the addresses of others. */
+        for (uint64_t left = next(); left; left--) {
+            const uint64_t holder = next(), word = next(), target = next();
+            memcpy(buffers[holder] + 8 * word, &buffers[target], 8);
+        }
+        for (uint64_t i = 0, given = next(); i < given; i++) {
+            const uint64_t is_buffer = next();
+            arguments[i].integer = next();
+            if (is_buffer) arguments[i].pointer = buffers[arguments[i].integer];
+        }
+        const uint64_t result = call(function, arguments);
         fwrite(&result, sizeof result, 1, stdout);
-        for (uint64_t i = 0; i < head[1]; i++) {
-            if (fields[i][0] == BUFFER) fwrite(arguments[i].pointer, 1, fields[i][1], stdout);
+        for (uint64_t i = 0; i < count; i++) {
+            fwrite(buffers[i], 1, sizes[i], stdout);
             free(allocations[i]);
         }
         fflush(stdout);

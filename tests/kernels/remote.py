@@ -6,12 +6,13 @@ import struct
 import subprocess
 from pathlib import Path
 
+import numpy as np
+
 from hvd_compress.kernels import Native
 from hvd_compress.kernels.native import _ISA_NAMES, ffi, lib
 from tests.support import ROOT, require_program
 
 FUNCTIONS = [name for name in dir(lib) if name.startswith("hvdc_")]
-NUMBER, BUFFER, ALIAS = range(3)
 FLAGS = ["-std=gnu11", "-ffp-contract=off", "-Wall", "-Wextra", "-Werror"]
 
 
@@ -19,10 +20,7 @@ def _calls():
     cases = []
     for number, name in enumerate(FUNCTIONS):
         kind = ffi.typeof(getattr(lib, name))
-        fields = [
-            "pointer" if t.kind == "pointer" else "real" if t.cname == "float" else "integer"
-            for t in kind.args
-        ]
+        fields = ["pointer" if t.kind == "pointer" else "integer" for t in kind.args]
         call = f"{name}({', '.join(f'a[{i}].{field}' for i, field in enumerate(fields))})"
         body = f"{call}; return 0;" if kind.result.kind == "void" else f"return {call};"
         cases.append(f"case {number}: {body}")
@@ -30,8 +28,39 @@ def _calls():
     return "\n".join([head, *cases, "} abort(); }\n"])
 
 
+def _address(buffer):
+    return int(ffi.cast("uintptr_t", ffi.from_buffer(buffer)))
+
+
+def _bytes_of(array):
+    return array.reshape(-1).view(np.uint8)
+
+
+class _RemoteKernels(Native):
+    """Tells its library of the memory that a call reaches through tables."""
+
+    def _table(self, table, needed):
+        made, tensors = super()._table(table, needed), table.tensors
+        self.lib.holders += [
+            ffi.buffer(made),
+            _bytes_of(tensors.rows),
+            _bytes_of(table.second_addresses),
+        ]
+        arrays = [table.pieces, table.checksums, *table.second_residuals]
+        arrays += [array for column in tensors.arrays.values() for array in column]
+        self.lib.reached += [_bytes_of(array) for array in arrays if array is not None]
+        return made
+
+    def _payloads(self, rows, needed):
+        made = super()._payloads(rows, needed)
+        self.lib.holders.append(ffi.buffer(made))
+        self.lib.reached.append(_bytes_of(rows))
+        return made
+
+
 class RemoteLibrary:
     def __init__(self, build, folder):
+        self.holders, self.reached = [], []
         compiler, flags, self._runner = "gcc", ["-O1", "-fopenmp"], []
         if build == "sanitized":
             flags += ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
@@ -58,31 +87,47 @@ class RemoteLibrary:
     def kernels(self, isa, threads):
         names = [name for code, name in enumerate(_ISA_NAMES) if self.hvdc_isa_supported(code)]
         members = {"lib": self, "available": staticmethod(lambda: names)}
-        return type("Remote", (Native,), members)(threads, isa)
+        return type("Remote", (_RemoteKernels,), members)(threads, isa)
 
     def __getattr__(self, name):
         if name not in FUNCTIONS:
             raise AttributeError(name)
-        return functools.partial(self._call, name)
+        return vars(self).setdefault(name, functools.partial(self._call, name))
 
     def _call(self, name, *arguments):
-        message, buffers = [struct.pack("QQ", FUNCTIONS.index(name), len(arguments))], {}
-        for index, (value, kind) in enumerate(zip(arguments, ffi.typeof(getattr(lib, name)).args)):
-            if kind.kind != "pointer":
-                layout = "QdQ" if kind.cname == "float" else "QQQ"
-                message.append(struct.pack(layout, NUMBER, value, 0))
-            elif not (address := int(ffi.cast("uintptr_t", value))):
-                message.append(struct.pack("QQQ", NUMBER, 0, 0))
-            elif address in buffers:
-                message.append(struct.pack("QQQ", ALIAS, buffers[address][0], 0))
-            else:
-                data = ffi.buffer(value)
-                buffers[address] = index, data
-                message += [struct.pack("QQQ", BUFFER, len(data), address % 64), data[:]]
+        kinds = ffi.typeof(getattr(lib, name)).args
+        pointers = [
+            v for v, kind in zip(arguments, kinds) if kind.kind == "pointer" and v != ffi.NULL
+        ]
+        given = [*self.holders, *self.reached, *map(ffi.buffer, pointers)]
+        buffers = {_address(b): memoryview(b) for b in sorted(given, key=len) if len(b)}
+        numbers, holders = {a: n for n, a in enumerate(buffers)}, set(map(_address, self.holders))
+        message = [_words(FUNCTIONS.index(name), len(buffers))]
+        for address, data in buffers.items():
+            message += [_words(len(data), address % 64), data]
+        links = [
+            _words(numbers[holder], place, numbers[word])
+            for holder in holders & buffers.keys()
+            for place, word in enumerate(buffers[holder].cast("Q"))
+            if word in numbers
+        ]
+        message += [_words(len(links)), *links, _words(len(arguments))]
+        for value, kind in zip(arguments, kinds):
+            number = int(ffi.cast("uintptr_t", value))
+            is_buffer = kind.kind == "pointer" and number in numbers
+            message.append(_words(is_buffer, numbers[number] if is_buffer else number))
         self._child.stdin.write(b"".join(message))
         self._child.stdin.flush()
         result = self._child.stdout.read(8)
         assert result, f"{name} crashed; the sanitizer's report is in the captured stderr"
-        for _, data in buffers.values():
-            data[:] = self._child.stdout.read(len(data))
+        for address, data in buffers.items():
+            after = self._child.stdout.read(len(data))
+            if address not in holders and not data.readonly:
+                data[:] = after
+        if name != "hvdc_scratch_words":  # That is followed by a call on the same table.
+            self.holders, self.reached = [], []
         return struct.unpack("Q", result)[0]
+
+
+def _words(*numbers):
+    return struct.pack(f"{len(numbers)}Q", *numbers)

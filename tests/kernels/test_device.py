@@ -16,16 +16,26 @@ SHAPE = (70, 1001)
 CONTEXT = Context("w", 0, SHAPE, step=3, rank=1)
 
 
+def bucket_of(codec, kernels, x, residual):
+    bucket = codec._bucket_of(kernels, x, CONTEXT)
+    tensors = bucket.table.tensors
+    tensors.bind("residual", [0], [residual])
+    tensors.rows["carry"], tensors.release = 0.5, codec._release
+    return bucket, kernels.zeros(codec.payload_size(len(x), CONTEXT), "uint8")
+
+
 def encode(codec, kernels, x):
-    x, residual = kernels.adopt(x), kernels.adopt(normal(x.size, 1))
-    payload = kernels.zeros(codec.payload_size(len(x), CONTEXT), "uint8")
-    codec._encode(kernels, x, residual, 0.5, codec._release, payload, CONTEXT)
+    residual = kernels.adopt(normal(x.size, 1))
+    bucket, payload = bucket_of(codec, kernels, kernels.adopt(x), residual)
+    codec.encode_bucket(bucket, payload)
     return to_host(payload), to_host(residual)
 
 
 def decode(codec, kernels, payload, size):
     out = kernels.empty(size)
-    assert codec._decode(kernels, kernels.adopt(payload)[None], 0, out, CONTEXT)
+    bucket = codec._bucket_of(kernels, out, CONTEXT)
+    codec.decode_bucket(bucket, kernels.adopt(payload)[None])
+    assert bucket.finite
     return to_host(out)
 
 
@@ -47,10 +57,10 @@ def test_each_back_end_decodes_the_others_payloads(name, device):
 def test_coding_never_reads_a_value_back_to_the_host(name):
     """Tensors on the meta device have no values, so any attempt raises."""
     codec, kernels = make(name).codec, TorchKernels(torch.device("meta"))
-    x, residual = kernels.empty(70_070), kernels.empty(70_070)
-    payload = kernels.empty(codec.payload_size(len(x), CONTEXT), "uint8")
-    codec._encode(kernels, x, residual, 0.5, codec._release, payload, CONTEXT)
-    assert codec._decode(kernels, torch.stack([payload] * 2), 0, x, CONTEXT).is_meta
+    bucket, payload = bucket_of(codec, kernels, kernels.empty(70_070), kernels.empty(70_070))
+    codec.encode_bucket(bucket, payload)
+    codec.decode_bucket(bucket, torch.stack([payload] * 2))
+    assert bucket.finite.is_meta
 
 
 @needs_cuda
@@ -58,11 +68,11 @@ def test_coding_never_reads_a_value_back_to_the_host(name):
 def test_coding_on_cuda_does_not_synchronise(name):
     codec, kernels = make(name).codec, TorchKernels(torch.device("cuda"))
     x, residual = kernels.adopt(normal(SHAPE).ravel()), kernels.zeros(70_070)
-    payload = kernels.zeros(codec.payload_size(len(x), CONTEXT), "uint8")
+    bucket, payload = bucket_of(codec, kernels, x, residual)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        codec._encode(kernels, x, residual, 0.5, codec._release, payload, CONTEXT)
-        finite = codec._decode(kernels, payload[None], 0, x, CONTEXT)
+        codec.encode_bucket(bucket, payload)
+        codec.decode_bucket(bucket, payload[None])
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert finite
+    assert bucket.finite

@@ -7,8 +7,21 @@ import numpy as np
 import pytest
 
 from hvd_compress import OneBit
-from hvd_compress.kernels import BlockFormat, Native, default_threads, instruction_sets
+from hvd_compress.kernels import (
+    FLOATS,
+    BlockFormat,
+    Native,
+    Table,
+    Tensors,
+    default_threads,
+    instruction_sets,
+    make_pieces,
+)
+from hvd_compress.kernels.native import ffi, lib
+from hvd_compress.kernels.table import CHUNK, PIECE, TENSOR
 from tests.support import normal, run
+
+from .tables import laid_out, single
 
 
 def test_the_environment_forces_an_instruction_set(monkeypatch):
@@ -35,8 +48,28 @@ def test_threads_fit_a_ranks_share_of_the_cores(monkeypatch):
 )
 def test_no_pointer_is_passed_to_a_wrong_buffer(residual):
     with pytest.raises(ValueError):
-        Native().accumulate(np.ones(10, np.float32), residual, 1.0)
-    assert not residual.any()
+        Tensors([10]).bind("residual", [0], [residual])
+
+
+def test_no_kernel_runs_on_a_table_that_would_take_it_out_of_bounds():
+    table, payload = single(FLOATS, normal(10)), np.zeros(43, np.uint8)
+    with pytest.raises(ValueError, match="outside its tensor"):
+        Table(table.tensors, make_pieces(offset=1, size=10))
+    with pytest.raises(ValueError, match="expected 43"):
+        Native().encode(FLOATS, table, payload[1:])
+    with pytest.raises(ValueError, match="do not take 40 bytes"):
+        Native().encode(BlockFormat("sign", "mean", 1), table, payload)
+    table.tensors.unbind("gradient")
+    with pytest.raises(ValueError, match="has no gradient"):
+        Native().encode(FLOATS, table, payload)
+    assert not payload.any()
+
+
+@pytest.mark.parametrize(("dtype", "struct"), [(TENSOR, "hvdc_tensor"), (PIECE, "hvdc_piece")])
+def test_rows_have_the_layout_of_the_c_structs(dtype, struct):
+    offsets = {name: field.offset for name, field in ffi.typeof(struct).fields}
+    assert {name: dtype.fields[name][1] for name in dtype.names} == offsets
+    assert (dtype.itemsize, CHUNK) == (ffi.sizeof(struct), lib.HVDC_CHUNK)
 
 
 def test_bytes_do_not_depend_on_flushing_denormals():
@@ -54,9 +87,12 @@ def test_more_than_two_billion_values():
     """Untouched zero pages take no memory, so this needs only the payload's 280 MB."""
     form, x = BlockFormat("sign", "mean", 1), np.zeros(2**31 + 1024, np.float32)
     x[-512:] = -2
-    payload, tail = np.empty(form.payload_size(x.size), np.uint8), np.empty(1024, np.float32)
-    Native(2).encode_blocks(form, 0, 0, x, None, 1, 1, payload)
-    Native().decode_blocks(form, 0, 0, payload[None], form.payload_size(2**31), tail)
+    tensors = Tensors([x.size])
+    tensors.bind("gradient", [0], [x])
+    table = laid_out(form, tensors, size=x.size)
+    payload = np.empty(table.payload_bytes, np.uint8)
+    Native(2).encode(form, table, payload)
+    tail = OneBit(rotate=False).codec.decode(payload[-form.payload_size(1024) :], 1024)
     np.testing.assert_array_equal(tail, x[-1024:])
 
 

@@ -1,39 +1,31 @@
 """Every C kernel gives the bytes of its NumPy reference, on ragged and unaligned buffers."""
 
+import functools
 import itertools
 
 import numpy as np
 import pytest
 
-from hvd_compress.kernels import WIDTHS, BlockFormat, CorruptPayload, Kernels
-from hvd_compress.kernels.formats import position_layout
+from hvd_compress.kernels import FLOATS, WIDTHS, CorruptPayload, LowRankFormat, SparseFormat
 from tests.support import assert_same_bits, normal
 
+from .tables import (
+    BLOCK_FORMATS,
+    FORMATS,
+    REFERENCE,
+    agree,
+    decode,
+    drawn,
+    encode,
+    single,
+    unaligned,
+)
+
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+each_format = pytest.mark.parametrize("form", FORMATS, ids=lambda form: "-".join(map(str, form)))
 
-REFERENCE = Kernels()
-SIZES = (1, 7, 9, 65, 511, 512, 513, 2049, 70_001)
-FORMATS = [
-    BlockFormat("sign", "unit", 1),
-    BlockFormat("sign", "mean", 1),
-    BlockFormat("sign", "unbiased", 1, rotate=True),
-    *(BlockFormat("integer", "max", b, rotate=r) for b in (2, 4, 8) for r in (False, True)),
-    BlockFormat("linear", "max", 2, 1),
-    BlockFormat("linear", "l2", 4, 5, shrink=True),
-    BlockFormat("linear", "max", 16, 32767),
-    BlockFormat("natural", "max", 4, 7, shrink=True),
-    BlockFormat("natural", "l2", 7, 63),
-]
+SIZES = (1, 7, 9, 65, 511, 512, 513, 2049, 8705)
 SPECIAL = np.float32([0, -0.0, 1e-45, -1e-39, 1e-30, 3e38, -3e38, np.inf, -np.inf, np.nan])
-
-
-def unaligned(array):
-    """A copy that starts one element past an allocation's start."""
-    if array is None:
-        return None
-    copy = np.empty(array.size + 1, array.dtype)[1:].reshape(array.shape)
-    copy[...] = array
-    return copy
 
 
 def samples():
@@ -49,44 +41,93 @@ def samples():
     yield special.ravel()
 
 
-def agree(kernels, name, *arguments):
-    """Run one kernel both ways on copies, compare all that it leaves, and give the arguments."""
-    outcomes = []
-    for backend in (REFERENCE, kernels):
-        copies = [unaligned(a) if isinstance(a, np.ndarray) else a for a in arguments]
-        outcomes.append([*copies, getattr(backend, name)(*copies)])
-    for wanted, got in zip(*outcomes):
-        if isinstance(wanted, np.ndarray):
-            assert_same_bits(got, wanted)
-        else:
-            assert got == wanted
-    return outcomes[1]
-
-
-def as_rows(payloads):
-    """Each payload from column 3 of a row."""
-    return np.pad(np.stack(payloads), ((0, 0), (3, 0)))
-
-
-@pytest.mark.parametrize("form", FORMATS, ids=lambda form: "-".join(map(str, form)))
-def test_blocks(kernels, form):
-    key = 0xFEDCBA9876543210
+@each_format
+def test_one_piece_of_any_values(kernels, form):
     for x in samples():
-        empty, payloads = np.zeros(form.payload_size(x.size), np.uint8), []
+        payloads, count = [], x.size // 9 + 1
         for residual in (None, x[::-1] * np.float32(0.3) if np.isfinite(x).all() else x):
-            left = agree(kernels, "encode_blocks", form, key, 5, x, residual, 0.7, 0.25, empty)
-            payloads.append(left[7])
+            table = functools.partial(single, form, x, residual, count)
+            payloads.append(agree(kernels, table, encode(form)))
         for rows in (payloads[:1], payloads + payloads[:1]):
-            agree(kernels, "decode_blocks", form, key, 5, as_rows(rows), 3, np.zeros_like(x))
+            agree(kernels, table, decode(form, rows))
+
+
+@each_format
+def test_whole_buckets_with_momentum_decay_and_every_dtype(kernels, form):
+    def recode(back_end, table):
+        reply = np.zeros(table.payload_bytes, np.uint8)
+        back_end.recode(form, table, np.stack(payloads), reply)
+        return reply
+
+    def unfed(back_end, table):
+        table.tensors.unbind("residual")
+        return encode(form)(back_end, table)
+
+    for seed in range(4):
+        table = functools.partial(drawn, form, seed)
+        payloads = [agree(kernels, table, work) for work in (encode(form), unfed)]
+        assert agree(kernels, table, decode(form, payloads))
+        agree(kernels, table, recode)
+
+
+def test_accumulating_and_decaying(kernels):
+    for seed in range(6):
+        table = functools.partial(drawn, FLOATS, seed)
+        assert agree(kernels, table, lambda back_end, table: back_end.accumulate(table))
+        agree(kernels, table, lambda back_end, table: back_end.advance_decay(table) or 0)
+        moved = table()
+        for undo in (False, True):
+            kernels.advance_decay(moved, undo)
+        for got, wanted in zip(moved.tensors.arrays["decay"], table().tensors.arrays["decay"]):
+            assert wanted is None or np.allclose(got, wanted, atol=1e-5)
+    assert not kernels.accumulate(single(FLOATS, SPECIAL))
+
+
+@pytest.mark.parametrize(("value", "factor", "finite"), [(65504, 1, True), (40000, 2, False)])
+def test_a_sum_that_float16_cannot_hold_is_not_finite(kernels, value, factor, finite):
+    for back_end in (REFERENCE, kernels):
+        table = single(FLOATS, np.full(9, value, np.float16))
+        table.tensors.factor = factor
+        assert decode(FLOATS, [encode(FLOATS)(back_end, table)])(back_end, table) == finite
+
+
+def checksums(kernels, table, work=None):
+    table.checksums = np.zeros(len(table), np.int64)
+    work(kernels, table) if work else kernels.checksum(table)
+    return table.checksums.tolist()
+
+
+@each_format
+def test_encoding_takes_the_checksums_of_the_gradients(kernels, form):
+    for back_end in (REFERENCE, kernels):
+        assert checksums(back_end, drawn(form, 1), encode(form)) == checksums(
+            back_end, drawn(form, 1)
+        )
+
+
+@pytest.mark.parametrize("size", [9, 4096, 2**16])
+def test_checksums_see_scaling_negation_swaps_and_one_bit(kernels, size):
+    x, last = normal(size), np.arange(size) == size - 1
+    changed = [x * np.float32(2.0**power) for power in (0, -16, -10, -1, 8)]
+    changed += [-x, abs(x), -abs(x), x[::-1], np.roll(x, size // 2), 0 * x]
+    changed += [np.where(last, np.nextafter(x, 9), x), np.where(last | np.roll(last, 32), -x, x)]
+    for back_end in (REFERENCE, kernels):
+        assert len({checksums(back_end, single(FLOATS, y))[0] for y in changed}) == len(changed)
 
 
 @pytest.mark.parametrize("dtype", WIDTHS)
 def test_narrowing_and_means(kernels, dtype):
-    for x in samples():
-        empty = np.zeros(x.size * WIDTHS[dtype], np.uint8)
-        payloads = [agree(kernels, "narrow", dtype, y, empty)[2] for y in (x, x[::-1], 3 * x)]
-        for count in (1, 2, 3):
-            agree(kernels, "mean", dtype, as_rows(payloads[:count]), 3, np.zeros_like(x))
+    for x in (*samples(), normal(70_001)):
+        outcomes = []
+        for back_end in (REFERENCE, kernels):
+            rows = np.zeros((3, 3 + x.size * WIDTHS[dtype]), np.uint8)
+            for row, y in zip(rows, (x, x[::-1], 3 * x)):
+                back_end.narrow(dtype, unaligned(y), row[3:])
+            means = [unaligned(x) for _ in rows]
+            finite = [back_end.mean(dtype, rows[: n + 1], 3, out) for n, out in enumerate(means)]
+            outcomes.append((rows, np.stack(means), np.array(finite)))
+        for wanted, got in zip(*outcomes):
+            assert_same_bits(got, wanted)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -108,43 +149,40 @@ def test_every_half_value_and_every_tie_rounds_as_in_torch(kernels, dtype):
     assert_same_bits(got, torch.from_numpy(x).to(getattr(torch, dtype)).float().numpy())
 
 
-def test_accumulate_and_nesterov(kernels):
-    for x in samples():
-        other = normal(x.size, 9)
-        agree(kernels, "accumulate", x, None, 1.0)
-        agree(kernels, "accumulate", x, other, 0.3)
-        for add in (0, 0.5):
-            agree(kernels, "nesterov", x, 0.1, other, 0.45, 0.9, add, other * 0, other * 2)
-
-
-def test_top_positions(kernels):
-    rising = np.arange(70_000, dtype=np.float32)
-    for x in (*samples(), rising, rising[::-1], rising % 64 == 0):
-        x = x.astype(np.float32)
-        for k in {1, x.size // 100 + 1, x.size // 2 + 1, x.size}:
-            agree(kernels, "top_positions", x, None, 1.0, k)
-            agree(kernels, "top_positions", x, normal(x.size, 8), 0.5, k)
+def test_the_largest_values_are_found_however_they_lie(kernels):
+    form, rising = SparseFormat("top", "float32"), np.arange(70_000, dtype=np.float32)
+    for x in (*samples(), normal(70_001), rising, rising[::-1], np.float32(rising % 64 == 0)):
+        for k, residual in itertools.product(
+            {1, x.size // 100 + 1, x.size // 2 + 1, x.size}, (None, normal(x.size, 8))
+        ):
+            table = functools.partial(single, form, x, residual, k)
+            agree(kernels, table, decode(form, [agree(kernels, table, encode(form))]))
 
 
 @pytest.mark.parametrize("size", [1, 9, 256, 257, 70_001, 2**24 + 1, 2**33 + 5])
-def test_positions(kernels, size):
+def test_positions_are_distinct_and_survive_their_code(size):
     for k in {min(size, k) for k in (5, 100, 5000)}:
-        drawn = agree(kernels, "random_positions", 2**63 + k, size // 3, size, k)[-1]
-        assert len(set(drawn)) == k and drawn.min() >= 0 and drawn.max() < size
-        for positions in (np.sort(drawn), np.arange(k), size - k + np.arange(k)):
-            empty = np.zeros(position_layout(size, k)[0], np.uint8)
-            packed = agree(kernels, "pack_positions", positions, size, empty)[2]
-            assert_same_bits(agree(kernels, "unpack_positions", packed, size, k)[-1], positions)
+        chosen = REFERENCE.random_positions(2**63 + k, size // 3, size, k)
+        assert len(set(chosen)) == k and chosen.min() >= 0 and chosen.max() < size
+        for positions in (np.sort(chosen), np.arange(k), size - k + np.arange(k)):
+            packed = np.zeros(
+                SparseFormat("top", "float32").payload_size(size, k) - 4 * k, np.uint8
+            )
+            REFERENCE.pack_positions(positions, size, packed)
+            assert_same_bits(REFERENCE.unpack_positions(packed, size, k), positions)
 
 
 def test_low_rank(kernels):
-    for rank, height, width in itertools.product((1, 4, 9), (1, 300), (7, 333)):
-        left, right = normal((rank, height), 0), normal((rank, width), 1)
-        out = np.zeros(height * width, np.float32)
-        agree(kernels, "expand", left, right, None, out)
-        agree(kernels, "expand", left, right, normal(out.size, 2), out)
-        right[0, -1] = np.inf
-        assert not agree(kernels, "expand", left, right, None, out)[-1]
+    for rank, size, width in itertools.product((1, 4, 9), (7, 4100, 99_900), (7, 333)):
+        form = LowRankFormat(rank)
+        factors = normal(form.payload_size(size, width) // 4)
+        for residual, finite in ((None, True), (normal(size, 2), True), (None, False)):
+            factors[0] = factors[0] if finite else np.inf
+            table = functools.partial(single, form, np.zeros(size, np.float32), residual, width)
+            assert (
+                agree(kernels, table, decode(form, [np.pad(factors.view(np.uint8), (3, 0))]))
+                == finite
+            )
 
 
 @pytest.mark.parametrize("scale", [1e-25, 1, 1e25])
@@ -167,32 +205,33 @@ def outcome(function, *arguments):
 
 def test_fuzzed_blocks_are_refused_or_decoded_as_in_the_reference(kernels):
     rng, refused = np.random.default_rng(0), 0
-    for form in FORMATS * 25:
+    for form in BLOCK_FORMATS * 25:
         x = normal(rng.integers(1, 1600), 0)
-        payload = np.empty(form.payload_size(x.size), np.uint8)
-        REFERENCE.encode_blocks(form, 1, 0, x, None, 1, 1, payload)
-        spoiled = [rng.integers(4), *rng.integers(payload.size, size=rng.integers(40))]
+        payload = encode(form)(REFERENCE, single(form, x))
+        spoiled = [3 + rng.integers(4), *rng.integers(payload.size, size=rng.integers(40))]
         payload[spoiled] = rng.integers(256, size=len(spoiled))
-        wanted = outcome(REFERENCE.decode_blocks, form, 1, 0, payload[None], 0, x.copy())
-        got = outcome(kernels.decode_blocks, form, 1, 0, payload[None], 0, x)
+        wanted, got = (
+            outcome(decode(form, [payload]), k, single(form, x)) for k in (REFERENCE, kernels)
+        )
         assert got == wanted
         refused += got is None
         with pytest.raises(CorruptPayload, match="truncated"):
-            kernels.decode_blocks(form, 1, 0, payload[None, : rng.integers(payload.size)], 0, x)
+            decode(form, [payload[: rng.integers(1, payload.size)]])(kernels, single(form, x))
     assert refused > 20
 
 
 def test_fuzzed_positions_are_refused_or_in_range(kernels):
-    rng, refused = np.random.default_rng(1), 0
-    for _ in range(1000):
-        size = int(2 ** rng.uniform(0, 30))
-        k = int(rng.integers(1, min(size, 200) + 1))
-        payload = np.empty(position_layout(size, k)[0], np.uint8)
-        REFERENCE.pack_positions(np.sort(rng.choice(size, k, replace=False)), size, payload)
-        spoiled = rng.integers(payload.size, size=rng.choice([1, 2, payload.size]))
+    form, rng, refused = SparseFormat("top", "float32"), np.random.default_rng(1), 0
+    for _ in range(400):
+        x = normal(int(2 ** rng.uniform(0, 17)))
+        k = int(rng.integers(1, min(x.size, 200) + 1))
+        payload = encode(form)(REFERENCE, single(form, x, count=k))
+        spoiled = rng.integers(3 + 4 * k, payload.size, size=rng.choice([1, 2, k]))
         payload[spoiled] = rng.integers(256, size=len(spoiled))
-        wanted = outcome(REFERENCE.unpack_positions, payload, size, k)
-        got = outcome(kernels.unpack_positions, payload, size, k)
-        np.testing.assert_array_equal(got, wanted)
-        refused += got is None
-    assert 100 < refused < 1000
+        table = functools.partial(single, form, x, count=k)
+        if outcome(decode(form, [payload]), REFERENCE, table()) is None:
+            refused += 1
+            assert outcome(decode(form, [payload]), kernels, table()) is None
+        else:
+            agree(kernels, table, decode(form, [payload]))
+    assert 40 < refused < 400

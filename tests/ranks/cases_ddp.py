@@ -1,6 +1,7 @@
 """What is particular to DistributedDataParallel."""
 
 import copy
+import io
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ import hvd_compress as hc
 from hvd_compress.torch import ddp_hook
 from tests.support import MAIN, make, relative_error
 
-from .cases_torch import assert_close, assert_ranks_agree, distribute, loss, network, train
+from .cases_torch import assert_close, assert_follows, dense, distribute, loss, network, train
 from .routes_torch import start_distributed
 from .world import RANK
 
@@ -60,28 +61,97 @@ def test_channels_last_gradients_are_coded_in_their_logical_order(view):
 
 
 def test_no_sync_accumulates_locally():
-    compression = make("onebit")
+    compression = make("quantize-8")
     model, optimizer = hooked(network(), compression)
     with model.no_sync():
-        loss(model, 0).backward()
-    loss(model, 1).backward()
+        (loss(model, 0) / 4).backward()
+    (3 * loss(model, 0) / 4).backward()
     optimizer.step()
     assert compression.stats().steps == 1
-    assert_ranks_agree(model)
+    assert_follows(model, dense([0]))
 
 
-def test_static_graph():
+@pytest.mark.parametrize("view", [False, True])
+def test_accumulating_without_no_sync_codes_each_pass_once(view):
+    model, optimizer = hooked(network(), make("onebit"), gradient_as_bucket_view=view)
+    twin, _ = hooked(network(), make("onebit"))
+    for step in range(3):
+        optimizer.zero_grad()
+        sums = [0] * 6
+        for part in range(3):
+            for each in (model, twin):
+                loss(each, 3 * step + part).backward()
+            sums = [total + weight.grad for total, weight in zip(sums, twin.parameters())]
+            twin.zero_grad()
+            for weight in twin.parameters():
+                weight.detach().mul_(1)  # A write marks the means as applied.
+        for total, weight in zip(sums, model.parameters()):
+            assert relative_error(weight.grad, total) < 0.05
+        optimizer.step()
+        twin.load_state_dict(model.state_dict())
+
+
+def test_accumulating_without_no_sync_is_refused_with_momentum():
+    model, _ = hooked(network(), make("onebit", momentum=0.9))
+    loss(model, 0).backward()
+    with pytest.raises(Exception, match="Accumulate under DDP's no_sync"):
+        loss(model, 1).backward()
+
+
+def test_a_hooked_model_can_be_copied_and_saved_whole():
+    model, optimizer = hooked(network(), make("quantize-8"))
+    train(model, optimizer, range(2))
+    torch.save(model, file := io.BytesIO())
+    for other in (
+        copy.deepcopy(model),
+        torch.load(io.BytesIO(file.getvalue()), weights_only=False),
+    ):
+        train(other, torch.optim.SGD(other.parameters(), 0.1), [2])
+        assert_follows(other, dense(range(3)))
+    assert_follows(train(model, optimizer, [2]), dense(range(3)))
+
+
+def test_weights_that_ddp_ignores_keep_their_own_gradients():
+    def run(compression):
+        model = network()
+        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ["2.weight"])
+        return train(*hooked(model, compression), range(3))
+
+    assert_close(run(make("none")), run(None), 1e-6)
+
+
+def test_a_backward_pass_inside_autocast_is_coded_in_float32(monkeypatch):
+    monkeypatch.setenv("HVD_COMPRESS_BACKEND", "torch")
+
+    def run(inside):
+        model, _ = hooked(network(), make("powersgd"))
+        given = [
+            torch.randn(w.shape, generator=torch.manual_seed(RANK)) for w in model.parameters()
+        ]
+        value = 0 * loss(model, 0) + sum((w * g).sum() for w, g in zip(model.parameters(), given))
+        with torch.autocast("cpu", torch.bfloat16, enabled=inside):
+            value.backward()
+        return model.module[2].weight.grad
+
+    assert run(True).equal(run(False))
+
+
+def test_static_graph_with_several_buckets_in_its_first_pass():
+    def large():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(20, 600), nn.Linear(600, 600), nn.Linear(600, 3))
+
     assert_close(
-        train(*hooked(network(), make("onebit"), static_graph=True), range(4)),
-        train(*hooked(network(), make("onebit")), range(4)),
+        train(*hooked(large(), make("onebit"), static_graph=True), range(4)),
+        train(*hooked(large(), make("onebit")), range(4)),
     )
 
 
 def test_uneven_inputs_under_join():
-    model, optimizer = hooked(network(), make("onebit", exchange="sharded"))
+    model, optimizer = hooked(network(), make("quantize-8", exchange="sharded"))
     with model.join():
         train(model, optimizer, range(2 + 2 * RANK))
-    assert_ranks_agree(model)
+    assert_follows(model, dense(range(4), lambda step: [0, 1] if step < 2 else [1]))
 
 
 def test_sparse_gradients_bypass_the_codec():
@@ -99,8 +169,8 @@ def test_sparse_gradients_bypass_the_codec():
 def test_collectives_inside_the_backward_pass():
     model = network()
     model[2].weight.register_hook(lambda gradient: dist.all_reduce(torch.ones(3)))
-    compression = make("onebit", exchange="sharded", bucket_bytes=2048)
-    assert_ranks_agree(train(*hooked(model, compression), range(4)))
+    compression = make("quantize-8", exchange="sharded", bucket_bytes=2048)
+    assert_follows(train(*hooked(model, compression), range(4)), dense(range(4)))
 
 
 def test_power_sgd_follows_pytorchs_own_hook_from_the_same_factor():
@@ -132,3 +202,14 @@ def test_wrong_arguments():
         ddp_hook(hc.OneBit(), network())
     with pytest.raises(ValueError, match="pass it optimizer="):
         hooked(network(), hc.OneBit(ef="corrected"))
+    model, _ = hooked(network(), None)
+    model.module[0].requires_grad_(False)
+    with pytest.raises(ValueError, match="requires_grad has changed"):
+        ddp_hook(hc.OneBit(), model)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.3", reason="DDP has no Python reducer yet")
+def test_the_python_reducer_is_refused(monkeypatch):
+    monkeypatch.setattr("torch._dynamo.config.optimize_ddp", "python_reducer")
+    with pytest.raises(ValueError, match="python_reducer"):
+        hooked(network(), hc.OneBit())

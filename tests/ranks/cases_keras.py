@@ -92,8 +92,46 @@ def test_backward_passes_per_step(average):
 
 
 @pytest.mark.skipif(not KERAS_3, reason="only Keras 3 accumulates by itself")
-def test_gradient_accumulation_steps_of_keras_3():
-    fit(compiled(make("onebit"), keras.optimizers.SGD(0.1, gradient_accumulation_steps=2)))
+def test_gradient_accumulation_steps_of_keras_3_exchange_once():
+    compression = make("quantize-8", momentum=0.5)
+    model = compiled(compression, keras.optimizers.SGD(0.1, gradient_accumulation_steps=2))
+    fit(model, callbacks=[CompressionCallback()])
+    twin = compiled(make("quantize-8", momentum=0.5))
+    fit(twin, batch_size=32)
+    assert_same_weights(model, twin, 1e-3)
+    assert compression.stats().steps == 2
+
+
+def test_wrapping_keeps_the_optimizers_exclusions_and_config():
+    plain = keras.optimizers.SGD(0.5, weight_decay=0.25)
+    plain.exclude_from_weight_decay(var_names=["bias"])
+    model = compiled(make("onebit"), plain)
+    weights = model.trainable_weights
+    model.optimizer.apply_gradients([(tf.zeros(w.shape), w) for w in weights])
+    for got, before, kept in zip(model.get_weights(), network().get_weights(), [0.875, 1] * 2):
+        np.testing.assert_allclose(got, kept * before, rtol=1e-6)
+    config = model.optimizer.get_config()
+    assert config.items() >= plain.get_config().items()
+    edited = type(model.optimizer).from_config({**config, "learning_rate": 2.0})
+    assert edited.learning_rate.numpy() == 2
+    assert edited.compression.get_config() == make("onebit").get_config()
+
+
+class Halving(keras.optimizers.schedules.LearningRateSchedule):
+    def __call__(self, step):
+        return 0.1 * 0.5 ** tf.cast(step, tf.float32)
+
+    def get_config(self):
+        return {}
+
+
+def test_a_schedule_of_the_users_own_is_saved_and_loaded(tmp_path):
+    model, file = compiled(make("none"), keras.optimizers.SGD(Halving())), tmp_path / "a.keras"
+    fit(model)
+    model.save(file)
+    loaded = keras.models.load_model(file, custom_objects={"Halving": Halving})
+    fit(model), fit(loaded)
+    assert_same_weights(loaded, model, 1e-7)
 
 
 @pytest.mark.skipif(KERAS_3, reason="Keras 3 has no legacy optimizers")
@@ -213,6 +251,51 @@ def test_the_callback_broadcasts_a_model_that_is_built_by_its_first_batch():
     keras.utils.set_random_seed(RANK)
     model = keras.Sequential([keras.layers.Dense(8), keras.layers.Dense(3)])
     fit(compiled(make("onebit"), keras.optimizers.Adam(), model), callbacks=[CompressionCallback()])
+
+
+class Stepper(keras.Model):
+    """It has a `train_step` and no `call`."""
+
+    def __init__(self, seed):
+        super().__init__()
+        self.inner = network(seed)
+
+    def train_step(self, data):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean((self.inner(data[0]) - data[1]) ** 2)
+        weights = self.inner.trainable_weights
+        self.optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights))
+        return {"loss": loss}
+
+
+def test_the_callback_broadcasts_a_model_that_has_only_a_train_step():
+    model, plain = compiled(make("none"), model=Stepper(RANK)), compiled(make("none"))
+    model.fit(X, Y, batch_size=16, shuffle=False, verbose=0, callbacks=[CompressionCallback()])
+    fit(plain)
+    assert_same_weights(model.inner, plain, 1e-6)
+
+
+def test_the_callback_broadcasts_a_model_with_a_lookup_table():
+    lookup = keras.layers.IntegerLookup(output_mode="multi_hot")
+    lookup.adapt(np.arange(20))
+    keras.utils.set_random_seed(RANK)
+    model = keras.Sequential([keras.Input((20,), dtype="int64"), lookup, keras.layers.Dense(3)])
+    compiled(make("onebit"), keras.optimizers.SGD(0.0), model)
+    first = hvd.broadcast_object(model.layers[-1].get_weights()[0])
+    model.fit(np.int64(abs(4 * X)), Y, verbose=0, callbacks=[CompressionCallback()])
+    assert_same_bits(model.layers[-1].get_weights()[0], first)
+
+
+def test_the_callback_leaves_local_weights_alone():
+    model = network(seed=RANK)
+    optimizer = horovod.keras.PartialDistributedOptimizer(
+        keras.optimizers.Adam(0.0), compression=make("onebit"), local_layers=model.layers[-1:]
+    )
+    model.compile(optimizer, "mse")
+    model.fit(X, Y, verbose=0, callbacks=[CompressionCallback()])
+    wanted = network(0).get_weights()[:2] + network(RANK).get_weights()[2:]
+    for got, weight in zip(model.get_weights(), wanted):
+        assert_same_bits(got, weight)
 
 
 def test_the_callback_raises_if_nothing_is_reduced():

@@ -121,6 +121,20 @@ def test_two_tapes_and_the_users_own_collectives_in_one_graph():
     assert np.mean([first, second]) == pytest.approx(1.5, abs=0.1)
 
 
+@both_modes
+def test_a_penalty_on_the_mean_gradient_is_differentiated(mode):
+    weight, compression = tf.Variable([2.0]), make("fp16")
+
+    @mode
+    def step():
+        with tf.GradientTape() as outer:
+            penalty = gradients(compression, lambda: (1 + RANK) * weight**2, weight) ** 2
+        return outer.gradient(penalty, weight)
+
+    # The mean gradient is 3 w, and each rank's own has the slope 2 (1 + rank).
+    assert step().numpy() == 24 * (1 + RANK)
+
+
 def test_xla_is_refused_with_the_way_out():
     weight, compression = tf.Variable([1.0]), make("onebit")
     step = tf.function(lambda: gradients(compression, lambda: weight * 2, weight), jit_compile=True)

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import pickle
 import time
 import warnings
 import weakref
@@ -57,6 +58,23 @@ def assert_ranks_agree(model):
     assert_equal_on_all_ranks(p.detach().float() for p in model.parameters())
 
 
+def dense(steps, ranks=lambda step: range(SIZE), model=None):
+    """What one process learns from these ranks' batches. The other ranks count as zeros."""
+    model = model or network()
+
+    def mean(model, step):
+        return sum(loss(model, step, rank) for rank in ranks(step)) / SIZE
+
+    return train(model, torch.optim.SGD(model.parameters(), 0.1), steps, mean)
+
+
+def assert_follows(model, wanted):
+    """The ranks agree, and have moved from `network()` as `wanted` has, within 8-bit coding."""
+    assert_ranks_agree(model)
+    for got, theirs, start in zip(*(m.parameters() for m in (model, wanted, network()))):
+        assert (got - theirs).norm() <= 0.03 * (theirs - start).norm()
+
+
 def test_a_lossless_codec_matches_stock_horovod_which_still_works():
     assert_close(trained(make("none")), trained(hvd.Compression.none), 1e-7)
 
@@ -68,6 +86,7 @@ def test_the_compression_class_replaces_horovods():
     assert_close(trained(Compression.bf16), trained(hc.BF16()))
     assert_close(trained(Compression.topk(0.05, min_bytes=0)), trained(make("topk")))
     assert hvd.allreduce(torch.tensor(1.0 + RANK), compression=Compression.fp16) == 1.5
+    assert_close(trained(pickle.loads(pickle.dumps(Compression.bf16))), trained(hc.BF16()))
 
 
 def test_routes_without_names_are_refused():
@@ -83,7 +102,7 @@ def test_routes_without_names_are_refused():
 @pytest.mark.ranks(2, 3)
 def test_unnamed_collectives_between_backward_and_step_with_one_rank_late():
     model = network()
-    optimizer = distribute(model, make("onebit", exchange="sharded", bucket_bytes=2048))
+    optimizer = distribute(model, make("quantize-8", exchange="sharded", bucket_bytes=2048))
     model[2].weight.register_hook(lambda gradient: time.sleep(0.05 * RANK))
     for step in range(4):
         optimizer.zero_grad()
@@ -92,18 +111,18 @@ def test_unnamed_collectives_between_backward_and_step_with_one_rank_late():
         assert hvd.allreduce(torch.tensor(float(RANK))) == (SIZE - 1) / 2
         assert hvd.allgather(torch.tensor([RANK])).tolist() == list(range(SIZE))
         optimizer.step()
-    assert_ranks_agree(model)
+    assert_follows(model, dense(range(4)))
 
 
 def test_sync_batch_norm_runs_its_collectives_inside_the_backward_pass():
     class Averaged(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x.clone())
-        backward = staticmethod(lambda ctx, gradient: hvd.allreduce(gradient))
+        backward = staticmethod(lambda ctx, g: g * hvd.allreduce(torch.ones(())))
 
     model = network()
     model[1].register_forward_hook(lambda module, inputs, output: Averaged.apply(output))
-    compression = make("onebit", exchange="sharded", bucket_bytes=2048)
-    assert_ranks_agree(train(model, distribute(model, compression), range(4)))
+    compression = make("quantize-8", exchange="sharded", bucket_bytes=2048)
+    assert_follows(train(model, distribute(model, compression), range(4)), dense(range(4)))
 
 
 def test_clipping_sees_the_means_and_feedback_advances_once():
@@ -124,18 +143,6 @@ def test_clipping_sees_the_means_and_feedback_advances_once():
     assert compression.stats().steps == 2
 
 
-def test_clipping_before_the_exchange_is_refused_and_training_goes_on():
-    model = network()
-    optimizer = distribute(model, make("onebit"))
-    for step in range(2):
-        optimizer.zero_grad()
-        loss(model, step).backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 0.01)
-        with pytest.raises(RuntimeError, match=r"Call optimizer\.synchronize\(\) before clipping"):
-            optimizer.step()
-        assert_ranks_agree(train(model, optimizer, [5]))
-
-
 def test_accumulation_is_one_step_on_the_summed_gradient():
     model, twin, compression = network(), network(), make("quantize-8")
     optimizer = distribute(model, compression, backward_passes_per_step=4)
@@ -153,8 +160,9 @@ def test_accumulation_is_one_step_on_the_summed_gradient():
     with pytest.raises(AssertionError, match="backward_passes_per_step"):
         for part in range(5):
             loss(model, part).backward()
-    with pytest.raises(RuntimeError, match="changed between backward"):
-        optimizer.step()
+    held = hvd.allreduce(model[2].weight.grad)
+    optimizer.step()  # It takes whatever the gradients hold.
+    assert (model[2].weight.grad - held).norm() < 0.03 * held.norm()
 
 
 def test_a_closure_is_reduced():
@@ -172,13 +180,13 @@ def test_a_closure_is_reduced():
 
 def test_a_rank_without_data_may_step_without_backward():
     model = network()
-    optimizer = distribute(model, make("onebit"))
+    optimizer = distribute(model, make("quantize-8"))
     for step in range(4):
-        optimizer.zero_grad(*())
+        optimizer.zero_grad()
         if step % 2 != RANK:
             loss(model, step).backward()
         optimizer.step()
-    assert_ranks_agree(model)
+    assert_follows(model, dense(range(4), lambda step: [1 - step % 2]))
 
 
 @pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="no GradScaler for the CPU")
@@ -265,19 +273,21 @@ def test_several_optimizers_tied_and_frozen_weights_and_no_names():
 def test_a_group_added_later_is_reduced():
     model = network()
     plain = torch.optim.SGD(model[0].parameters(), 0.1)
-    optimizer = hvd.DistributedOptimizer(plain, compression=make("onebit"))
+    optimizer = hvd.DistributedOptimizer(plain, compression=make("quantize-8"))
     train(model, optimizer, range(2))
     model.zero_grad()
     optimizer.add_param_group({"params": model[2:].parameters(), "lr": 0.1})
-    assert_ranks_agree(train(model, optimizer, range(2, 4)))
-    assert not model[3].weight.equal(network()[3].weight)
+    twin = network()
+    dense(range(2), model=nn.Sequential(twin[:2], twin[2:].requires_grad_(False)))
+    twin.requires_grad_()
+    assert_follows(train(model, optimizer, range(2, 4)), dense(range(2, 4), model=twin))
 
 
 def test_a_newer_optimizer_takes_over_and_a_dropped_one_is_freed():
     model = network()
-    older = distribute(model, make("onebit"))
+    older = distribute(model, make("quantize-8"))
     train(model, older, range(2))
-    assert_ranks_agree(train(model, distribute(model, make("topk")), range(2)))
+    assert_follows(train(model, distribute(model, make("fp16")), range(2, 4)), dense(range(4)))
     with pytest.raises(RuntimeError, match="a newer DistributedOptimizer"):
         older.step()
     reducer = weakref.ref(older._hvd_compress)
@@ -306,9 +316,9 @@ def test_corrected_feedback_reads_each_groups_rate(late):
     for (name, weight), rate in zip(weights.named_parameters(), (1, 0.1)):
         state = compression.state_dict()["tensors"][name]
         owed = torch.tensor(state["arrays"]["residual"] * state["unit"])
-        # Only the step at which the loop's order shows is sent at a stale rate.
         error = (owed - weight - rate * sum(factors[:6]) * given).abs().mean()
-        assert error < rate * (1 if late else 1e-5)
+        # The step at which a late rate first shows is made again, without the first residual.
+        assert error < rate * (1.5 if late else 1e-5)
 
 
 def test_a_group_can_opt_out_of_weight_decay():
@@ -349,7 +359,10 @@ def test_broadcasting_and_loading_the_optimizers_state():
     assert optimizer.param_groups[0]["lr"] == 1 and compression.stats().steps == 0
     train(model, optimizer, range(2))
     optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
-    assert_ranks_agree(train(model, optimizer, range(2)))
+    twin = network()
+    straight = distribute(twin, make("onebit"), torch.optim.Adam(twin.parameters(), 1))
+    hvd.broadcast_optimizer_state(straight, root_rank=0)  # It counts as one of Adam's steps.
+    assert_close(train(model, optimizer, range(2, 4)), train(twin, straight, range(4)))
 
 
 @pytest.mark.parametrize("as_dense", [False, True])

@@ -1,0 +1,139 @@
+"""Tables for the kernels' tests, and a way to run a kernel on two back ends."""
+
+import ml_dtypes
+import numpy as np
+
+from hvd_compress.kernels import (
+    WIDTHS,
+    BlockFormat,
+    CastFormat,
+    Kernels,
+    SparseFormat,
+    Table,
+    Tensors,
+    make_pieces,
+)
+from tests.support import assert_same_bits, normal
+
+REFERENCE = Kernels()
+BLOCK_FORMATS = [
+    BlockFormat("sign", "unit", 1),
+    BlockFormat("sign", "mean", 1),
+    BlockFormat("sign", "unbiased", 1, rotate=True),
+    *(BlockFormat("integer", "max", b, rotate=r) for b in (2, 4, 8) for r in (False, True)),
+    BlockFormat("linear", "max", 2, 1),
+    BlockFormat("linear", "l2", 4, 5, shrink=True),
+    BlockFormat("linear", "max", 16, 32767),
+    BlockFormat("natural", "max", 4, 7, shrink=True),
+    BlockFormat("natural", "l2", 7, 63),
+]
+FORMATS = [
+    *BLOCK_FORMATS,
+    *map(CastFormat, WIDTHS),
+    SparseFormat("top", "float32"),
+    SparseFormat("top", "float16"),
+    SparseFormat("random", "float32"),
+    SparseFormat("random", "bfloat16", rescale=True),
+]
+
+
+def unaligned(array):
+    """A copy that starts one element past an allocation's start."""
+    copy = np.empty(array.size + 1, array.dtype)[1:].reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def laid_out(form, tensors, **columns):
+    """A table whose payloads follow one another, each after a gap of 3 bytes."""
+    pieces = make_pieces(**columns)
+    pieces["length"] = [form.payload_size(*row) for row in pieces[["size", "count"]].tolist()]
+    pieces["start"] = np.cumsum(pieces["length"] + 3) - pieces["length"]
+    return Table(tensors, pieces)
+
+
+def single(form, x, residual=None, count=1):
+    """A table of one piece, on copies of these arrays."""
+    tensors = Tensors([x.size])
+    tensors.step, tensors.release, tensors.rows["carry"] = 3, 0.25, 0.7
+    tensors.bind("gradient", [0], [unaligned(x)])
+    if residual is not None:
+        tensors.bind("residual", [0], [unaligned(residual)])
+    return laid_out(form, tensors, size=x.size, count=count, first_block=5, seed=2**63 + 99)
+
+
+def drawn(form, seed):
+    """A table of tensors that differ in size, dtype and state, some of them cut into pieces."""
+    rng = np.random.default_rng(seed)
+    sizes = [int(2 ** rng.uniform(0, 14)) for _ in range(rng.choice([1, 5, 14]))] + [70_001] * (
+        seed == 0
+    )
+    tensors, rows = Tensors(sizes), []
+    tensors.step, tensors.mu, tensors.release = seed, 0.9, 0.25
+    tensors.loss_scale, tensors.factor = 4.0, rng.choice([1.0, 3.0])
+    for index, size in enumerate(sizes):
+
+        def bind(column, dtype="float32", index=index, size=size):
+            values = normal(size, seed, index, len(column)).astype(getattr(ml_dtypes, dtype, dtype))
+            tensors.bind(column, [index], [unaligned(values)])
+
+        bind("gradient", dtype := str(rng.choice(list(WIDTHS))))
+        for chance, columns in (
+            (0.7, ["residual"]),
+            (0.4, ["momentum", "next_momentum"]),
+            (0.5, ["decay"]),
+        ):
+            for column in columns if rng.random() < chance else ():
+                bind(column)
+        if rng.random() < 0.3:
+            bind("mean", dtype)
+        if rng.random() < 0.5:
+            bind("weight", str(rng.choice(list(WIDTHS))))
+        for column in ("carry", "keep", "decay_rate"):
+            tensors.rows[column][index] = rng.uniform(0.1, 2)
+        cuts = sorted({0, size, 512 * int(rng.integers(size // 512 + 1))})
+        rows += [(index, start, end - start) for start, end in zip(cuts, cuts[1:])]
+    tensor, offset, size = np.array(rows).T
+    count, seeds = rng.integers(size) // 7 + 1, rng.integers(2**64, size=len(rows), dtype=np.uint64)
+    table = laid_out(
+        form,
+        tensors,
+        tensor=tensor,
+        offset=offset,
+        size=size,
+        count=count,
+        first_block=offset // 512,
+        seed=seeds,
+    )
+    table.bind_second_residuals([unaligned(normal(n, seed, row)) for row, n in enumerate(size)])
+    return table
+
+
+def agree(kernels, make_table, work):
+    """Run `work(back_end, table)` on each back end's own table, and compare all that it leaves."""
+    outcomes = []
+    for back_end in (REFERENCE, kernels):
+        table = make_table()
+        result = work(back_end, table)
+        arrays = [
+            a for column in table.tensors.arrays.values() for a in column
+        ] + table.second_residuals
+        outcomes.append(
+            [np.asarray(result), *(a.astype(np.float32) for a in arrays if a is not None)]
+        )
+    for wanted, got in zip(*outcomes):
+        assert_same_bits(got, wanted)
+    return outcomes[1][0]
+
+
+def encode(form):
+    def work(kernels, table):
+        payload = unaligned(np.zeros(table.payload_bytes, np.uint8))
+        kernels.encode(form, table, payload)
+        return payload
+
+    return work
+
+
+def decode(form, payloads):
+    return lambda kernels, table: kernels.decode(form, table, unaligned(np.stack(payloads)))

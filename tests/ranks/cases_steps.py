@@ -1,0 +1,226 @@
+"""Loops under Horovod's optimizer that leave the tidy path, and the state that they keep."""
+
+import gc
+import os
+import signal
+import sys
+import threading
+import time
+
+import pytest
+import torch
+from torch import nn
+
+import hvd_compress as hc
+from tests.support import make
+
+from .cases_torch import assert_close, assert_follows, dense, distribute, loss, network, train
+from .world import RANK, hvd
+
+SMALL_BUCKETS = {"bucket_bytes": 2048}
+
+
+@pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="no GradScaler for the CPU")
+@pytest.mark.parametrize("unscale", [False, True])
+@pytest.mark.parametrize("name", ["onebit", "powersgd"])
+def test_pytorchs_own_pattern_for_a_grad_scaler(name, unscale):
+    model, twin, scaler = network(), network(), torch.amp.GradScaler("cpu", 1024, growth_interval=2)
+    optimizer = distribute(model, make(name, loss_scale=scaler, **SMALL_BUCKETS))
+    for step in range(5):
+        optimizer.zero_grad()
+        scaler.scale(loss(model, step)).backward()
+        if unscale:
+            scaler.unscale_(optimizer)
+        scaler.step(optimizer)
+        scaler.update()
+    assert_close(model, train(twin, distribute(twin, make(name, **SMALL_BUCKETS)), range(5)))
+
+
+@pytest.mark.parametrize("first", [0, 2], ids=["from the start", "later"])
+def test_an_edit_on_one_rank_that_no_version_counts_takes_effect(first):
+    model, compression = network(), make("quantize-8", **SMALL_BUCKETS)
+    optimizer = distribute(model, compression)
+    for step in range(5):
+        optimizer.zero_grad()
+        loss(model, step).backward()
+        for weight in model.parameters() if RANK == 1 and step >= first else ():
+            weight.grad.numpy()[...] = 0
+        optimizer.step()
+    assert_follows(model, dense(range(5), lambda step: [0] if step >= first else [0, 1]))
+    assert compression.stats().steps == 5
+
+
+def test_a_loop_that_always_clips_first_is_served_late_and_loses_no_residual():
+    def run(in_a_copy):
+        model, compression = network(), make("onebit", **SMALL_BUCKETS)
+        optimizer = distribute(model, compression)
+        for step in range(4):
+            source = network() if in_a_copy else model
+            source.load_state_dict(model.state_dict())
+            optimizer.zero_grad()
+            loss(source, step).backward()
+            nn.utils.clip_grad_norm_(source.parameters(), 0.1)
+            for weight, theirs in zip(model.parameters(), source.parameters()):
+                weight.grad = theirs.grad
+            optimizer.step()
+        return model, str(compression.stats())
+
+    (model, stats), (twin, _) = run(False), run(True)
+    assert_close(model, twin)
+    assert "the exchange waits for step()" in stats
+
+
+def test_gradients_that_are_views_of_one_buffer_keep_the_overlap():
+    model, twin, compression = network(), network(), make("onebit", **SMALL_BUCKETS)
+    sizes = [weight.numel() for weight in model.parameters()]
+    buffer, optimizer = torch.zeros(sum(sizes)), distribute(model, compression)
+    for weight, view in zip(model.parameters(), buffer.split(sizes)):
+        weight.grad = view.view_as(weight)
+    for step in range(4):
+        buffer.zero_()
+        loss(model, step).backward()
+        optimizer.step()
+    assert_close(model, train(twin, distribute(twin, make("onebit", **SMALL_BUCKETS)), range(4)))
+    assert "the exchange waits" not in str(compression.stats())
+
+
+def test_a_rank_that_runs_out_of_memory_in_backward_counts_as_zeros():
+    def fail(gradient):
+        if (step, RANK) == (2, 1):
+            raise MemoryError
+
+    model = network()
+    optimizer = distribute(model, make("quantize-8", **SMALL_BUCKETS))
+    model[0].weight.register_hook(fail)
+    for step in range(5):
+        try:
+            loss(model, step).backward()
+        except MemoryError:
+            optimizer.zero_grad()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert_follows(model, dense(range(5), lambda step: [0] if step == 2 else [0, 1]))
+
+
+def test_ctrl_c_while_a_rank_waits_comes_after_the_whole_step():
+    model = network()
+    optimizer = distribute(model, make("quantize-8", **SMALL_BUCKETS))
+    train(model, optimizer, range(2))
+    optimizer.zero_grad()
+    loss(model, 2).backward()
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def interrupt():
+        while signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            time.sleep(0.01)
+        os.kill(os.getpid(), signal.SIGINT)
+        hvd.allreduce(torch.ones(1), name="interrupted")
+
+    if RANK == 0:
+        (thread := threading.Thread(target=interrupt)).start()
+        with pytest.raises(KeyboardInterrupt):
+            optimizer.step()
+        thread.join()
+    else:
+        hvd.allreduce(torch.ones(1), name="interrupted")
+        optimizer.step()
+    signal.signal(signal.SIGINT, before)
+    assert_follows(train(model, optimizer, [3]), dense(range(4)))
+
+
+def test_ranks_that_freeze_different_weights_all_raise_and_can_go_on():
+    model = network()
+    optimizer = distribute(model, make("quantize-8"))
+    train(model, optimizer, range(2))
+    model[0].bias.requires_grad = RANK == 0
+    with pytest.raises(ValueError, match=r"the weights that are frozen.*0\.bias"):
+        train(model, optimizer, [9])
+    model.requires_grad_()
+    assert_follows(train(model, optimizer, [2]), dense(range(3)))
+
+
+def test_a_save_in_the_middle_of_a_step_is_refused_on_all_ranks(tmp_path):
+    model = network()
+    compression = make("quantize-8", **SMALL_BUCKETS)
+    optimizer = distribute(model, compression)
+    train(model, optimizer, range(2))
+    optimizer.zero_grad()
+    loss(model, 2).backward()
+    with pytest.raises(RuntimeError, match="a step is under way"):
+        hc.save(compression, tmp_path / "state")
+    optimizer.step()
+    assert_follows(model, dense(range(3)))
+
+
+def wrapped(model, name):
+    outer = nn.Module()
+    outer.add_module(name, model)
+    return outer
+
+
+@pytest.mark.parametrize("wrapper", ["_orig_mod", "module"])
+def test_names_are_the_users_own_under_any_wrapper(wrapper, tmp_path):
+    def start(model, named):
+        compression = make("onebit", exclude="0.*")
+        return compression, distribute(named, compression)
+
+    model, twin = network(), network()
+    first, straight = start(model, wrapped(model, wrapper))
+    train(model, straight, range(2))
+    assert first.stats().tensors["0.weight"].method == "exact: excluded"
+    hc.save(first, tmp_path / "state")
+    twin.load_state_dict(model.state_dict())
+    second, resumed = start(twin, twin)
+    hc.load(second, tmp_path / "state")
+    assert_close(train(twin, resumed, range(2, 4)), train(model, straight, range(2, 4)))
+
+
+@pytest.mark.parametrize("trains", [False, True], ids=["frozen later", "thawed later"])
+def test_a_job_loads_its_own_checkpoint_whatever_was_frozen_since(trains, tmp_path):
+    def start():
+        model, compression = network(), make("onebit")
+        model[0].requires_grad_(not trains)
+        return model, compression, distribute(model, compression)
+
+    model, compression, optimizer = start()
+    train(model, optimizer, range(2))
+    model[0].requires_grad_(trains)
+    train(model, optimizer, range(2, 4))
+    hc.save(compression, tmp_path / "state")
+    twin, loaded, resumed = start()
+    twin.load_state_dict(model.state_dict())
+    hc.load(loaded, tmp_path / "state")
+    twin[0].requires_grad_(trains)
+    assert_close(train(twin, resumed, range(4, 6)), train(model, optimizer, range(4, 6)))
+
+
+def test_state_goes_when_its_weights_do():
+    compression = make("onebit")
+    for _ in range(4):
+        model = network()
+        train(model, distribute(model, compression), range(2))
+        del model
+        gc.collect()
+    assert len(compression.state_dict()["tensors"]) == 6
+
+
+def test_a_further_tensor_costs_a_step_at_most_four_python_calls():
+    def calls(count):
+        weights, total = nn.ParameterList(torch.zeros(600) for _ in range(count)), 0
+
+        def note(frame, event, argument):
+            nonlocal total
+            ours = "/hvd_compress/" in frame.f_code.co_filename
+            total += ours and event == "call" and frame.f_code.co_name not in waiting
+
+        optimizer = distribute(weights, make("onebit"))
+        for step in range(3):
+            optimizer.zero_grad()
+            sys.setprofile(note if step == 2 else None)
+            sum(weights).sum().backward()
+            optimizer.step()
+            sys.setprofile(None)
+        return total
+
+    waiting = {"poll", "wait", "idle", "done", "_talking", "in_flight", "<listcomp>"}
+    assert calls(1100) - calls(100) <= 4 * 1000
