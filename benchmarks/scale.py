@@ -39,8 +39,8 @@ class Cost:
         self.buckets = math.ceil(4 * values / self.bucket_bytes)
 
     def messages(self, exchange: str, ranks: int) -> int:
-        """The coded buckets, the exact one, and the roll call."""
-        return self.buckets * (1 if exchange == "gather" else 2) + (1 if ranks == 2 else 2) + 1
+        """The coded buckets, the exact one, the roll call and the vote."""
+        return self.buckets * (1 if exchange == "gather" else 2) + (1 if ranks == 2 else 2) + 2
 
     def sent(self, exchange: str, ranks: int, framing: float) -> float:
         ring = 2 * (ranks - 1) / ranks

@@ -209,7 +209,7 @@ def test_wrong_arguments():
 
 
 @pytest.mark.skipif(torch.__version__ < "2.3", reason="DDP has no Python reducer yet")
-def test_the_python_reducer_is_refused(monkeypatch):
-    monkeypatch.setattr("torch._dynamo.config.optimize_ddp", "python_reducer")
-    with pytest.raises(ValueError, match="python_reducer"):
+def test_the_python_reducer_is_refused():
+    setting = torch._dynamo.config.patch(optimize_ddp="python_reducer")
+    with setting, pytest.raises(ValueError, match="python_reducer"):
         hooked(network(), hc.OneBit())
