@@ -27,6 +27,7 @@ from .exchange import GradientExchange, describe
 from .horovod_group import connect
 from .overlap import Overlap
 from .sparse import SparseGradients
+from .watch import is_blank
 
 T = TypeVar("T")
 
@@ -262,7 +263,7 @@ class Synchronizer:
         stale = step.withdrawn = step.withdrawn or exchange.settings_changed()
         parameters = exchange.parameters
         own = [parameter.grad for parameter in parameters]
-        frozen = [i for i, p in enumerate(parameters) if not p.requires_grad and _is_blank(own[i])]
+        frozen = [i for i, p in enumerate(parameters) if not p.requires_grad and is_blank(own[i])]
         exchange.freeze(frozen)
         gradients = [
             g if g is not None and not (g.is_sparse or g.requires_grad) else _dense(p, g)
@@ -278,7 +279,7 @@ class Synchronizer:
             self._exchange = None
         if outcome in (Outcome.REDO, Outcome.RENEW):
             if step.withdrawn:
-                dropped = not stale and all(map(_is_blank, own))
+                dropped = not stale and all(map(is_blank, own))
                 self._overlap.note_drop() if dropped else self._overlap.stop()
             return False
         still = set(frozen)
@@ -333,10 +334,6 @@ class _Means:
             g is None if known is None else g is not None and (g is known() or g.is_sparse)
             for known, g in zip(self._references, gradients)
         ]
-
-
-def _is_blank(gradient: torch.Tensor | None) -> bool:
-    return gradient is None or not gradient.any()
 
 
 def _dense(parameter: torch.Tensor, gradient: torch.Tensor | None) -> torch.Tensor:

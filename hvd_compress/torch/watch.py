@@ -66,9 +66,7 @@ class Watch:
         """Whether the gradients may still be the means, clipped or not."""
         gradients = (parameter.grad for parameter in self._by_size)
         # If all gradients went around the engine, it has none to look at.
-        return self._step is not None and (
-            not self._parameters or any(g is not None and bool(g.any()) for g in gradients)
-        )
+        return self._step is not None and not (self._parameters and all(map(is_blank, gradients)))
 
     def weights_moved(self) -> bool:
         sample = self._sample
@@ -138,6 +136,13 @@ class _Sample:
 
     def should_move(self) -> bool:
         return any(bool(mean.any()) for mean in self._means)
+
+
+def is_blank(gradient: torch.Tensor | None) -> bool:
+    """A few values answer for most gradients, which spares `any` its copy of the whole."""
+    if gradient is None:
+        return True
+    return not ((not gradient.is_sparse and _values_of(gradient).any()) or gradient.any())
 
 
 def _values_of(tensor: torch.Tensor) -> torch.Tensor:
