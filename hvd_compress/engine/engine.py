@@ -69,6 +69,11 @@ class Engine:
         """Whether `begin` would wait for other ranks, to drain a step that was cut short."""
         return self._step is not None and self._step.owes_messages
 
+    @property
+    def tuning(self) -> bool:
+        """Whether `Auto` is still timing its codecs."""
+        return self._tuner is not None and "choice" not in self._tuner.decision
+
     def progress(self) -> tuple[int, bool]:
         """The finite steps so far, and whether the state is this rank's own."""
         return self._arenas.progress(self.group.rank, self.group.size)

@@ -29,7 +29,7 @@ _ERROR_SAMPLE_STEPS = 64
 # What a rank may answer to the roll call in place of its plan's mark. A joined rank gives 0.
 _FOREIGN_STATE, _RENEW = -1, -2
 # A vote's flags.
-_FROM_BACKWARD, _WITHDRAWN, _FAILED = 1, 2, 4
+_FROM_BACKWARD, _WITHDRAWN, _FAILED, _SLOW_LINK = 1, 2, 4, 8
 
 
 class Outcome(enum.Enum):
@@ -83,6 +83,8 @@ class Step:
         self.withdrawn = False
         #: Whether this rank's gradients, or after `finish` any rank's, came from a backward pass.
         self.from_backward = False
+        #: Whether this rank, or after `finish` every rank, has found the link slow.
+        self.slow_link = False
         #: Says after `finish` whether the means count, if someone needs the state before the end.
         self.judge: Callable[[], bool] = lambda: True
         runtime.store.open_steps.append(self)
@@ -96,6 +98,11 @@ class Step:
     def owes_messages(self) -> bool:
         """Whether `drain` has anything to do."""
         return not (self._received or self.broken)
+
+    @property
+    def waited_long(self) -> bool:
+        """Whether `finish` waited for more than half as long as the coding took."""
+        return self._waiting > self._coding / 2
 
     def call_roll(self, own_state: bool, renew: bool) -> None:
         """Where collectives have names, buckets wait until all ranks have answered alike."""
@@ -283,7 +290,7 @@ class Step:
             scheduler.poll()
             if scheduler.unstarted == 1 and not scheduler.held:
                 flags = _FAILED * bool(scheduler.failure) | _WITHDRAWN * self.withdrawn
-                flags |= _FROM_BACKWARD * self.from_backward
+                flags |= _FROM_BACKWARD * self.from_backward | _SLOW_LINK * self.slow_link
                 scheduler.add(vote, _compare(self._pipeline.vote, flags, digest))
                 continue
             while scheduler.arrived:
@@ -337,6 +344,7 @@ class Step:
             everyone = self._group.gather_json("hvd_compress.facts", facts)
             handshake.require_equal(everyone, "Run the same training loop on every rank.")
         self.from_backward = bool((flags & _FROM_BACKWARD).any())
+        self.slow_link = bool((flags & _SLOW_LINK).all())
         if not ((bypassed is None or bypassed()) & bool(finite)):
             return Outcome.NOT_FINITE
         self._keep_errors()

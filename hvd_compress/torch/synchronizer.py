@@ -232,7 +232,8 @@ class Synchronizer:
     def _may_begin(self, exchange: GradientExchange) -> bool:
         """Whether a step can begin in a hook, where nothing may wait for another rank."""
         ready = exchange.engine.usable and not exchange.engine.busy and not self._has_new_weights()
-        return ready and self._overlap.allowed and not exchange.watch.earlier_means
+        wanted = self._overlap.allowed and (self._overlap.pays or exchange.engine.tuning)
+        return ready and wanted and not exchange.watch.earlier_means
 
     def _synchronize(self) -> None:
         optimizer, runtime = self._optimizer, self._runtime
@@ -258,8 +259,9 @@ class Synchronizer:
     def _try_exchange(self) -> bool:
         """Say whether the means are in place. If not, no rank's are, and all try again."""
         exchange = self._current_exchange()
+        began_early = exchange.step is not None
         step = exchange.step or exchange.begin(speculative=True)
-        step.from_backward = self._after_backward
+        step.from_backward, step.slow_link = self._after_backward, self._overlap.waited_long
         stale = step.withdrawn = step.withdrawn or exchange.settings_changed()
         parameters = exchange.parameters
         own = [parameter.grad for parameter in parameters]
@@ -282,6 +284,7 @@ class Synchronizer:
                 dropped = not stale and all(map(is_blank, own))
                 self._overlap.note_drop() if dropped else self._overlap.stop()
             return False
+        self._overlap.note_exchange(step, began_early)
         still = set(frozen)
         for index, (parameter, before, mean) in enumerate(zip(parameters, own, gradients)):
             if index in still:
@@ -318,6 +321,7 @@ class Synchronizer:
             optimizer,
             optimizer.op == hvd.Sum,
         )
+        self._overlap.note_weights(self._exchange.parameters)
         return self._exchange
 
 

@@ -12,6 +12,8 @@ import torch
 from torch import nn
 
 import hvd_compress as hc
+from hvd_compress.engine import Step
+from hvd_compress.torch import overlap
 from tests.support import make
 
 from .cases_torch import assert_close, assert_follows, dense, distribute, loss, network, train
@@ -82,6 +84,28 @@ def test_gradients_that_are_views_of_one_buffer_keep_the_overlap():
         optimizer.step()
     assert_close(model, train(twin, distribute(twin, make("onebit", **SMALL_BUCKETS)), range(4)))
     assert "the exchange waits" not in str(compression.stats())
+
+
+@pytest.mark.parametrize(
+    "waiting, early_steps",
+    [((), []), ((1,), []), ((0, 1), [3, 4, 5, 6, 10, 11])],
+    ids=["fast link", "slow rank", "slow link"],
+)
+def test_a_large_model_is_sent_early_only_on_a_slow_link(waiting, early_steps, monkeypatch):
+    twin = network()
+    train(twin, distribute(twin, make("onebit", **SMALL_BUCKETS)), range(12))
+    monkeypatch.setattr(overlap, "_CACHED_VALUES", 1000)
+    monkeypatch.setattr(overlap, "_EARLY_STEPS", 3)
+    monkeypatch.setattr(Step, "waited_long", RANK in waiting)
+    model, compression, early = network(), make("onebit", **SMALL_BUCKETS), []
+    optimizer = distribute(model, compression)
+    for step in range(12):
+        optimizer.zero_grad()
+        loss(model, step).backward()
+        early += [step] * len(compression._runtime.store.open_steps)
+        optimizer.step()
+    assert early == early_steps
+    assert_close(model, twin)
 
 
 def test_a_rank_that_runs_out_of_memory_in_backward_counts_as_zeros():
