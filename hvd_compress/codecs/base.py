@@ -196,22 +196,22 @@ class Codec:
         counter = 2 * int(ctx.step) + int(ctx.stage)
         return split_mix(_name_seed(self.seed, ctx.key, int(salt)), counter)
 
-    def _salt(self, ctx: Context) -> int:
+    def _kernel_salt(self, ctx: Context) -> int:
         """What a kernel's random draws depend on, besides the seed, name, step and stage."""
         return 0
 
-    def _count(self, size: int, ctx: Context) -> int:
+    def _count_column(self, size: int, ctx: Context) -> int:
         """A piece's column `count`."""
         return 0
 
-    def _pieces(self, sizes: Sequence[int], contexts: Sequence[Context]) -> np.ndarray:
+    def _table_pieces(self, sizes: Sequence[int], contexts: Sequence[Context]) -> np.ndarray:
         """Rows for a table, with all the columns that depend on the codec."""
         return make_pieces(
             size=sizes,
             length=list(map(self.payload_size, sizes, contexts)),
-            count=list(map(self._count, sizes, contexts)),
+            count=list(map(self._count_column, sizes, contexts)),
             first_block=[ctx.offset // BLOCK for ctx in contexts],
-            seed=[_name_seed(self.seed, ctx.key, int(self._salt(ctx))) for ctx in contexts],
+            seed=[_name_seed(self.seed, ctx.key, int(self._kernel_salt(ctx))) for ctx in contexts],
         )
 
     def _bucket_of(self, kernels: Kernels, values: Array, ctx: Context) -> Bucket:
@@ -219,7 +219,7 @@ class Codec:
         tensors = Tensors([len(values)])
         tensors.step = int(ctx.step)
         tensors.bind("gradient", [0], [values])
-        table = Table(tensors, self._pieces([len(values)], [ctx]), int(ctx.stage))
+        table = Table(tensors, self._table_pieces([len(values)], [ctx]), int(ctx.stage))
         return Bucket(kernels, table, [ctx])
 
     def _unpack(self, payload: np.ndarray, size: int, ctx: Context) -> np.ndarray:

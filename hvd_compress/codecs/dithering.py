@@ -26,6 +26,6 @@ class DitheringCodec(KernelCodec):
         shrink = bool(self._feeds_back)
         return BlockFormat(self.partition, self.normalize, bits, self.levels, shrink=shrink)
 
-    def _salt(self, ctx: Context) -> int:
+    def _kernel_salt(self, ctx: Context) -> int:
         """Ranks round independently, so that their errors average out."""
         return ctx.rank

@@ -16,7 +16,11 @@ class KernelCodec(Codec):
 
     def payload_size(self, size: int, ctx: Context | None = None) -> int:
         size = int(size)
-        return self._format.payload_size(size, self._count(size, ctx or Context())) if size else 0
+        return (
+            self._format.payload_size(size, self._count_column(size, ctx or Context()))
+            if size
+            else 0
+        )
 
     def encode_bucket(self, bucket: Bucket, payload: Array) -> None:
         bucket.kernels.encode(self._format, bucket.table, payload)

@@ -17,6 +17,6 @@ class RandomKCodec(SparseCodec):
     def _format(self) -> SparseFormat:
         return SparseFormat("random", self.wire_dtype, rescale=not self._feeds_back)
 
-    def _salt(self, ctx: Context) -> int:
+    def _kernel_salt(self, ctx: Context) -> int:
         """Each piece of a tensor draws its own positions."""
         return ctx.offset

@@ -28,7 +28,7 @@ class SparseCodec(KernelCodec):
         if self.k >= 1:
             self.k = int(self.k)
 
-    def _count(self, size: int, ctx: Context) -> int:
+    def _count_column(self, size: int, ctx: Context) -> int:
         """The piece's share of k. Every piece sends something, or it would never be heard."""
         if self.k < 1:
             return max(1, round(self.k * size))

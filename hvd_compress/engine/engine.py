@@ -96,10 +96,12 @@ class Engine:
         speculative: bool = False,
         roll_call: bool = True,
         renew: bool = False,
+        basis: int = 0,
     ) -> Step:
         """Start a step at this loss scale. Corrected feedback needs each tensor's learning rate.
 
         With `renew` the step only tells the other ranks that this one needs a new engine.
+        `basis` is a digest of what the caller has taken from the gradients, to add to the means.
         """
         if not 0 < scale < math.inf:
             raise ValueError(f"the loss scale must be positive and finite, not {scale}")
@@ -111,7 +113,7 @@ class Engine:
         amplify = not (corrected and runtime.optimizer_has_memory)
         units = self._arenas.open(number, scale, rates if corrected else None, amplify)
         self._step = step = Step(runtime, pipeline, self._tuner, units, speculative)
-        step.call_roll(own_state, renew) if roll_call else step.skip_roll()
+        step.call_roll(own_state, renew, basis) if roll_call else step.skip_roll()
         return step
 
     def _choose_pipeline(self, step: int) -> Pipeline:

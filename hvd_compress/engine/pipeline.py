@@ -14,7 +14,7 @@ from ..state import Arenas, TensorSpec
 from ..stats import Account, TensorStats
 from .plan import Plan
 
-ROLL_FIELDS, VOTE_FIELDS = 2, 2
+ROLL_FIELDS, VOTE_FIELDS = 3, 2
 
 
 class Pipeline:

@@ -114,7 +114,7 @@ def _lay_out(
         Context(specs[tensor].key, offset, specs[tensor].shape, rank=owner)
         for tensor, offset, owner in zip(tensors, offsets, owners.tolist())
     ]
-    pieces = codec._pieces(sizes, [dataclasses.replace(ctx, rank=rank) for ctx in contexts])
+    pieces = codec._table_pieces(sizes, [dataclasses.replace(ctx, rank=rank) for ctx in contexts])
     pieces["tensor"], pieces["offset"] = tensors, offsets
     if (
         isinstance(codec, PowerSGDCodec) and codec.batched

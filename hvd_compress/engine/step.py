@@ -1,6 +1,6 @@
 """One step: `submit` the gradients, `finish`, and then `commit` or `abort`.
 
-A step's messages are framed by two of 16 bytes. The roll call opens it, and catches ranks whose
+A step's messages are framed by two small ones. The roll call opens it, and catches ranks whose
 state has drifted or that have joined. The vote closes it: each rank says whether all that it sent
 is sound, so that a failure on one rank ends the step alike on all.
 """
@@ -41,6 +41,8 @@ class Outcome(enum.Enum):
     NOT_FINITE = enum.auto()
     #: A rank took back what it had sent early. The gradients are untouched: make another step.
     REDO = enum.auto()
+    #: The ranks' `basis` differs. The gradients are untouched: make another step without one.
+    UNEVEN = enum.auto()
     #: A rank has other tensors now. The gradients are untouched: make another engine.
     RENEW = enum.auto()
 
@@ -104,11 +106,11 @@ class Step:
         """Whether `finish` waited for more than half as long as the coding took."""
         return self._waiting > self._coding / 2
 
-    def call_roll(self, own_state: bool, renew: bool) -> None:
+    def call_roll(self, own_state: bool, renew: bool, basis: int) -> None:
         """Where collectives have names, buckets wait until all ranks have answered alike."""
         mark = _RENEW if renew else self._pipeline.mark if own_state else _FOREIGN_STATE
         self._scheduler.held = not self._group.ordered
-        self._scheduler.add(0, self._roll_call(mark))
+        self._scheduler.add(0, self._roll_call(mark, basis))
 
     def skip_roll(self) -> None:
         """For a front end that has just made a roll call of its own."""
@@ -176,7 +178,7 @@ class Step:
                 self._coding += time.perf_counter() - started - self._waiting
                 ledger.codec_seconds += self._coding
                 ledger.wait_seconds += self._waiting
-                if outcome is Outcome.REDO:
+                if outcome in (Outcome.REDO, Outcome.UNEVEN):
                     ledger.count_waste(self._pipeline.account)
                 elif outcome is not Outcome.RENEW:
                     ledger.count(self._pipeline.account, outcome is Outcome.FINITE)
@@ -263,9 +265,9 @@ class Step:
                 self._scheduler.poll()
         return bool(same)
 
-    def _roll_call(self, mark: int) -> Rounds[None]:
-        steps, marks = yield from _compare(
-            self._pipeline.roll_call, self._arenas.tensors.step, mark
+    def _roll_call(self, mark: int, basis: int) -> Rounds[None]:
+        steps, marks, bases = yield from _compare(
+            self._pipeline.roll_call, self._arenas.tensors.step, mark, basis
         )
         if not marks.all():
             self._roll = RuntimeError(JOIN_REFUSAL)
@@ -277,6 +279,8 @@ class Step:
                 "one holds another's. If only some ranks have applied a step, their weights "
                 f"differ: take or skip each step on all ranks. {handshake.STATE_DIFFERS}"
             )
+        elif (bases != bases[0]).any():
+            self._roll = Outcome.UNEVEN
         self._scheduler.held = self._scheduler.held and bool(self._roll)
 
     def _receive(self, digest: int) -> tuple[Finite, np.ndarray | None]:

@@ -65,21 +65,27 @@ def accumulate_in_keras(
     loss_scale: float | tf.Tensor,
     reduce: Callable[[list[Gradient]], list[Gradient]],
     apply: Callable[[list[Gradient]], object],
+    used: set[int],
 ) -> None:
     """For Keras 3's `gradient_accumulation_steps`, whose own variables hold the local sums.
 
     Keras is shown zeros until the last pass, and then the mean of the whole sum. So a loss scale
-    sees the same values on every rank. A `loss_scale` of 0 stands for none.
+    sees the same values on every rank. A `loss_scale` of 0 stands for none. `used` keeps the places
+    of the variables that have had a gradient, whose sums count even if the last pass gives none.
     """
     steps = optimizer.gradient_accumulation_steps
-    sums = [optimizer._accumulated_gradients[optimizer._get_variable_index(v)] for v in variables]
+    places = list(map(optimizer._get_variable_index, variables))
+    sums = [optimizer._accumulated_gradients[place] for place in places]
     own = [None if gradient is None else tf.convert_to_tensor(gradient) for gradient in gradients]
+    used.update(place for place, g in zip(places, own) if g is not None)
     scale = tf.convert_to_tensor(loss_scale, tf.float32)
     scale = tf.where(scale > 0, scale, 1.0)
 
     def last_pass() -> None:
         totals: list[Gradient] = []
-        for total, g in zip(sums, own):
+        for place, total, g in zip(places, sums, own):
+            if g is None and place in used:
+                g = tf.zeros_like(total)
             totals.append(None if g is None else (total * tf.cast(scale, g.dtype) + g) / steps)
             total.assign(tf.zeros_like(total))
         apply([None if mean is None else mean * steps for mean in reduce(totals)])

@@ -57,9 +57,15 @@ def _state_of(optimizer: Optimizer) -> list[tf.Variable]:
 def _local_variables(
     model: tf.keras.Model, optimizers: Sequence[Optimizer]
 ) -> Iterator[tf.Variable]:
-    """Those that were registered, their slots, and the other weights of wholly local layers."""
+    """Those that were registered, their slots, and the other weights of wholly local layers.
+
+    The gradients that Keras 3 has summed so far are each rank's own as well.
+    """
     for optimizer in optimizers:
-        if not (distribution := distribution_of(optimizer)) or not distribution.local:
+        if not (distribution := distribution_of(optimizer)):
+            continue
+        yield from getattr(inner_of(optimizer), "_accumulated_gradients", ())
+        if not distribution.local:
             continue
         is_local = distribution.exchange.is_local
         for variable in distribution.local:

@@ -44,6 +44,7 @@ class Distribution:
         self.local: list[tf.Variable] = []
         self._inside = False
         self._accumulator: Accumulator | None = None
+        self._used: set[int] = set()
 
     @functools.cached_property
     def process_set(self) -> hvd.ProcessSet:
@@ -135,7 +136,9 @@ class Distribution:
         if getattr(optimizer, "gradient_accumulation_steps", None) and not taped:
             if passes == 1:
                 scale = _loss_scale(outermost, optimizer)
-                return accumulate_in_keras(optimizer, gradients, variables, scale, reduce, apply)
+                return accumulate_in_keras(
+                    optimizer, gradients, variables, scale, reduce, apply, self._used
+                )
             rules.refuse_bypass(
                 self._runtime.options,
                 "an update only once under both gradient_accumulation_steps and "

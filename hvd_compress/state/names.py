@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from .spec import TensorSpec, check_dtype
 
@@ -27,6 +27,31 @@ def unwrapped(key: str) -> str:
     return user_names([key])[0]
 
 
+def name_in(key: str) -> str:
+    """A key's name, without wrappers and without its number."""
+    return unwrapped(key).split("#")[0]
+
+
+def renumbered(stored: Collection[str], model: Collection[str]) -> dict[str, str]:
+    """Today's key for each stored key, which must come in the order that they were made.
+
+    Version 1 may hold names with their wrappers. Two that differ only in those are now one name.
+    """
+    groups: dict[str, list[str]] = {}
+    for key in stored:
+        groups.setdefault(name_in(key), []).append(key)
+    keys = {key: key for key in stored}
+    for name, group in groups.items():
+        spellings = {key.split("#")[0] for key in group}
+        if len(spellings) > 1 and not any(s in model for s in spellings - {name}):
+            keys.update({key: _numbered(name, count) for count, key in enumerate(group, 1)})
+    return keys
+
+
+def _numbered(name: str, count: int) -> str:
+    return name if count == 1 else f"{name}#{count}"
+
+
 class Names:
     """A weight keeps its key. Later weights of the same name get `name#2` and so on."""
 
@@ -44,7 +69,7 @@ class Names:
     ) -> TensorSpec:
         check_dtype(alias, dtype)
         self._counts[name] += 1
-        key = name if self._counts[name] == 1 else f"{name}#{self._counts[name]}"
+        key = _numbered(name, self._counts[name])
         spec, specs, dead, identity = (
             TensorSpec(key, shape, dtype, alias),
             self._specs,

@@ -13,7 +13,7 @@ import numpy as np
 
 from ..kernels import Array
 from ..kernels.arrays import to_host
-from .names import unwrapped
+from .names import name_in, renumbered, unwrapped
 
 #: All of a tensor's state but the values, in JSON's types. docs/formats.md lists the fields.
 Description = Mapping[str, Any]
@@ -119,6 +119,8 @@ class Store:
     def declare(self, shapes: Shapes) -> None:
         """Announce tensors. They take the state that was loaded ahead of them."""
         new = {key: shape for key, shape in shapes.items() if key not in self.declared}
+        renamed = renumbered([key for key in self.tensors if key not in self.declared], new)
+        self.tensors = {renamed.get(key, key): state for key, state in self.tensors.items()}
         waiting = {key: s.shape for key, s in self.tensors.items() if key not in self.declared}
         keys = _match(new, waiting)
         if new and waiting and not (keys or self.declared or self._knows_any(waiting)):
@@ -139,12 +141,20 @@ class Store:
 
         Either side may lack weights that were frozen, but not both sides weights of the other.
         """
+        renamed = renumbered(stored, self.declared)
+        stored = {renamed[key]: shape for key, shape in stored.items()}
         keys = _match(self.declared, stored)
+        # A weight that followed a freed one of its name has a number that the other job lacks.
+        taken = set(keys.values())
+        spare = {(name_in(k), shape): k for k, shape in self.declared.items() if k not in taken}
+        for key, shape in stored.items():
+            if key not in keys and (name_in(key), shape) in spare:
+                keys[key] = spare.pop((name_in(key), shape))
         missing = self.declared.keys() - keys.values()
         strangers = [key for key in stored if key not in keys and not self._knows_any([key])]
         if missing and strangers:
             raise _another_model(strangers[0], {}, stored)
-        return {key: keys.get(key, key) for key in stored}
+        return {theirs: keys.get(key, key) for theirs, key in renamed.items()}
 
     def replace(self, tensors: Mapping[str, TensorState], decisions: Mapping[str, Any]) -> None:
         self.abort_steps()
@@ -178,7 +188,7 @@ class Store:
         return {"tensors": tensors, "decisions": copy.deepcopy(self.decisions)}
 
     def _knows_any(self, keys: Iterable[str]) -> bool:
-        return any(unwrapped(key).split("#")[0] in self.model_names for key in keys)
+        return any(name_in(key) in self.model_names for key in keys)
 
 
 class _Portable(np.ndarray):

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from ..compressors import Compressor
-from ..engine import rules
+from ..engine import Outcome, rules
 from ..state import user_names
 from . import optimizers
 from .exchange import GradientExchange, describe
@@ -76,7 +76,8 @@ class _State:
         self._indices = {id(parameter): index for index, parameter in enumerate(coded)}
         specs = [self._specs[parameter] for parameter in coded]
         self._exchange = GradientExchange(runtime, coded, specs, connect(group), optimizer)
-        if optimizer is not None:
+        # A wrapper that skips `Optimizer.__init__` takes no hooks. The weights show its steps.
+        if optimizer is not None and hasattr(optimizer, "_optimizer_step_post_hooks"):
             applied = weakref.WeakMethod(self._exchange.watch.applied)
             optimizer.register_step_post_hook(lambda *_: (call := applied()) and call())
         self._pass: Optional[_Pass] = None
@@ -100,7 +101,9 @@ class _State:
             gradients = bucket.gradients()
             if not all(map(torch.Tensor.is_contiguous, parameters)):
                 gradients = list(map(_in_layout_of, parameters, gradients))
-            self._exchange.submit([self._indices[identity] for identity in identities], gradients)
+            indices = [self._indices[identity] for identity in identities]
+            current.submitted.append((indices, gradients))
+            self._exchange.submit(indices, gradients)
         future = torch.futures.Future(devices=None if buffer.is_cpu else [buffer.device])
         current.futures.append((future, buffer))
         if len(current.seen) == len(self._specs):
@@ -122,7 +125,10 @@ class _State:
             facts["the weights that are frozen"] = current.frozen
         if options.weight_decay and options.momentum:
             facts["whether they have joined, which weight_decay with momentum rules out"] = joined
-        self._exchange.finish(lambda: current.finite, facts, applied_next=joined)
+        while self._exchange.finish(lambda: current.finite, facts, joined) is Outcome.UNEVEN:
+            self._begin()
+            for indices, gradients in current.submitted:
+                self._exchange.submit(indices, gradients)
         if joined:
             self._exchange.watch.applied()
         for future, buffer in current.futures:
@@ -143,6 +149,7 @@ class _Pass:
 
     frozen: list[int]
     seen: set[int] = dataclasses.field(default_factory=set)
+    submitted: list[tuple[list[int], list[torch.Tensor]]] = dataclasses.field(default_factory=list)
     futures: list[tuple[torch.futures.Future, torch.Tensor]] = dataclasses.field(
         default_factory=list
     )

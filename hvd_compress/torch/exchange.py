@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 
@@ -62,16 +62,12 @@ class GradientExchange:
         if self._optimizer is not None:
             optimizers.check(self._runtime, self._optimizer)
         self._open, settings = None, self._settings()
-        step = self.engine.begin(*settings, speculative=speculative)
+        basis = _digest(self.watch.earlier_means.values())
+        step = self.engine.begin(*settings, speculative=speculative, basis=basis)
         self._open = _StepTensors(
             step, settings, self.watch.take_earlier_means(), [None] * len(self.parameters)
         )
         return step
-
-    @property
-    def accumulates(self) -> bool:
-        """Whether the step's gradients were added to the means of an earlier one."""
-        return self._open is not None and bool(self._open.earlier_means)
 
     def settings_changed(self) -> bool:
         """Whether the loss scale or a learning rate has moved since `begin`."""
@@ -115,11 +111,14 @@ class GradientExchange:
         if outcome in (Outcome.REDO, Outcome.RENEW):
             self.watch.earlier_means = current.earlier_means
             return outcome
-        if current.earlier_means and rules.moves_every_weight(self._runtime.options):
+        accumulated = current.earlier_means or outcome is Outcome.UNEVEN
+        if accumulated and rules.moves_every_weight(self._runtime.options):
             current.step.abort()
             raise ValueError(
                 f"the compressor's momentum and weight_decay would count twice in {_ACCUMULATED}."
             )
+        if outcome is Outcome.UNEVEN:  # The next step sends the whole gradients.
+            return outcome
         for index, copy in current.copies:
             gradient = current.gradients[index].detach().copy_(copy)  # type: ignore[union-attr]
             if index in current.earlier_means:
@@ -147,6 +146,12 @@ class GradientExchange:
         current.step.decay(
             indices, staged(weights, self._on_host), [rates[index] for index in indices]
         )
+
+
+def _digest(tensors: Iterable[torch.Tensor]) -> int:
+    """Sums of bits do not depend on the order of the tensors or on the number of threads."""
+    integers = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+    return int(sum(t.view(integers[t.element_size()]).sum().cpu() for t in tensors))
 
 
 @dataclasses.dataclass

@@ -33,6 +33,10 @@ def group_numbers(
     return [numbers.get(parameter, 0) for parameter in parameters]
 
 
+def group_sizes(optimizer: torch.optim.Optimizer) -> list[int]:
+    return [len(group["params"]) for group in optimizer.param_groups]
+
+
 def setting(
     optimizer: torch.optim.Optimizer, numbers: Sequence[int], key: str, default: float
 ) -> list[float]:

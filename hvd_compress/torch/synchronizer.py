@@ -66,7 +66,7 @@ class Synchronizer:
         #: The weights that have been trainable, and those that have not.
         self._weights: list[_Weight] = []
         self._untrained: list[_Weight] = []
-        self._group_count = 0
+        self._group_sizes: list[int] = []
         self._exchange: GradientExchange | None = None
         self._sparse = SparseGradients(optimizer, runtime)
         self._arrivals, self._overlap = Arrivals(self._on_gradients), Overlap(runtime.ledger)
@@ -76,13 +76,14 @@ class Synchronizer:
         self._means: _Means | None = None
         self._enlist()
 
+    @torch.compiler.disable
     def synchronize(self) -> None:
         """Put the means in the gradients' place, unless they are there already."""
         means, watch = self._means, self._exchange and self._exchange.watch
         # Gradients that were copied in by hand could be new ones in the same tensors.
         if not (
             means
-            and means.from_backward
+            and (means.from_backward or means.unscaled)
             and watch
             and self._holds_means()
             and not watch.weights_moved()
@@ -97,6 +98,7 @@ class Synchronizer:
         if self._means:
             self._means.unscaled = True
 
+    @torch.compiler.disable
     def step(
         self, update: Callable[[Callable[[], T] | None], T], closure: Callable[[], T] | None
     ) -> T:
@@ -106,6 +108,8 @@ class Synchronizer:
 
         def reduce() -> None:
             if synchronizes and not self._holds_means():
+                if self._exchange and self._means and self._means.from_backward:
+                    self._exchange.watch.note_addition()  # Other tensors may hold the means.
                 self._stepping, self._means = closure is None, None
                 try:
                     optimizer.synchronize()
@@ -175,11 +179,13 @@ class Synchronizer:
     def _enlist(self) -> None:
         """Take on the weights that are new to the optimizer, or newly trainable."""
         optimizer = self._optimizer
+        known = {id(weight.parameter) for weight in (*self._weights, *self._untrained)}
         for number, group in enumerate(optimizer.param_groups):
-            for place, p in enumerate(group["params"] if number >= self._group_count else ()):
-                alias = optimizer._parameter_names.get(p, f"allreduce.noname.{number}.{place}")
-                self._untrained.append(_Weight(p, self._names.get(alias, alias), alias))
-        self._group_count = len(optimizer.param_groups)
+            for place, p in enumerate(group["params"]):
+                if id(p) not in known:
+                    alias = optimizer._parameter_names.get(p, f"allreduce.noname.{number}.{place}")
+                    self._untrained.append(_Weight(p, self._names.get(alias, alias), alias))
+        self._group_sizes = optimizers.group_sizes(optimizer)
         woken = {id(w.parameter): w for w in self._untrained if w.parameter.requires_grad}.values()
         self._runtime.declare(list(map(self._describe, woken)))
         self._untrained = [w for w in self._untrained if not w.parameter.requires_grad]
@@ -202,7 +208,7 @@ class Synchronizer:
 
     def _has_new_weights(self) -> bool:
         thawed = [weight for weight in self._untrained if weight.parameter.requires_grad]
-        return bool(thawed) or self._group_count != len(self._optimizer.param_groups)
+        return bool(thawed) or self._group_sizes != optimizers.group_sizes(self._optimizer)
 
     def _on_gradients(self, last: int) -> None:
         with self._lock:
@@ -244,7 +250,9 @@ class Synchronizer:
                 self._overlap.note_step(weight.parameter.grad for weight in self._weights)
                 try:
                     with signals.deferred():
-                        while not self._try_exchange():
+                        # A second attempt may send whole gradients, so this is noted first.
+                        accumulates = bool(self._exchange and self._exchange.watch.earlier_means)
+                        while not self._try_exchange(accumulates):
                             pass
                 finally:
                     if self._exchange and (step := self._exchange.step):
@@ -256,13 +264,14 @@ class Synchronizer:
                 runtime.ledger.count_alone()
         optimizer._synchronized = True
 
-    def _try_exchange(self) -> bool:
+    def _try_exchange(self, accumulates: bool) -> bool:
         """Say whether the means are in place. If not, no rank's are, and all try again."""
         exchange = self._current_exchange()
         began_early = exchange.step is not None
         step = exchange.step or exchange.begin(speculative=True)
         step.from_backward, step.slow_link = self._after_backward, self._overlap.waited_long
-        stale = step.withdrawn = step.withdrawn or exchange.settings_changed()
+        stale = step.withdrawn or exchange.settings_changed() or self._has_new_weights()
+        step.withdrawn = stale
         parameters = exchange.parameters
         own = [parameter.grad for parameter in parameters]
         frozen = [i for i, p in enumerate(parameters) if not p.requires_grad and is_blank(own[i])]
@@ -274,12 +283,12 @@ class Synchronizer:
         exchange.submit(range(len(gradients)), gradients)
         facts = {
             "the weights that are frozen": [exchange.engine.specs[i].key for i in frozen],
-            "whether they accumulate on top of synchronize()": exchange.accumulates,
+            "whether they accumulate on top of synchronize()": accumulates,
         }
         outcome = exchange.finish(self._sparse.gather, facts, applied_next=self._stepping)
         if outcome is Outcome.RENEW:
             self._exchange = None
-        if outcome in (Outcome.REDO, Outcome.RENEW):
+        if outcome in (Outcome.REDO, Outcome.UNEVEN, Outcome.RENEW):
             if step.withdrawn:
                 dropped = not stale and all(map(is_blank, own))
                 self._overlap.note_drop() if dropped else self._overlap.stop()

@@ -83,7 +83,8 @@ class Watch:
         """Whether weights that have not moved mean anything."""
         return self._expects_updates and self._sample is not None and self._sample.should_move()
 
-    def _before_backward(self) -> None:
+    def note_addition(self) -> None:
+        """End the last step, since the gradients are about to get more or be exchanged again."""
         with self._lock:
             if (step := self._step) is None:
                 return
@@ -104,8 +105,8 @@ class Watch:
 
         @torch.utils.hooks.unserializable_hook
         def hook(gradient: torch.Tensor) -> None:
-            if (watch := reference()) is not None and watch._step is not None:
-                watch._before_backward()
+            if (watch := reference()) is not None and watch._step is not None and _accumulates():
+                watch.note_addition()
 
         for parameter in self._parameters:
             trainable = parameter.requires_grad
@@ -123,12 +124,12 @@ class _Sample:
         trainable = [pair for pair in zip(parameters, means) if pair[0].requires_grad]
         chosen = trainable[:: len(trainable) // _SAMPLED_TENSORS + 1]
         self._parameters = [parameter for parameter, _ in chosen]
-        self._versions = [parameter._version for parameter in self._parameters]
+        self._all, self._versions = parameters, [parameter._version for parameter in parameters]
         self._weights = list(map(_values_of, self._parameters))
         self._means = [_values_of(mean) for _, mean in chosen if mean is not None]
 
     def was_written(self) -> bool:
-        return self._versions != [parameter._version for parameter in self._parameters]
+        return self._versions != [parameter._version for parameter in self._all]
 
     def moved(self) -> bool:
         pairs = zip(map(_values_of, self._parameters), self._weights)
@@ -136,6 +137,15 @@ class _Sample:
 
     def should_move(self) -> bool:
         return any(bool(mean.any()) for mean in self._means)
+
+
+def _accumulates() -> bool:
+    """A weight's hooks also run in `autograd.grad`, which leaves its gradient alone."""
+    node = torch._C._current_autograd_node()
+    try:
+        return node is None or bool(torch._C._will_engine_execute_node(node))
+    except RuntimeError:  # This is its answer for a weight in `autograd.grad`.
+        return False
 
 
 def is_blank(gradient: torch.Tensor | None) -> bool:

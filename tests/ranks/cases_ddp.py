@@ -213,3 +213,55 @@ def test_the_python_reducer_is_refused():
     setting = torch._dynamo.config.patch(optimize_ddp="python_reducer")
     with setting, pytest.raises(ValueError, match="python_reducer"):
         hooked(network(), hc.OneBit())
+
+
+def either(front_end, model, compression):
+    if front_end == "ddp":
+        return hooked(model, compression)
+    return model, distribute(model, compression)
+
+
+@pytest.mark.parametrize("front_end", ["ddp", "horovod"])
+def test_means_that_one_rank_has_changed_are_averaged_again_with_what_is_added(front_end):
+    def run(front_end, compression):
+        model = network()
+        wrapped, optimizer = either(front_end, model, compression)
+        for step in range(3):
+            optimizer.zero_grad()
+            loss(wrapped, step).backward()
+            if front_end == "horovod":
+                optimizer.synchronize()
+            model[0].bias.grad += 0.1 * RANK
+            loss(wrapped, 10 + step).backward()
+            optimizer.step()
+        return model
+
+    assert_follows(run(front_end, make("quantize-8")), run("ddp", None))
+
+
+@pytest.mark.parametrize("front_end", ["ddp", "horovod"])
+def test_autograd_grad_on_one_rank_before_the_update_changes_nothing(front_end):
+    model, twin = network(), network()
+    wrapped, optimizer = either(front_end, model, make("onebit", momentum=0.9))
+    for step in range(4):
+        optimizer.zero_grad()
+        loss(wrapped, step).backward()
+        if front_end == "horovod":
+            optimizer.synchronize()
+        if RANK == 0:
+            torch.autograd.grad(loss(model, 9), list(model.parameters()))
+        optimizer.step()
+    assert_close(model, train(twin, distribute(twin, make("onebit", momentum=0.9)), range(4)))
+
+
+def test_the_hook_takes_an_optimizer_that_only_wraps_another():
+    class Wrapper(torch.optim.Optimizer):
+        def __init__(self, inner):
+            self.param_groups, self.step = inner.param_groups, inner.step
+            self.zero_grad = inner.zero_grad
+
+    model, twin = network(), network()
+    wrapped, inner = hooked(model, None)
+    wrapped.register_comm_hook(*ddp_hook(make("onebit"), wrapped, optimizer := Wrapper(inner)))
+    train(wrapped, optimizer, range(3))
+    assert_close(model, train(twin, distribute(twin, make("onebit")), range(3)))

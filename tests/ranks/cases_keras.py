@@ -102,6 +102,28 @@ def test_gradient_accumulation_steps_of_keras_3_exchange_once():
     assert compression.stats().steps == 2
 
 
+@pytest.mark.skipif(not KERAS_3, reason="only Keras 3 accumulates by itself")
+def test_keras_3_keeps_each_ranks_sum_from_one_fit_to_the_next():
+    model, twin = (
+        compiled(make("none"), keras.optimizers.SGD(0.1, gradient_accumulation_steps=2))
+        for _ in range(2)
+    )
+    for part in (slice(16), slice(16, 64)):
+        fit(model, X[part], Y[part], callbacks=[CompressionCallback()])
+    fit(twin)
+    assert_same_weights(model, twin, 1e-6)
+
+
+@pytest.mark.skipif(not KERAS_3, reason="only Keras 3 accumulates by itself")
+def test_keras_3_keeps_the_sum_of_a_variable_that_the_last_pass_does_not_use():
+    plain = keras.optimizers.SGD(1.0, gradient_accumulation_steps=2)
+    optimizer = hvd_keras.DistributedOptimizer(plain, compression=make("none"))
+    variables = [keras.Variable(np.zeros(4, np.float32), name=name) for name in "ab"]
+    for turn in range(2):
+        optimizer.apply([tf.ones(4), tf.ones(4) if turn == RANK else None], variables)
+    np.testing.assert_array_equal([v.numpy() for v in variables], [[-1] * 4, [-0.5] * 4])
+
+
 def test_wrapping_keeps_the_optimizers_exclusions_and_config():
     plain = keras.optimizers.SGD(0.5, weight_decay=0.25)
     plain.exclude_from_weight_decay(var_names=["bias"])

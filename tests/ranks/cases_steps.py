@@ -248,3 +248,101 @@ def test_a_further_tensor_costs_a_step_at_most_four_python_calls():
 
     waiting = {"poll", "wait", "idle", "done", "_talking", "in_flight", "<listcomp>"}
     assert calls(1100) - calls(100) <= 4 * 1000
+
+
+@pytest.mark.parametrize("how", ["add a group", "extend a group"])
+def test_weights_that_join_the_optimizer_after_backward_are_averaged(how):
+    def run(model, optimizer, loss):
+        for step in range(5):
+            model.zero_grad()
+            loss(model, step).backward()
+            if step == 3 and how == "add a group":
+                optimizer.add_param_group({"params": list(model[0].parameters())})
+            elif step == 3:
+                optimizer.param_groups[0]["params"].extend(model[0].parameters())
+            optimizer.step()
+        return model
+
+    model, twin = network(), network()
+    own, plain = (torch.optim.SGD(m[2:].parameters(), 0.1) for m in (model, twin))
+    run(model, distribute(model, make("quantize-8", **SMALL_BUCKETS), own), loss)
+    assert_follows(model, run(twin, plain, lambda m, s: (loss(m, s, 0) + loss(m, s, 1)) / 2))
+
+
+def test_gradients_set_by_hand_are_exchanged_once_under_a_scaler():
+    if not hasattr(torch.amp, "GradScaler"):
+        pytest.skip("no GradScaler for the CPU")
+    model, twin, scaler = network(), network(), torch.amp.GradScaler("cpu", 1024)
+    optimizer = distribute(model, make("onebit"))
+    for step in range(4):
+        weights = list(model.parameters())
+        for weight, g in zip(
+            weights, torch.autograd.grad(scaler.scale(loss(model, step)), weights)
+        ):
+            weight.grad = g
+        scaler.unscale_(optimizer)
+        optimizer.synchronize()
+        with optimizer.skip_synchronize():
+            scaler.step(optimizer)
+        scaler.update()
+    assert_close(model, train(twin, distribute(twin, make("onebit")), range(4)), 1e-6)
+
+
+def test_momentum_never_counts_twice_in_means_that_were_copied():
+    model = network()
+    optimizer = distribute(model, make("onebit", momentum=0.9))
+    loss(model, 0).backward()
+    optimizer.synchronize()
+    for weight in model.parameters():
+        weight.grad = weight.grad.clamp(-1, 1)
+    with pytest.raises(ValueError, match="would count twice"):
+        optimizer.step()
+    assert_close(model, network())
+
+
+def test_a_compiled_step_trains_as_a_plain_one():
+    model, twin = network(), network()
+    optimizer = distribute(model, make("onebit"))
+    update = torch.compile(lambda: optimizer.step(), backend="eager")
+    for step in range(3):
+        optimizer.zero_grad()
+        loss(model, step).backward()
+        update()
+    assert_close(model, train(twin, distribute(twin, make("onebit")), range(3)))
+
+
+def two_models(compression, steps=(0, 0)):
+    models = network(), network()
+    for model, count in zip(models, steps):
+        train(model, distribute(model, compression), range(count))
+    return models
+
+
+@pytest.mark.parametrize("early", [False, True], ids=["load after wrapping", "load before"])
+def test_version_1_state_of_a_compiled_and_a_plain_model_reaches_each(early):
+    first, second = make("onebit"), make("onebit")
+    models = two_models(first, (2, 3))
+    state = first.state_dict()
+    state["tensors"] = {
+        key.removesuffix("#2") if "#" in key else f"_orig_mod.{key}": tensor
+        for key, tensor in state["tensors"].items()
+    }
+    if early:
+        second.load_state_dict(state)
+    models += two_models(second)
+    if not early:
+        second.load_state_dict(state)
+    tensors = second.state_dict()["tensors"]
+    assert len(tensors) == len(state["tensors"])
+    assert (tensors["0.weight"]["step"], tensors["0.weight#2"]["step"]) == (2, 3)
+
+
+def test_the_state_of_a_compressors_second_model_loads_as_a_new_jobs_first():
+    first, second, model = make("onebit"), make("onebit"), network()
+    models = two_models(first, (2, 3))
+    state = first.state_dict()
+    state["tensors"] = {key: tensor for key, tensor in state["tensors"].items() if "#" in key}
+    optimizer = distribute(model, second)
+    second.load_state_dict(state)
+    assert second.state_dict()["tensors"]["0.weight"]["step"] == 3
+    del models, optimizer
