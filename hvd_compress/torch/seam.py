@@ -14,7 +14,7 @@ from .. import seams
 from ..compressors import compressor_of, is_ours
 from ..engine.rules import OP_REFUSAL
 from . import unnamed
-from .synchronizer import Synchronizer
+from .synchronizer import Synchronizer, owner_of
 
 
 def install() -> None:
@@ -86,7 +86,7 @@ def _install_scaler() -> None:
         *args: object,
         **kwargs: object,
     ) -> Any:
-        if ours := _synchronizer(optimizer):
+        if ours := _synchronizer(optimizer) or owner_of(optimizer):
             ours.before_unscale()
         return original(scaler, optimizer, *args, **kwargs)
 

@@ -78,17 +78,19 @@ class Synchronizer:
 
     @torch.compiler.disable
     def synchronize(self) -> None:
-        """Put the means in the gradients' place, unless they are there already."""
+        """Put the means in the gradients' place.
+
+        A second call exchanges what was added since the first, which on another rank may be more
+        than nothing. After a scaler, or with momentum or decay, nothing can be added.
+        """
         means, watch = self._means, self._exchange and self._exchange.watch
         # Gradients that were copied in by hand could be new ones in the same tensors.
-        if not (
-            means
-            and (means.from_backward or means.unscaled)
-            and watch
-            and self._holds_means()
-            and not watch.weights_moved()
-        ):
-            self._synchronize()
+        known = means and (means.from_backward or means.unscaled)
+        if means and known and watch and self._holds_means() and not watch.weights_moved():
+            if means.unscaled or rules.moves_every_weight(self._runtime.options):
+                return
+            watch.note_addition()
+        self._synchronize()
 
     def before_unscale(self) -> None:
         """A GradScaler must judge the means, or only ranks that overflowed would skip a step."""
@@ -351,3 +353,11 @@ class _Means:
 
 def _dense(parameter: torch.Tensor, gradient: torch.Tensor | None) -> torch.Tensor:
     return torch.zeros_like(parameter) if gradient is None else gradient.detach().to_dense()
+
+
+def owner_of(optimizer: torch.optim.Optimizer) -> Synchronizer | None:
+    """The synchronizer of this optimizer, or of one that it wraps and shares its groups with."""
+    groups = optimizer.param_groups
+    first = next((p for group in groups for p in group["params"] if p.requires_grad), None)
+    owner = _owners.get(id(first))
+    return owner if owner and owner._optimizer.param_groups is groups else None

@@ -257,7 +257,7 @@ def test_weights_that_join_the_optimizer_after_backward_are_averaged(how):
             model.zero_grad()
             loss(model, step).backward()
             if step == 3 and how == "add a group":
-                optimizer.add_param_group({"params": list(model[0].parameters())})
+                optimizer.add_param_group({"params": list(model[0].parameters()), "lr": 0.1})
             elif step == 3:
                 optimizer.param_groups[0]["params"].extend(model[0].parameters())
             optimizer.step()
@@ -269,9 +269,8 @@ def test_weights_that_join_the_optimizer_after_backward_are_averaged(how):
     assert_follows(model, run(twin, plain, lambda m, s: (loss(m, s, 0) + loss(m, s, 1)) / 2))
 
 
+@pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="no GradScaler for the CPU")
 def test_gradients_set_by_hand_are_exchanged_once_under_a_scaler():
-    if not hasattr(torch.amp, "GradScaler"):
-        pytest.skip("no GradScaler for the CPU")
     model, twin, scaler = network(), network(), torch.amp.GradScaler("cpu", 1024)
     optimizer = distribute(model, make("onebit"))
     for step in range(4):
@@ -298,6 +297,45 @@ def test_momentum_never_counts_twice_in_means_that_were_copied():
     with pytest.raises(ValueError, match="would count twice"):
         optimizer.step()
     assert_close(model, network())
+
+
+@pytest.mark.parametrize("idle", [1, 2], ids=["in mid-run", "at the end"])
+def test_a_rank_may_lack_a_micro_batch_that_the_others_synchronize(idle):
+    def ranks(step):
+        return [0] if step == idle else [0, 1]
+
+    def mean(model, step):
+        later = sum(loss(model, 10 + step, rank) for rank in ranks(step))
+        return (loss(model, step, 0) + loss(model, step, 1) + later) / 2
+
+    model, twin = network(), network()
+    optimizer = distribute(model, make("quantize-8", **SMALL_BUCKETS))
+    for step in range(3):
+        optimizer.zero_grad()
+        loss(model, step).backward()
+        optimizer.synchronize()
+        if RANK in ranks(step):
+            loss(model, 10 + step).backward()
+        optimizer.synchronize()
+        optimizer.step()
+    assert_follows(model, train(twin, torch.optim.SGD(twin.parameters(), 0.1), range(3), mean))
+
+
+@pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="no GradScaler for the CPU")
+def test_a_scaler_finds_the_optimizer_within_a_wrapper():
+    class Wrapper:
+        def __init__(self, inner):
+            self.param_groups, self.step = inner.param_groups, inner.step
+
+    model, twin, scaler = network(), network(), torch.amp.GradScaler("cpu", 1024)
+    optimizer = distribute(model, make("onebit", loss_scale=scaler, weight_decay=0.1))
+    for step in range(4):
+        optimizer.zero_grad()
+        scaler.scale(loss(model, step)).backward()
+        scaler.step(Wrapper(optimizer))
+        scaler.update()
+    train(twin, distribute(twin, make("onebit", weight_decay=0.1)), range(4))
+    assert_close(model, twin, 1e-6)
 
 
 def test_a_compiled_step_trains_as_a_plain_one():
