@@ -14,7 +14,7 @@ from ..state import Arenas, TensorSpec
 from ..stats import Account, TensorStats
 from .plan import Plan
 
-ROLL_FIELDS, VOTE_FIELDS = 3, 2
+ROLL_FIELDS, VOTE_FIELDS = 2, 2
 
 
 class Pipeline:
@@ -55,8 +55,8 @@ class Pipeline:
         self.whole = Table(
             arenas.tensors, make_pieces(tensor=np.flatnonzero(sizes), size=sizes[sizes > 0])
         )
-        #: Tells this plan's codec from the others that ranks might have chosen. It is positive.
-        self.mark = zlib.crc32(repr(plan.codec).encode()) + 1
+        #: A positive int32 that tells this plan's codec from others that ranks might choose.
+        self.mark = zlib.crc32(repr(plan.codec).encode()) // 4 + 1
         self.roll_call = Collective(
             group, "allgather", f"{name}.roll", np.zeros(8 * ROLL_FIELDS, np.uint8), roll_call=True
         )

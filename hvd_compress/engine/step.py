@@ -1,6 +1,6 @@
 """One step: `submit` the gradients, `finish`, and then `commit` or `abort`.
 
-A step's messages are framed by two small ones. The roll call opens it, and catches ranks whose
+A step's messages are framed by two of 16 bytes. The roll call opens it, and catches ranks whose
 state has drifted or that have joined. The vote closes it: each rank says whether all that it sent
 is sound, so that a failure on one rank ends the step alike on all.
 """
@@ -266,9 +266,11 @@ class Step:
         return bool(same)
 
     def _roll_call(self, mark: int, basis: int) -> Rounds[None]:
-        steps, marks, bases = yield from _compare(
-            self._pipeline.roll_call, self._arenas.tensors.step, mark, basis
+        pair = np.array([mark, basis % (2**31 - 1)], np.int32).view(np.int64).item()
+        steps, pairs = yield from _compare(
+            self._pipeline.roll_call, self._arenas.tensors.step, pair
         )
+        marks, bases = pairs.copy().view(np.int32).reshape(-1, 2).T
         if not marks.all():
             self._roll = RuntimeError(JOIN_REFUSAL)
         elif _RENEW in marks:

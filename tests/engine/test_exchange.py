@@ -1,5 +1,6 @@
 """Buckets and exchanges: the right mean, equal on all ranks, in the stated bytes."""
 
+import sys
 import tracemalloc
 
 import numpy as np
@@ -142,6 +143,7 @@ def test_nothing_piles_up_from_step_to_step(name):
     for _ in range(2):
         for _ in range(200):
             job.step(gradients)
+        sys._clear_type_cache()  # Python keeps up to 4,096 names of attributes there.
         mine = tracemalloc.take_snapshot().filter_traces(
             [tracemalloc.Filter(True, "*hvd_compress/*")]
         )
