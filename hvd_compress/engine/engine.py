@@ -105,15 +105,17 @@ class Engine:
         """
         if not 0 < scale < math.inf:
             raise ValueError(f"the loss scale must be positive and finite, not {scale}")
+        if self._step is not None:
+            self._step.settle()
+        runtime, bound = self._runtime, self._step is None or self._step.is_binding
         self.close_step()
-        runtime = self._runtime
         number, own_state = self.progress()
         pipeline = self._choose_pipeline(number)
         corrected = runtime.options.ef == "corrected"
         amplify = not (corrected and runtime.optimizer_has_memory)
         units = self._arenas.open(number, scale, rates if corrected else None, amplify)
         self._step = step = Step(runtime, pipeline, self._tuner, units, speculative)
-        step.call_roll(own_state, renew, basis) if roll_call else step.skip_roll()
+        step.call_roll(own_state, renew, basis, bound) if roll_call else step.skip_roll()
         return step
 
     def _choose_pipeline(self, step: int) -> Pipeline:

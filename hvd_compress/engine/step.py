@@ -43,8 +43,16 @@ class Outcome(enum.Enum):
     REDO = enum.auto()
     #: The ranks' `basis` differs. The gradients are untouched: make another step without one.
     UNEVEN = enum.auto()
+    #: Only some ranks had counted the last step, which none applied. Now all do. The gradients
+    #: are untouched: make another step.
+    RECOUNTED = enum.auto()
     #: A rank has other tensors now. The gradients are untouched: make another engine.
     RENEW = enum.auto()
+
+    @property
+    def has_means(self) -> bool:
+        """If not, no rank's gradients have changed, and all ranks try again."""
+        return self in (Outcome.FINITE, Outcome.NOT_FINITE)
 
 
 class Step:
@@ -87,6 +95,8 @@ class Step:
         self.from_backward = False
         #: Whether this rank, or after `finish` every rank, has found the link slow.
         self.slow_link = False
+        #: Cleared once it is known that this rank has not updated its weights with the means.
+        self.moved_weights = True
         #: Says after `finish` whether the means count, if someone needs the state before the end.
         self.judge: Callable[[], bool] = lambda: True
         runtime.store.open_steps.append(self)
@@ -106,11 +116,19 @@ class Step:
         """Whether `finish` waited for more than half as long as the coding took."""
         return self._waiting > self._coding / 2
 
-    def call_roll(self, own_state: bool, renew: bool, basis: int) -> None:
-        """Where collectives have names, buckets wait until all ranks have answered alike."""
+    @property
+    def is_binding(self) -> bool:
+        """Whether the step's fate shows in something that must be equal on all ranks."""
+        return self.moved_weights or self._decayed
+
+    def call_roll(self, own_state: bool, renew: bool, basis: int, bound: bool) -> None:
+        """Where collectives have names, buckets wait until all ranks have answered alike.
+
+        `bound` is the last step's `is_binding`.
+        """
         mark = _RENEW if renew else self._pipeline.mark if own_state else _FOREIGN_STATE
         self._scheduler.held = not self._group.ordered
-        self._scheduler.add(0, self._roll_call(mark, basis))
+        self._scheduler.add(0, self._roll_call(mark, basis, bound))
 
     def skip_roll(self) -> None:
         """For a front end that has just made a roll call of its own."""
@@ -178,7 +196,7 @@ class Step:
                 self._coding += time.perf_counter() - started - self._waiting
                 ledger.codec_seconds += self._coding
                 ledger.wait_seconds += self._waiting
-                if outcome in (Outcome.REDO, Outcome.UNEVEN):
+                if outcome in (Outcome.REDO, Outcome.UNEVEN, Outcome.RECOUNTED):
                     ledger.count_waste(self._pipeline.account)
                 elif outcome is not Outcome.RENEW:
                     ledger.count(self._pipeline.account, outcome is Outcome.FINITE)
@@ -265,22 +283,27 @@ class Step:
                 self._scheduler.poll()
         return bool(same)
 
-    def _roll_call(self, mark: int, basis: int) -> Rounds[None]:
+    def _roll_call(self, mark: int, basis: int, bound: bool) -> Rounds[None]:
         pair = np.array([mark, basis % (2**31 - 1)], np.int32).view(np.int64).item()
-        steps, pairs = yield from _compare(
-            self._pipeline.roll_call, self._arenas.tensors.step, pair
+        counts, pairs = yield from _compare(
+            self._pipeline.roll_call, 2 * self._arenas.tensors.step + bound, pair
         )
+        steps, bindings = np.divmod(counts, 2)
+        leeway = 0 if bindings.any() else 1
         marks, bases = pairs.copy().view(np.int32).reshape(-1, 2).T
         if not marks.all():
             self._roll = RuntimeError(JOIN_REFUSAL)
         elif _RENEW in marks:
             self._roll = Outcome.RENEW
-        elif marks[0] < 0 or (marks != marks[0]).any() or (steps != steps[0]).any():
+        elif marks[0] < 0 or (marks != marks[0]).any() or np.ptp(steps) > leeway:
             self._roll = ValueError(
                 f"ranks disagree on the compressor's state: they are at steps {steps.tolist()}, or "
                 "one holds another's. If only some ranks have applied a step, their weights "
                 f"differ: take or skip each step on all ranks. {handshake.STATE_DIFFERS}"
             )
+        elif np.ptp(steps):
+            self._arenas.recount(int(steps.max()))
+            self._roll = Outcome.RECOUNTED
         elif (bases != bases[0]).any():
             self._roll = Outcome.UNEVEN
         self._scheduler.held = self._scheduler.held and bool(self._roll)

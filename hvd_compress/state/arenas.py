@@ -149,6 +149,10 @@ class Arenas:
             self._leftovers.remove(index)
             self._complete = False
 
+    def recount(self, steps: int) -> None:
+        for state in self._states:
+            state.step = steps
+
     def discard(self, indices: Iterable[int]) -> None:
         """Zero the residuals that a step has changed. Restoring them would take a copy of them."""
         for index in indices:

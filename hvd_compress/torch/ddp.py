@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from ..compressors import Compressor
-from ..engine import Outcome, rules
+from ..engine import rules
 from ..state import user_names
 from . import optimizers
 from .exchange import GradientExchange, describe
@@ -125,12 +125,12 @@ class _State:
             facts["the weights that are frozen"] = current.frozen
         if options.weight_decay and options.momentum:
             facts["whether they have joined, which weight_decay with momentum rules out"] = joined
-        while self._exchange.finish(lambda: current.finite, facts, joined) is Outcome.UNEVEN:
+        while not self._exchange.finish(lambda: current.finite, facts, joined).has_means:
             self._begin()
             for indices, gradients in current.submitted:
                 self._exchange.submit(indices, gradients)
         if joined:
-            self._exchange.watch.applied()
+            self._exchange.watch.applied(here=False)
         for future, buffer in current.futures:
             future.set_result(buffer)
 

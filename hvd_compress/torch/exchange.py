@@ -108,7 +108,7 @@ class GradientExchange:
         assert current is not None
         self._add_decay(current)
         outcome = current.step.finish(bypassed, facts)
-        if outcome in (Outcome.REDO, Outcome.RENEW):
+        if outcome in (Outcome.REDO, Outcome.RECOUNTED, Outcome.RENEW):
             self.watch.earlier_means = current.earlier_means
             return outcome
         accumulated = current.earlier_means or outcome is Outcome.UNEVEN

@@ -74,6 +74,8 @@ class Synchronizer:
         self._lock = threading.Lock()  # Each device's backward pass has a thread.
         self._retired = self._stepping = self._after_backward = False
         self._means: _Means | None = None
+        #: The ids of the weights that were frozen when the step's first backward pass ran.
+        self._frozen_in_backward: set[int] = set()
         self._enlist()
 
     @torch.compiler.disable
@@ -218,7 +220,9 @@ class Synchronizer:
             arrivals.most_passes = self._optimizer.backward_passes_per_step
             if arrivals.passes[last] > arrivals.most_passes:
                 raise AssertionError(_TOO_MANY_PASSES)
-            self._after_backward = True
+            if not self._after_backward:
+                frozen = [w.parameter for w in self._weights if not w.parameter.requires_grad]
+                self._after_backward, self._frozen_in_backward = True, set(map(id, frozen))
             weights = [self._weights[number] for number in arrivals.take_final()]
             if self._overlap.auditing:
                 self._overlap.note_arrival(self._weights[last].parameter.grad)
@@ -254,8 +258,8 @@ class Synchronizer:
                     with signals.deferred():
                         # A second attempt may send whole gradients, so this is noted first.
                         accumulates = bool(self._exchange and self._exchange.watch.earlier_means)
-                        while not self._try_exchange(accumulates):
-                            pass
+                        while not (outcome := self._try_exchange(accumulates)).has_means:
+                            accumulates &= outcome is not Outcome.RECOUNTED
                 finally:
                     if self._exchange and (step := self._exchange.step):
                         step.abort()
@@ -266,8 +270,7 @@ class Synchronizer:
                 runtime.ledger.count_alone()
         optimizer._synchronized = True
 
-    def _try_exchange(self, accumulates: bool) -> bool:
-        """Say whether the means are in place. If not, no rank's are, and all try again."""
+    def _try_exchange(self, accumulates: bool) -> Outcome:
         exchange = self._current_exchange()
         began_early = exchange.step is not None
         step = exchange.step or exchange.begin(speculative=True)
@@ -277,6 +280,8 @@ class Synchronizer:
         parameters = exchange.parameters
         own = [parameter.grad for parameter in parameters]
         frozen = [i for i, p in enumerate(parameters) if not p.requires_grad and is_blank(own[i])]
+        if self._after_backward:  # A weight that was frozen since may have gradients elsewhere.
+            frozen = [i for i in frozen if id(parameters[i]) in self._frozen_in_backward]
         exchange.freeze(frozen)
         gradients = [
             g if g is not None and not (g.is_sparse or g.requires_grad) else _dense(p, g)
@@ -290,11 +295,11 @@ class Synchronizer:
         outcome = exchange.finish(self._sparse.gather, facts, applied_next=self._stepping)
         if outcome is Outcome.RENEW:
             self._exchange = None
-        if outcome in (Outcome.REDO, Outcome.UNEVEN, Outcome.RENEW):
+        if not outcome.has_means:
             if step.withdrawn:
                 dropped = not stale and all(map(is_blank, own))
                 self._overlap.note_drop() if dropped else self._overlap.stop()
-            return False
+            return outcome
         self._overlap.note_exchange(step, began_early)
         still = set(frozen)
         for index, (parameter, before, mean) in enumerate(zip(parameters, own, gradients)):
@@ -306,7 +311,7 @@ class Synchronizer:
         self._sparse.deliver()
         if not self._stepping:
             self._means = _Means([w.parameter.grad for w in self._weights], step.from_backward)
-        return True
+        return outcome
 
     def _current_exchange(self) -> GradientExchange:
         exchange = self._exchange

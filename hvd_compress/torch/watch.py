@@ -44,12 +44,14 @@ class Watch:
         if means is not None:
             self._sample = _Sample(self._parameters, means)
             if not step.ended:
-                step.judge = self._counts
+                step.judge = functools.partial(self._counts, step)
             self._add_hooks()
 
-    def applied(self) -> None:
+    def applied(self, here: bool = True) -> None:
+        """Unless `here`, this rank takes it on trust that the others apply the means."""
         step, self._step, self.earlier_means = self._step, None, {}
         if step is not None:
+            step.moved_weights = here
             step.commit()
 
     def dropped(self) -> None:
@@ -76,8 +78,9 @@ class Watch:
             return True
         return False
 
-    def _counts(self) -> bool:
-        return self.weights_moved() or self.holds_means() or not self._shows_a_drop()
+    def _counts(self, step: Step) -> bool:
+        step.moved_weights = self.weights_moved()
+        return step.moved_weights or self.holds_means() or not self._shows_a_drop()
 
     def _shows_a_drop(self) -> bool:
         """Whether weights that have not moved mean anything."""

@@ -265,3 +265,50 @@ def test_the_hook_takes_an_optimizer_that_only_wraps_another():
     wrapped.register_comm_hook(*ddp_hook(make("onebit"), wrapped, optimizer := Wrapper(inner)))
     train(wrapped, optimizer, range(3))
     assert_close(model, train(twin, distribute(twin, make("onebit")), range(3)))
+
+
+@pytest.mark.parametrize("name", ["quantize-8", "powersgd"])
+@pytest.mark.parametrize("front_end", ["ddp", "horovod"])
+def test_one_rank_may_drop_the_means_that_the_others_add_to(front_end, name):
+    def run(front_end, compression):
+        model = network()
+        wrapped, optimizer = either(front_end, model, compression)
+        for step in range(3):
+            optimizer.zero_grad()
+            loss(wrapped, step).backward()
+            if front_end == "horovod":
+                optimizer.synchronize()
+            if (step, RANK) == (1, 1):
+                optimizer.zero_grad()
+            loss(wrapped, 10 + step).backward()
+            optimizer.step()
+        return model
+
+    options = {"rank": 64} if name == "powersgd" else {}
+    assert_follows(run(front_end, make(name, **options)), run("ddp", None))
+
+
+@pytest.mark.parametrize("skipped", [2, 3], ids=["in mid-run", "at the end"])
+def test_a_step_may_be_skipped_while_a_rank_has_joined(skipped):
+    def run(compression):
+        model, optimizer = hooked(network(), compression)
+        with model.join():
+            for step in range(2 + 2 * RANK):
+                optimizer.zero_grad()
+                loss(model, step).backward()
+                if step != skipped:
+                    optimizer.step()
+        return train(model, optimizer, range(4, 6))
+
+    assert_follows(run(make("quantize-8", exchange="sharded")), run(None))
+
+
+def test_a_step_that_only_one_rank_has_applied_is_refused_on_all():
+    model, optimizer = hooked(network(), make("quantize-8"))
+    train(model, optimizer, range(2))
+    optimizer.zero_grad()
+    loss(model, 2).backward()
+    if RANK == 0:
+        optimizer.step()
+    with pytest.raises(Exception, match="take or skip each step on all ranks"):
+        train(model, optimizer, [3])

@@ -384,3 +384,15 @@ def test_the_state_of_a_compressors_second_model_loads_as_a_new_jobs_first():
     second.load_state_dict(state)
     assert second.state_dict()["tensors"]["0.weight"]["step"] == 3
     del models, optimizer
+
+
+def test_a_model_may_be_frozen_before_each_step_though_one_ranks_gradients_are_zero():
+    model = network()
+    optimizer = distribute(model, make("quantize-8", **SMALL_BUCKETS))
+    for step in range(4):
+        optimizer.zero_grad()
+        model.requires_grad_()
+        (loss(model, step) * (RANK == 0 or step != 2)).backward()
+        model.requires_grad_(False)
+        optimizer.step()
+    assert_follows(model, dense(range(4), lambda step: [0] if step == 2 else [0, 1]))
