@@ -6,6 +6,7 @@ python -m benchmarks.soak [--steps 10000]
 from __future__ import annotations
 
 import argparse
+import ctypes
 import os
 import signal
 import subprocess
@@ -21,6 +22,12 @@ from hvd_compress.cli import launch
 
 _RANKS, _KILLS, _SAVES, _OVERFLOW_EVERY = 4, 3, 20, 97
 _MOST_GROWTH = 5e6
+
+
+def _live_memory() -> int:
+    """Resident bytes, without the freed pages that glibc keeps, which vary by several megabytes."""
+    ctypes.CDLL(None).malloc_trim(0)
+    return psutil.Process().memory_info().rss
 
 
 def train(folder: Path, steps: int, kill_at: int) -> None:
@@ -64,9 +71,9 @@ def train(folder: Path, steps: int, kill_at: int) -> None:
             torch.save([model.state_dict(), scaler.state_dict()], folder / f"{step}.pt")
         weights = b"".join(p.detach().numpy().tobytes() for p in model.parameters())
         equal = len(set(hvd.allgather_object(weights))) == 1
-        memory.append(max(hvd.allgather_object(psutil.Process().memory_info().rss)))
         finite = compression.state_dict()["tensors"]["0.weight"]["step"]
         right = model(torch.from_numpy(held_out[0])).argmax(1).numpy() == held_out[1]
+        memory.append(max(hvd.allgather_object(_live_memory())))
         sound = equal and memory[-1] - memory[0] < _MOST_GROWTH
         sound = sound and finite == step - step // _OVERFLOW_EVERY
         if hvd.rank() == 0:
