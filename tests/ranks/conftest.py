@@ -33,3 +33,9 @@ def pytest_collection_modifyitems(items):
 def pair():
     """This rank's process set, of ranks 0 and 2 or 1 and 3."""
     return [hvd.add_process_set(ranks) for ranks in ([0, 2], [1, 3])][RANK % 2]
+
+
+def pytest_sessionfinish(exitstatus):
+    """The first rank to exit shuts Horovod down for all, so a rank that passed awaits the rest."""
+    if exitstatus == pytest.ExitCode.OK:
+        hvd.allgather_object(None, name="all_cases_passed")
