@@ -105,10 +105,9 @@ class Engine:
         """
         if not 0 < scale < math.inf:
             raise ValueError(f"the loss scale must be positive and finite, not {scale}")
-        if self._step is not None:
-            self._step.settle()
-        runtime, bound = self._runtime, self._step is None or self._step.is_binding
+        runtime, last = self._runtime, self._step
         self.close_step()
+        bound = last is None or last.is_binding
         number, own_state = self.progress()
         pipeline = self._choose_pipeline(number)
         corrected = runtime.options.ef == "corrected"

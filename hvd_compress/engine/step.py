@@ -196,10 +196,10 @@ class Step:
                 self._coding += time.perf_counter() - started - self._waiting
                 ledger.codec_seconds += self._coding
                 ledger.wait_seconds += self._waiting
-                if outcome in (Outcome.REDO, Outcome.UNEVEN, Outcome.RECOUNTED):
-                    ledger.count_waste(self._pipeline.account)
-                elif outcome is not Outcome.RENEW:
+                if outcome.has_means:
                     ledger.count(self._pipeline.account, outcome is Outcome.FINITE)
+                elif outcome is not Outcome.RENEW:
+                    ledger.count_waste(self._pipeline.account)
                 if self._tuner:
                     coded = (
                         outcome is Outcome.FINITE and self._pipeline.plan.codec is self._tuner.codec

@@ -221,8 +221,10 @@ class Synchronizer:
             if arrivals.passes[last] > arrivals.most_passes:
                 raise AssertionError(_TOO_MANY_PASSES)
             if not self._after_backward:
-                frozen = [w.parameter for w in self._weights if not w.parameter.requires_grad]
-                self._after_backward, self._frozen_in_backward = True, set(map(id, frozen))
+                self._after_backward = True
+                self._frozen_in_backward = {
+                    id(w.parameter) for w in self._weights if not w.parameter.requires_grad
+                }
             weights = [self._weights[number] for number in arrivals.take_final()]
             if self._overlap.auditing:
                 self._overlap.note_arrival(self._weights[last].parameter.grad)

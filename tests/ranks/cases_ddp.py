@@ -221,22 +221,28 @@ def either(front_end, model, compression):
     return model, distribute(model, compression)
 
 
+def add_to_means(front_end, compression, between):
+    """Train with two passes a step, and call `between` while the gradients hold the first means."""
+    model = network()
+    wrapped, optimizer = either(front_end, model, compression)
+    for step in range(3):
+        optimizer.zero_grad()
+        loss(wrapped, step).backward()
+        if front_end == "horovod":
+            optimizer.synchronize()
+        between(model, optimizer, step)
+        loss(wrapped, 10 + step).backward()
+        optimizer.step()
+    return model
+
+
 @pytest.mark.parametrize("front_end", ["ddp", "horovod"])
 def test_means_that_one_rank_has_changed_are_averaged_again_with_what_is_added(front_end):
-    def run(front_end, compression):
-        model = network()
-        wrapped, optimizer = either(front_end, model, compression)
-        for step in range(3):
-            optimizer.zero_grad()
-            loss(wrapped, step).backward()
-            if front_end == "horovod":
-                optimizer.synchronize()
-            model[0].bias.grad += 0.1 * RANK
-            loss(wrapped, 10 + step).backward()
-            optimizer.step()
-        return model
+    def change(model, optimizer, step):
+        model[0].bias.grad += 0.1 * RANK
 
-    assert_follows(run(front_end, make("quantize-8")), run("ddp", None))
+    got = add_to_means(front_end, make("quantize-8"), change)
+    assert_follows(got, add_to_means("ddp", None, change))
 
 
 @pytest.mark.parametrize("front_end", ["ddp", "horovod"])
@@ -270,22 +276,13 @@ def test_the_hook_takes_an_optimizer_that_only_wraps_another():
 @pytest.mark.parametrize("name", ["quantize-8", "powersgd"])
 @pytest.mark.parametrize("front_end", ["ddp", "horovod"])
 def test_one_rank_may_drop_the_means_that_the_others_add_to(front_end, name):
-    def run(front_end, compression):
-        model = network()
-        wrapped, optimizer = either(front_end, model, compression)
-        for step in range(3):
+    def drop(model, optimizer, step):
+        if (step, RANK) == (1, 1):
             optimizer.zero_grad()
-            loss(wrapped, step).backward()
-            if front_end == "horovod":
-                optimizer.synchronize()
-            if (step, RANK) == (1, 1):
-                optimizer.zero_grad()
-            loss(wrapped, 10 + step).backward()
-            optimizer.step()
-        return model
 
     options = {"rank": 64} if name == "powersgd" else {}
-    assert_follows(run(front_end, make(name, **options)), run("ddp", None))
+    got = add_to_means(front_end, make(name, **options), drop)
+    assert_follows(got, add_to_means("ddp", None, drop))
 
 
 @pytest.mark.parametrize("skipped", [2, 3], ids=["in mid-run", "at the end"])
