@@ -81,6 +81,8 @@ class Group:
     ordered = False
     #: Whether ranks may come and go, so that differing state is merged and not refused.
     elastic = False
+    #: Why payloads on the model's device go through host memory, if they do.
+    detour = ""
 
     def start(self, collective: Collective) -> Handle:
         """Begin without waiting, and give a handle."""

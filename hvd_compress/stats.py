@@ -7,6 +7,10 @@ from collections.abc import Sequence
 from typing import SupportsFloat
 
 ALONE = "There is one rank, so nothing is sent or saved."
+_QUEUED = (
+    "The time in codecs is the host's, and the device's counts as waiting. "
+    "`hvd-compress doctor --gpu` gives the link speed at which coding breaks even."
+)
 _MOST_ROWS = 20
 
 
@@ -79,6 +83,8 @@ class Ledger:
         self.steps = self.skipped_steps = self.messages = 0
         self.codec_seconds = self.wait_seconds = self._overhead = 0.0
         self.notes: dict[str, str] = {}
+        #: Whether coding is only queued for a device, so that its time there counts as waiting.
+        self.queued = False
         #: The last sample of each tensor's squared error and squared size, maybe on a device.
         self.errors: dict[str, tuple[SupportsFloat, SupportsFloat]] = {}
         self._tensors: dict[str, TensorStats] = {}
@@ -103,6 +109,9 @@ class Ledger:
 
     def note_host_memory(self) -> None:
         self.notes["host"] = "Gradients on a device go through host memory to be coded."
+
+    def note_detour(self, why: str) -> None:
+        self.notes["detour"] = f"Payloads leave the device through host memory, since {why}."
 
     def add(self, key: str, sent: TensorStats, times: int = 1) -> None:
         total = self._tensors.setdefault(key, TensorStats())
@@ -137,7 +146,9 @@ class Ledger:
         dense = round(sum(total.dense_bytes for total in self._tensors.values()))
         wire = round(sum(total.wire_bytes for total in self._tensors.values()) + self._overhead)
         notes = list(self.notes.values())
-        if dense > wire and self.codec_seconds:
+        if dense > wire and self.queued:
+            notes.append(_QUEUED)
+        elif dense > wire and self.codec_seconds:
             even = break_even_gbit(dense, wire, self.codec_seconds)
             notes.append(
                 f"On a link faster than {even:.1f} Gbit/s, coding takes longer than it saves."

@@ -16,6 +16,7 @@ LAYERS = [
 ]
 ALLOWED = {
     "torch": {"torch", "cli"},
+    "triton": {"torch"},
     "tensorflow": {"tensorflow", "keras", "cli"},
     "horovod": {"elastic", "torch", "tensorflow", "keras", "cli"},
 }

@@ -7,32 +7,29 @@ import platform
 import re
 import subprocess
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from .._version import __version__
 from ..kernels import Native, default_threads, has_openmp, instruction_sets
 from ..seams import KNOWN_HOROVOD
 from . import environment, launch, selftest
 from .errors import CommandError
+from .findings import Finding
 
 _SELF_TEST_SECONDS = 300
 _REINSTALL = "pip install --force-reinstall --no-deps --no-cache-dir ."
 
 
-class Finding(NamedTuple):
-    level: str  # ok, note or FAIL
-    text: str
-    fix: str = ""
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-self-test", action="store_true", help="start no ranks")
+    parser.add_argument(
+        "--gpu", action="store_true", help="check and time the GPU kernels; needs no Horovod"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     print(f"hvd_compress {__version__}, Python {platform.python_version()}, {platform.machine()}")
     failed = False
-    for findings in (_library(), _frameworks(not args.no_self_test)):
+    for findings in (_library(), (_gpu if args.gpu else _frameworks)(not args.no_self_test)):
         for level, text, fix in findings:
             print(f"{level:<5} {text}" + bool(fix) * f"\n      Fix: {fix}", flush=True)
             failed = failed or level == "FAIL"
@@ -54,6 +51,15 @@ def _library() -> Iterator[Finding]:
     else:
         fix = f"install GCC or libomp-dev, unset HVD_COMPRESS_OPENMP, and run `{_REINSTALL}`"
         yield Finding("note", "OpenMP: not built in, so each rank codes on one thread", fix)
+
+
+def _gpu(self_test: bool) -> Iterator[Finding]:
+    if "torch" not in environment.frameworks():
+        yield Finding("FAIL", "the GPU kernels need PyTorch", "pip install torch triton")
+        return
+    from . import doctor_gpu
+
+    yield from doctor_gpu.findings(self_test)
 
 
 def _frameworks(self_test: bool) -> Iterator[Finding]:

@@ -1,6 +1,7 @@
 """`hvd-compress install-horovod`: build Horovod 0.28.1 against today's frameworks.
 
-Only build files and one bundled header are mended. Horovod's own run-time code stays as published.
+Only build files, one bundled header and one declaration are mended. What Horovod does at run time
+stays as published.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ from .errors import CommandError
 VERSION = "0.28.1"
 SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
 # Part of the cache key. Raise it when `mend` or `build_settings` changes what is built.
-RECIPE = 2
+RECIPE = 3
 BUILD_PACKAGES = ("setuptools", "wheel", "packaging", "cloudpickle", "psutil", "pyyaml", "cffi")
 # GCC 13 stopped including these through other headers, and the sources rely on that.
 STANDARD_HEADERS = ("cstdint", "stdexcept", "array", "limits", "string")
@@ -148,6 +149,16 @@ def mend(source: Path, frameworks: Mapping[str, str]) -> None:
         # GPU-only XLA operations, whose headers these releases do not ship.
         xla = 'list(APPEND TF_SOURCES "${PROJECT_SOURCE_DIR}/horovod/tensorflow/xla_mpi_ops.cc")'
         replace("horovod/tensorflow/CMakeLists.txt", xla, "")
+    if at_least("tensorflow", 2, 18):
+        # GPU builds call this, which TensorFlow no longer exports. As a template, its body can
+        # stand ahead of the header that defines the stream.
+        replace(
+            "horovod/tensorflow/mpi_ops.cc",
+            "GpuStreamHandle AsGpuStreamValue(Stream* stream);",
+            "template <typename S> GpuStreamHandle AsGpuStreamValue(S* stream) {\n"
+            "  return static_cast<GpuStreamHandle>(stream->platform_specific_handle().stream);\n"
+            "}",
+        )
     # GCC 14 refuses an unused template of the bundled FlatBuffers that assigns to this member.
     span = "third_party/flatbuffers/include/flatbuffers/stl_emulation.h"
     replace(span, "const size_type count_;", "size_type count_;")

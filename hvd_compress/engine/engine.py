@@ -107,6 +107,7 @@ class Engine:
             raise ValueError(f"the loss scale must be positive and finite, not {scale}")
         runtime, last = self._runtime, self._step
         self.close_step()
+        self.kernels.follow()
         bound = last is None or last.is_binding
         number, own_state = self.progress()
         pipeline = self._choose_pipeline(number)

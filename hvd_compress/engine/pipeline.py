@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import zlib
 from collections.abc import Sequence
 
@@ -50,6 +51,9 @@ class Pipeline:
             self.tensor_counts.append(len(tensors))
             for index in tensors:
                 self.buckets_of[index].append(number)
+        ends = [0, *itertools.accumulate(len(r.bucket.table) for r in self.reducers)]
+        #: Where each bucket's pieces lie among those of all.
+        self.piece_spans = list(map(slice, ends, ends[1:]))
         sizes = np.array(arenas.tensors.sizes, np.int64)
         #: Every tensor as one piece.
         self.whole = Table(
@@ -57,12 +61,11 @@ class Pipeline:
         )
         #: A positive int32 that tells this plan's codec from others that ranks might choose.
         self.mark = zlib.crc32(repr(plan.codec).encode()) // 4 + 1
-        self.roll_call = Collective(
-            group, "allgather", f"{name}.roll", np.zeros(8 * ROLL_FIELDS, np.uint8), roll_call=True
-        )
-        self.vote = Collective(
-            group, "allgather", f"{name}.vote", np.zeros(8 * VOTE_FIELDS, np.uint8)
-        )
+        # Where collectives have names the buckets wait for the roll call, so the host must see it.
+        roll = (kernels if group.ordered else np).zeros(8 * ROLL_FIELDS, "uint8")
+        self.roll_call = Collective(group, "allgather", f"{name}.roll", roll, roll_call=True)
+        vote = kernels.zeros(8 * VOTE_FIELDS, "uint8")
+        self.vote = Collective(group, "allgather", f"{name}.vote", vote)
         self.account = self._make_account()
         #: Whether a step has measured the codec's error yet.
         self.sampled = False

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from ..groups import Collective, Handle, Rounds
 from ..kernels import Array
@@ -47,8 +50,9 @@ class Scheduler:
         #: While this is set, only exchange 0 may start.
         self.held = False
         self.unstarted = len(self._turns)
-        #: Exchanges that have ended, with what they returned, or None if they failed.
-        self.arrived: collections.deque[tuple[int, Any]] = collections.deque()
+        #: What each exchange that has ended returned, or None if it failed.
+        self.arrived: collections.deque[Any] = collections.deque()
+        self.wait_seconds = 0.0
         #: The first error in an exchange's own code.
         self.failure: BaseException | None = None
         #: Whether the group has failed, so that nothing more can be sent.
@@ -81,7 +85,7 @@ class Scheduler:
         for queue in self._flying:
             while queue:
                 index, collective, handle = queue[0]
-                with self._talking():
+                with self._talking(collective):
                     if not collective.group.done(handle):
                         break
                     queue.popleft()
@@ -92,16 +96,26 @@ class Scheduler:
         """Give up the core until a poll may find something."""
         heads = [queue[0] for queue in self._flying if queue]
         group = heads[0].collective.group
-        with self._talking():
+        with self._talking(), self.waiting():
             group.idle([head.handle for head in heads if head.collective.group is group])
 
     @contextlib.contextmanager
-    def _talking(self) -> Iterator[None]:
+    def waiting(self) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self.wait_seconds += time.perf_counter() - started
+
+    @contextlib.contextmanager
+    def _talking(self, collective: Collective | None = None) -> Iterator[None]:
+        """A group that cannot send from a device waits for it, so that time is not coding."""
+        started = time.perf_counter()
         try:
             yield
         except Exception:
             self.broken = True
             raise
+        if collective is not None and not isinstance(collective.data, np.ndarray):
+            self.wait_seconds += time.perf_counter() - started
 
     def _resume(self, index: int, received: Array | None) -> None:
         exchange, result = self._exchanges[index], None
@@ -116,7 +130,7 @@ class Scheduler:
         if started < len(own):
             self._waiting[index] = own[started]
         else:
-            self.arrived.append((index, result))
+            self.arrived.append(result)
         self._start_waiting()
 
     def _start_waiting(self) -> None:
@@ -131,7 +145,7 @@ class Scheduler:
 
     def _start(self, index: int) -> None:
         collective = self._waiting.pop(index)
-        with self._talking():
+        with self._talking(collective):
             flight = _Flight(index, collective, collective.group.start(collective))
         self._flying[self._started[index]].append(flight)
         self._started[index] += 1

@@ -1,13 +1,10 @@
 """One step: `submit` the gradients, `finish`, and then `commit` or `abort`.
 
-A step's messages are framed by two of 16 bytes. The roll call opens it, and catches ranks whose
-state has drifted or that have joined. The vote closes it: each rank says whether all that it sent
-is sound, so that a failure on one rank ends the step alike on all.
+On a device, a step only queues work until the end of `finish`, where it waits once.
 """
 
 from __future__ import annotations
 
-import enum
 import time
 import zlib
 from collections.abc import Callable, Mapping, Sequence
@@ -15,44 +12,18 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from .. import signals
-from ..groups import JOIN_REFUSAL, Collective, Rounds
+from ..groups import Rounds
 from ..kernels import Array, Finite
-from ..kernels.arrays import to_host
 from ..reducers import Mean, StepNotes
 from . import handshake
+from .frame import FAILED, FOREIGN_STATE, FROM_BACKWARD, RENEW, SLOW_LINK, WITHDRAWN, Frame
+from .outcome import Outcome
 from .pipeline import Pipeline
 from .runtime import Runtime
 from .scheduler import Scheduler
 from .tuner import Tuner
 
 _ERROR_SAMPLE_STEPS = 64
-# What a rank may answer to the roll call in place of its plan's mark. A joined rank gives 0.
-_FOREIGN_STATE, _RENEW = -1, -2
-# A vote's flags.
-_FROM_BACKWARD, _WITHDRAWN, _FAILED, _SLOW_LINK = 1, 2, 4, 8
-
-
-class Outcome(enum.Enum):
-    """How `finish` ends, alike on all ranks. After any but the first, the step is aborted."""
-
-    #: The means are in place.
-    FINITE = enum.auto()
-    #: The means are in place, and one of them is not finite.
-    NOT_FINITE = enum.auto()
-    #: A rank took back what it had sent early. The gradients are untouched: make another step.
-    REDO = enum.auto()
-    #: The ranks' `basis` differs. The gradients are untouched: make another step without one.
-    UNEVEN = enum.auto()
-    #: Only some ranks had counted the last step, which none applied. Now all do. The gradients
-    #: are untouched: make another step.
-    RECOUNTED = enum.auto()
-    #: A rank has other tensors now. The gradients are untouched: make another engine.
-    RENEW = enum.auto()
-
-    @property
-    def has_means(self) -> bool:
-        """If not, no rank's gradients have changed, and all ranks try again."""
-        return self in (Outcome.FINITE, Outcome.NOT_FINITE)
 
 
 class Step:
@@ -83,10 +54,13 @@ class Step:
         self._scheduler = Scheduler(exchanges, pipeline.group.ordered)
         self._ready = [False] * len(pipeline.specs)
         self._missing = list(pipeline.tensor_counts)
-        #: The buckets that were encoded, each with its checksums if it may have changed since.
-        self._encoded: dict[int, Array | None] = {}
-        self._roll: Exception | Outcome | None = None
-        self._coding = self._waiting = 0.0
+        #: The buckets that were encoded, and whether each may have changed since.
+        self._encoded: dict[int, bool] = {}
+        #: Each piece's checksum when it was encoded early, and in a second row its final one.
+        self._checksums: Array | None = None
+        self._changed: Array | None = None
+        self._frame = Frame(pipeline)
+        self._seconds = 0.0  # spent in `submit` and `finish`
         self._decayed = self._delivered = self._received = False
         self.ended = False
         #: Set to take back what this rank has sent.
@@ -114,7 +88,7 @@ class Step:
     @property
     def waited_long(self) -> bool:
         """Whether `finish` waited for more than half as long as the coding took."""
-        return self._waiting > self._coding / 2
+        return self._scheduler.wait_seconds > self._seconds / 3
 
     @property
     def is_binding(self) -> bool:
@@ -126,7 +100,7 @@ class Step:
 
         `bound` is the last step's `is_binding`.
         """
-        mark = _RENEW if renew else self._pipeline.mark if own_state else _FOREIGN_STATE
+        mark = RENEW if renew else self._pipeline.mark if own_state else FOREIGN_STATE
         self._scheduler.held = not self._group.ordered
         self._scheduler.add(0, self._roll_call(mark, basis, bound))
 
@@ -151,6 +125,7 @@ class Step:
         must come once more, with all others, when it is final.
         """
         started, pipeline, tensors = time.perf_counter(), self._pipeline, self._arenas.tensors
+        pipeline.kernels.follow()
         tensors.bind("gradient", indices, gradients)
         if means is not None:
             tensors.bind("mean", indices, means)
@@ -166,9 +141,9 @@ class Step:
             for number in sorted(complete):
                 self._encode(number, early)
             self._scheduler.poll()
-            if self._speculative and not early:
-                self.withdrawn = self.withdrawn or not self._is_unchanged()
-        self._coding += time.perf_counter() - started
+            if self._speculative and not (early or self.withdrawn):
+                self._compare_checksums()
+        self._seconds += time.perf_counter() - started
         if isinstance(failure := self._scheduler.failure, (KeyboardInterrupt, SystemExit)):
             # The user must see this now. If they go on, the step is made again or fails on all.
             self._scheduler.failure, self.withdrawn = None, True
@@ -193,9 +168,9 @@ class Step:
         try:
             with signals.deferred(), np.errstate(all="ignore"):
                 outcome = self._conclude(bypassed, facts or {})
-                self._coding += time.perf_counter() - started - self._waiting
-                ledger.codec_seconds += self._coding
-                ledger.wait_seconds += self._waiting
+                self._seconds += time.perf_counter() - started
+                ledger.codec_seconds += self._seconds - self._scheduler.wait_seconds
+                ledger.wait_seconds += self._scheduler.wait_seconds
                 if outcome.has_means:
                     ledger.count(self._pipeline.account, outcome is Outcome.FINITE)
                 elif outcome is not Outcome.RENEW:
@@ -204,7 +179,7 @@ class Step:
                     coded = (
                         outcome is Outcome.FINITE and self._pipeline.plan.codec is self._tuner.codec
                     )
-                    self._tuner.lap(self._coding + self._waiting if coded else None, self._group)
+                    self._tuner.lap(self._seconds if coded else None, self._group)
                     ledger.notes[self._tuner.name] = self._tuner.note()
         finally:
             self._arenas.tensors.unbind("gradient", "mean")
@@ -225,6 +200,7 @@ class Step:
     def abort(self) -> None:
         """Leave nothing of this step's gradients in the state. It sends and awaits nothing."""
         if not self.ended:
+            self._pipeline.kernels.follow()
             reducers = self._pipeline.reducers
             self._arenas.discard(
                 {i for n in self._encoded for i in reducers[n].bucket.table.indices}
@@ -263,118 +239,106 @@ class Step:
         self._runtime.store.open_steps.remove(self)
 
     def _encode(self, number: int, early: bool) -> None:
-        reducer = self._pipeline.reducers[number]
-        table, kernels = reducer.bucket.table, self._pipeline.kernels
-        self._encoded[number] = table.checksums = (
-            kernels.zeros(len(table), "int64") if early else None
-        )
+        pipeline = self._pipeline
+        reducer = pipeline.reducers[number]
+        if early and self._checksums is None:
+            count = pipeline.piece_spans[-1].stop
+            self._checksums = pipeline.kernels.zeros(2 * count, "int64").reshape(2, count)
+        self._encoded[number] = early
+        reducer.bucket.table.checksums = self._checksums_of(number, 0) if early else None
         self._scheduler.add(number + 1, reducer.reduce(self._notes))
         self._scheduler.poll()
 
-    def _is_unchanged(self) -> bool:
-        kernels = self._pipeline.kernels
-        same: Finite = True
-        for number, before in reversed(self._encoded.items()):  # The last may still be in a cache.
-            if before is not None:
+    def _checksums_of(self, number: int, reading: int) -> Array:
+        assert self._checksums is not None
+        return self._checksums[reading, self._pipeline.piece_spans[number]]
+
+    def _compare_checksums(self) -> None:
+        for number, early in reversed(self._encoded.items()):  # The last may still be in a cache.
+            if early:
                 table = self._pipeline.reducers[number].bucket.table
-                table.checksums = kernels.zeros(len(table), "int64")
-                kernels.checksum(table)
-                same = (table.checksums == before).all() & same
+                table.checksums = self._checksums_of(number, 1)
+                self._pipeline.kernels.checksum(table)
+                self._encoded[number] = False
                 self._scheduler.poll()
-        return bool(same)
+        if self._checksums is not None:
+            self._changed = (self._checksums[0] != self._checksums[1]).any()
 
     def _roll_call(self, mark: int, basis: int, bound: bool) -> Rounds[None]:
-        pair = np.array([mark, basis % (2**31 - 1)], np.int32).view(np.int64).item()
-        counts, pairs = yield from _compare(
-            self._pipeline.roll_call, 2 * self._arenas.tensors.step + bound, pair
-        )
-        steps, bindings = np.divmod(counts, 2)
-        leeway = 0 if bindings.any() else 1
-        marks, bases = pairs.copy().view(np.int32).reshape(-1, 2).T
-        if not marks.all():
-            self._roll = RuntimeError(JOIN_REFUSAL)
-        elif _RENEW in marks:
-            self._roll = Outcome.RENEW
-        elif marks[0] < 0 or (marks != marks[0]).any() or np.ptp(steps) > leeway:
-            self._roll = ValueError(
-                f"ranks disagree on the compressor's state: they are at steps {steps.tolist()}, or "
-                "one holds another's. If only some ranks have applied a step, their weights "
-                f"differ: take or skip each step on all ranks. {handshake.STATE_DIFFERS}"
-            )
-        elif np.ptp(steps):
-            self._arenas.recount(int(steps.max()))
-            self._roll = Outcome.RECOUNTED
-        elif (bases != bases[0]).any():
-            self._roll = Outcome.UNEVEN
-        self._scheduler.held = self._scheduler.held and bool(self._roll)
+        yield from self._frame.call_roll(mark, basis, bound)
+        self._scheduler.held = self._scheduler.held and bool(self._frame.objection)
 
-    def _receive(self, digest: int) -> tuple[Finite, np.ndarray | None]:
-        """Run all exchanges to their ends. Give whether the means are finite, and the votes."""
-        scheduler, vote = self._scheduler, self._buckets().stop
+    def _receive(self, digest: int) -> bool:
+        """Run all exchanges to their ends, and say whether the means are finite."""
+        scheduler, frame = self._scheduler, self._frame
+        self._pipeline.kernels.follow()
         finite: Finite = True
-        votes = None
         means: list[Mean] = []
         while True:
             # Later rounds go first, so that the network works while earlier buckets are decoded.
             scheduler.poll()
             if scheduler.unstarted == 1 and not scheduler.held:
-                flags = _FAILED * bool(scheduler.failure) | _WITHDRAWN * self.withdrawn
-                flags |= _FROM_BACKWARD * self.from_backward | _SLOW_LINK * self.slow_link
-                scheduler.add(vote, _compare(self._pipeline.vote, flags, digest))
+                flags = FAILED * bool(scheduler.failure) | WITHDRAWN * self.withdrawn
+                flags |= FROM_BACKWARD * self.from_backward | SLOW_LINK * self.slow_link
+                vote = frame.vote(flags, digest, self._changed, self._speculative)
+                scheduler.add(self._buckets().stop, vote)
                 continue
             while scheduler.arrived:
-                number, result = scheduler.arrived.popleft()
-                if number == vote:
-                    votes = result
-                elif result:
-                    means.append(result)
-            if self.ended or self._roll or (votes is not None and not _is_sound(votes)):
+                if mean := scheduler.arrived.popleft():
+                    means.append(mean)
+            if self.ended or frame.forbids_means:
                 means.clear()
-            if means and (votes is not None or not self._speculative):
+            if means and (frame.voted or not self._speculative):
                 finite = self._write(means.pop(0)) & finite
             elif scheduler.in_flight:
-                started = time.perf_counter()
                 scheduler.wait()
-                self._waiting += time.perf_counter() - started
             else:
                 break
         self._received = True
-        return finite, votes
+        with scheduler.waiting():
+            return frame.read(finite)
 
     def _write(self, mean: Mean) -> Finite:
+        self._arenas.tensors.veto = self._frame.veto
         try:
             return mean()
         except Exception as error:  # The remaining messages must still be sent and received.
             self._scheduler.failure = self._scheduler.failure or error
             return False
+        finally:
+            self._arenas.tensors.veto = None
 
     def _conclude(
         self, bypassed: Callable[[], bool] | None, facts: Mapping[str, object]
     ) -> Outcome:
-        finite, votes = self._receive(zlib.crc32(repr(facts).encode()))
-        if isinstance(self._roll, Exception):
-            raise self._roll
-        if self._roll:
-            return self._roll
-        assert votes is not None
-        flags, digests = votes
-        if flags[self._group.rank] & _FAILED or (_is_sound(votes) and self._scheduler.failure):
-            assert self._scheduler.failure is not None
-            raise self._scheduler.failure
-        failed = np.flatnonzero(flags & (_FAILED if self._speculative else _FAILED | _WITHDRAWN))
+        finite, frame = self._receive(zlib.crc32(repr(facts).encode())), self._frame
+        if frame.votes is not None:
+            self.withdrawn = bool(frame.votes[0, self._group.rank] & WITHDRAWN)
+        if isinstance(frame.objection, Exception):
+            raise frame.objection
+        if frame.objection:
+            return frame.objection
+        failure = self._scheduler.failure
+        if failure and not frame.forbids_means:  # The vote had been cast by then.
+            raise failure
+        assert frame.votes is not None
+        flags, digests = frame.votes
+        if failure and flags[self._group.rank] & FAILED:
+            raise failure
+        failed = np.flatnonzero(flags & (FAILED if self._speculative else FAILED | WITHDRAWN))
         if len(failed):
             raise RuntimeError(
                 f"rank {failed[0]} failed within this step, so every rank has dropped it. See that "
                 "rank's error."
             )
-        if (flags & _WITHDRAWN).any():
+        if (flags & WITHDRAWN).any():
             return Outcome.REDO
         if (digests != digests[0]).any():
             everyone = self._group.gather_json("hvd_compress.facts", facts)
             handshake.require_equal(everyone, "Run the same training loop on every rank.")
-        self.from_backward = bool((flags & _FROM_BACKWARD).any())
-        self.slow_link = bool((flags & _SLOW_LINK).all())
-        if not ((bypassed is None or bypassed()) & bool(finite)):
+        self.from_backward = bool((flags & FROM_BACKWARD).any())
+        self.slow_link = bool((flags & SLOW_LINK).all())
+        if not ((bypassed is None or bypassed()) and finite):
             return Outcome.NOT_FINITE
         self._keep_errors()
         if self._arenas.tensors.rows["decay"].any():
@@ -391,14 +355,3 @@ class Step:
                 kept.pop(spec.key, None)
                 if index in errors:
                     kept[spec.key] = errors[index]
-
-
-def _compare(collective: Collective, *numbers: int) -> Rounds[np.ndarray]:
-    """Gives a row for each of these numbers, with a column for each rank."""
-    collective.data.view(np.int64)[:] = numbers
-    return to_host((yield collective)).view(np.int64).reshape(-1, len(numbers)).T
-
-
-def _is_sound(votes: np.ndarray) -> bool:
-    flags, digests = votes
-    return not ((flags & (_WITHDRAWN | _FAILED)).any() or (digests != digests[0]).any())

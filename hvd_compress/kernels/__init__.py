@@ -12,6 +12,7 @@ from .formats import (
     Format,
     LowRankFormat,
     SparseFormat,
+    Squares,
 )
 from .native import Native, default_threads, has_openmp, instruction_sets
 from .portable import Kernels
@@ -32,6 +33,7 @@ __all__ = [
     "LowRankFormat",
     "Native",
     "SparseFormat",
+    "Squares",
     "Table",
     "Tensors",
     "default_threads",

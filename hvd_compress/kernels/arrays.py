@@ -59,6 +59,17 @@ class Arrays:
         """The same values where this back end keeps its arrays."""
         return to_host(array)
 
+    def upload(self, values: np.ndarray) -> Array:
+        """Like `adopt`, for a few values within a step. It does not wait for a device."""
+        return values
+
+    def fetch(self, finite: Finite, *arrays: Array) -> tuple[bool, list[np.ndarray]]:
+        """A verdict and some uint8 arrays in host memory, for one wait for a device."""
+        return bool(finite), list(arrays)
+
+    def follow(self) -> None:
+        """On a device, put what is queued from now on behind all that was queued before."""
+
     def cast(self, array: Array, dtype: str) -> Array:
         return array.astype(dtype, copy=False)
 

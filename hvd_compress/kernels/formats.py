@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Union
+from typing import NamedTuple, SupportsFloat, Union
 
 import numpy as np
 
@@ -18,6 +18,8 @@ TINY = 2.0**-100
 Array = np.ndarray
 # Whether a result is finite. On a device it is a scalar there, so that nothing waits for it.
 Finite = Union[bool, np.bool_]
+# The squared norms of a coding error and of what was coded, maybe on a device.
+Squares = tuple[SupportsFloat, SupportsFloat]
 
 
 class CorruptPayload(ValueError):

@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -74,18 +73,6 @@ def _format(form: Format) -> Pointer:
         if isinstance(value, str):
             fields[name] = getattr(lib, f"HVDC_{value.upper()}")
     return ffi.new("hvdc_format[1]", [fields])
-
-
-# The format that each table's lengths were last checked against.
-_checked: weakref.WeakKeyDictionary[Table, Format] = weakref.WeakKeyDictionary()
-
-
-def _check_lengths(form: Format, table: Table) -> None:
-    if _checked.get(table) != form:
-        for size, count, length in set(table.pieces[["size", "count", "length"]].tolist()):
-            if length != form.payload_size(size, count):
-                raise ValueError(f"{size} values do not take {length} bytes as {form}")
-        _checked[table] = form
 
 
 class Native(Kernels):
@@ -166,21 +153,18 @@ class Native(Kernels):
         needed: str | None,
         *buffers: Pointer,
     ) -> bool:
-        _check_lengths(form, table)
         if isinstance(form, LowRankFormat) and kernel != self.lib.hvdc_decode:
             raise ValueError(f"{form} cannot be encoded")
-        arguments, scratch = (self._cpu, _format(form), self._table(table, needed)), ffi.NULL
+        arguments, scratch = (self._cpu, _format(form), self._table(table, needed, form)), ffi.NULL
         if isinstance(form, SparseFormat):
             words = np.empty(self.lib.hvdc_scratch_words(*arguments), np.uint64)
             scratch = ffi.from_buffer("uint64_t[]", words)
         return _finite(kernel(*arguments, *buffers, scratch))
 
-    def _table(self, table: Table, needed: str | None) -> Pointer:
+    def _table(self, table: Table, needed: str | None, form: Format | None = None) -> Pointer:
         """`table` must outlive the result. Each of its tensors must have the array `needed`."""
-        tensors = table.tensors
-        if needed and not tensors.rows[needed][table.pieces["tensor"]].all():
-            raise ValueError(f"a tensor has no {needed}")
-        checksums = table.checksums
+        table.check(form, needed)
+        tensors, checksums = table.tensors, table.checksums
         fields = (
             ffi.from_buffer("hvdc_tensor[]", tensors.rows.view(np.uint8)),
             ffi.from_buffer("hvdc_piece[]", table.pieces.view(np.uint8)),

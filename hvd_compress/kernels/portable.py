@@ -22,6 +22,7 @@ from .formats import (
     Format,
     LowRankFormat,
     SparseFormat,
+    Squares,
     split_mix,
 )
 from .portable_flat import FlatKernels
@@ -76,6 +77,14 @@ class Kernels(FlatKernels):
                     residual -= self._widen(form.dtype, own, row.size)
             else:
                 raise ValueError(f"{form} cannot be encoded")
+
+    def measures(self, form: Format) -> bool:
+        """Whether this back end has `encode_and_measure` for the format."""
+        return False
+
+    def encode_and_measure(self, form: Format, table: Table, payload: Array) -> list[Squares]:
+        """Encode, and give each piece's squares from the same pass."""
+        raise NotImplementedError
 
     def recode(self, form: Format, table: Table, payloads: Array, reply: Array) -> None:
         """Average the payloads and encode that again, with the second residuals."""
@@ -161,7 +170,8 @@ class Kernels(FlatKernels):
             if decay is not None:
                 d = tensors.loss_scale * self.nesterov(d, decay, tensors.mu, tensors.mu)[1]
             y += d
-        self.flat(mean)[row.values] = y
+        target = self.flat(mean)[row.values]
+        target[:] = y if tensors.veto is None else self.xp.where(tensors.veto, target, y)
         return finite
 
     def _widen(self, dtype: str, payload: Array, size: int) -> Array:

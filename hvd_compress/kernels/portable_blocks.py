@@ -10,10 +10,10 @@ from .formats import BLOCK, TINY, Array, BlockFormat, Finite
 _WORD = 0xFFFFFFFF
 
 
-def random_bits(counters: Array, key: int) -> Array:
-    """32 random bits for each int64 counter."""
+def random_bits(counters: Array, key: int | Array) -> Array:
+    """32 random bits for each int64 counter, from one key or from an int64 key for each."""
     h = (counters + (key & _WORD)) & _WORD
-    h = (((h ^ (h >> 16)) * 0x21F0AAAD) & _WORD) ^ (key >> 32)
+    h = (((h ^ (h >> 16)) * 0x21F0AAAD) & _WORD) ^ ((key >> 32) & _WORD)
     h = ((h ^ (h >> 15)) * 0x735A2D97) & _WORD
     return h ^ (h >> 15)
 

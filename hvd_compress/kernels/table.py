@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .formats import CHUNK, WIDTHS, Array
+from .formats import CHUNK, WIDTHS, Array, Format
 
 if TYPE_CHECKING:
     from .arrays import Arrays
@@ -74,6 +74,8 @@ class Tensors:
         self.step = 0
         self.mu = 0.0
         self.release = self.loss_scale = self.factor = 1.0
+        #: On a device, a flag there that keeps `decode` from writing the means if it is true.
+        self.veto: Array | None = None
 
     def bind(self, column: str, indices: Sequence[int], arrays: Sequence[Array]) -> None:
         """Binding a gradient also makes it the mean, until another is bound."""
@@ -142,6 +144,7 @@ class Table:
         self.checksums: Array | None = None
         self.second_residuals: list[Array | None] = [None] * len(pieces)
         self.second_addresses = np.zeros(len(pieces), np.uint64)
+        self._checked: Format | None = None
 
     def __len__(self) -> int:
         return len(self.pieces)
@@ -150,6 +153,16 @@ class Table:
     def counter(self) -> int:
         """What makes a piece's seed into the key of its random draws."""
         return 2 * self.tensors.step + self.stage
+
+    def check(self, form: Format | None, needed: str | None) -> None:
+        """For kernels that go by addresses: the lengths fit `form`, and `needed` is bound."""
+        if form is not None and self._checked != form:
+            for size, count, length in set(self.pieces[["size", "count", "length"]].tolist()):
+                if length != form.payload_size(size, count):
+                    raise ValueError(f"{size} values do not take {length} bytes as {form}")
+            self._checked = form
+        if needed and not self.tensors.rows[needed][self.pieces["tensor"]].all():
+            raise ValueError(f"a tensor has no {needed}")
 
     def bind_second_residuals(self, arrays: Sequence[Array]) -> None:
         if len(self):

@@ -9,9 +9,9 @@ import numpy as np
 
 from ..codecs import Bucket, Codec, Context
 from ..groups import Collective, Group, Rounds
-from ..kernels import Array, Finite, Kernels, Table
+from ..kernels import Array, Finite, Kernels, Squares, Table
 from ..state import Arenas
-from .errors import Squares, sample_errors
+from .errors import encode_sampling
 
 #: The handle of a mean that has arrived. Calling it writes the mean, and says if that is finite.
 Mean = Callable[[], Finite]
@@ -63,8 +63,9 @@ class Reducer:
 
     def _encode(self, notes: StepNotes, payload: Array) -> None:
         if notes.errors is not None and self._codec.name != "none":
-            notes.errors.update(sample_errors(self._codec, self.bucket))
-        self._codec.encode_bucket(self.bucket, payload)
+            notes.errors.update(encode_sampling(self._codec, self.bucket, payload))
+        else:
+            self._codec.encode_bucket(self.bucket, payload)
 
     def _mean(self, bucket: Bucket, payloads: Array) -> Mean:
         def write() -> Finite:

@@ -1,4 +1,4 @@
-"""Measures a codec's error for `stats()`, by coding copies of the gradients on the side."""
+"""Measures a codec's error for `stats()`: in the encoder if it can, else on copies."""
 
 from __future__ import annotations
 
@@ -7,10 +7,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..codecs import Bucket, Codec
-from ..kernels import FLOATS, Array, Kernels, Table
+from ..codecs.kernel import KernelCodec
+from ..kernels import FLOATS, Array, Kernels, Squares, Table
 
-#: The squares of a tensor's coding error and of what was coded, maybe on a device.
-Squares = tuple[Array, Array]
 # About this many values are copied at a time.
 _BATCH_VALUES = 1 << 20
 
@@ -20,13 +19,19 @@ def square(kernels: Kernels, x: Array) -> Array:
     return kernels.xp.einsum("i,i", x, x)
 
 
-def sample_errors(codec: Codec, bucket: Bucket) -> Iterator[tuple[int, Squares]]:
-    """The squares for the first piece of each tensor, before the bucket is encoded."""
-    pieces = bucket.table.pieces
-    rows = np.flatnonzero(pieces["offset"] == 0)
-    batches = np.cumsum(pieces["size"][rows]) // _BATCH_VALUES
+def encode_sampling(codec: Codec, bucket: Bucket, payload: Array) -> dict[int, Squares]:
+    """Encode the bucket, and give the squares for the first piece of each tensor."""
+    kernels, table = bucket.kernels, bucket.table
+    rows = np.flatnonzero(table.pieces["offset"] == 0)
+    if isinstance(codec, KernelCodec) and kernels.measures(codec._format):
+        measured = kernels.encode_and_measure(codec._format, table, payload)
+        return {table.indices[row]: measured[row] for row in rows}
+    batches = np.cumsum(table.pieces["size"][rows]) // _BATCH_VALUES
+    squares: dict[int, Squares] = {}
     for batch in np.unique(batches):
-        yield from _sample(codec, bucket, rows[batches == batch])
+        squares.update(_sample(codec, bucket, rows[batches == batch]))
+    codec.encode_bucket(bucket, payload)
+    return squares
 
 
 def _sample(codec: Codec, bucket: Bucket, rows: np.ndarray) -> Iterator[tuple[int, Squares]]:

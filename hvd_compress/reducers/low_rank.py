@@ -12,10 +12,10 @@ import math
 from ..codecs import Piece, PowerSGDCodec
 from ..codecs.powersgd import expand
 from ..groups import Group, Rounds
-from ..kernels import Array, Finite, Kernels, LowRankFormat, Table
+from ..kernels import Array, Finite, Kernels, LowRankFormat, Squares, Table
 from ..state import Arenas
 from .base import BucketPlan, Mean, Reducer, StepNotes
-from .errors import Squares, square
+from .errors import square
 from .summed import Allreduce
 
 # Ranks' residuals drift apart slowly, so they are pulled together once in this many steps. With

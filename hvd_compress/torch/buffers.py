@@ -8,6 +8,8 @@ import torch
 from ..groups import Collective
 from ..kernels import Array
 
+HOST = torch.device("cpu")
+
 
 class Buffers:
     """What to send and where to receive, on the device that the library wants them on."""

@@ -4,6 +4,7 @@ DDP compares a hook's annotations with its own types, so they must not be postpo
 """
 
 import dataclasses
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any, Optional
@@ -59,7 +60,8 @@ class _State:
     ) -> None:
         self._runtime = runtime = compression._runtime
         self._group = group = model.process_group
-        runtime.join(("ddp", tuple(dist.get_process_group_ranks(group))), lambda: connect(group))
+        reconnect = functools.partial(connect, group, model.device)
+        runtime.join(("ddp", tuple(dist.get_process_group_ranks(group))), reconnect)
         parameters, sparse = _reduced_parameters(model)
         if any(sparse):
             fix = "make the embeddings with sparse=False, or "
@@ -75,7 +77,7 @@ class _State:
         coded = [p for p, is_sparse in zip(parameters, sparse) if not is_sparse][::-1]
         self._indices = {id(parameter): index for index, parameter in enumerate(coded)}
         specs = [self._specs[parameter] for parameter in coded]
-        self._exchange = GradientExchange(runtime, coded, specs, connect(group), optimizer)
+        self._exchange = GradientExchange(runtime, coded, specs, reconnect(), optimizer)
         # A wrapper that skips `Optimizer.__init__` takes no hooks. The weights show its steps.
         if optimizer is not None and hasattr(optimizer, "_optimizer_step_post_hooks"):
             applied = weakref.WeakMethod(self._exchange.watch.applied)

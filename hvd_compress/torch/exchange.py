@@ -10,9 +10,9 @@ import torch
 from ..engine import Engine, Outcome, Runtime, Step, rules
 from ..groups import Group
 from ..state import TensorSpec, check_dtype
-from . import optimizers
-from .kernels import TorchKernels
-from .staging import coding_device, staged
+from . import back_ends, optimizers
+from .buffers import HOST
+from .staging import staged
 from .watch import Watch
 
 _ACCUMULATED = (
@@ -45,11 +45,14 @@ class GradientExchange:
         optimizer: torch.optim.Optimizer | None,
         summed: bool = False,
     ) -> None:
-        device = coding_device(runtime, {parameter.device for parameter in parameters})
-        self.engine = Engine(runtime, specs, group, device and TorchKernels(device), summed)
+        kernels = back_ends.choose(runtime, {parameter.device for parameter in parameters})
+        self.engine = Engine(runtime, specs, group, kernels, summed)
+        self._device = kernels.device if kernels else HOST
+        if self._device != HOST and group.detour and group.size > 1:
+            runtime.ledger.note_detour(group.detour)
         self.parameters = parameters
         self.watch = Watch(parameters, optimizer is not None, linear=not summed)
-        self._runtime, self._optimizer, self._on_host = runtime, optimizer, device is None
+        self._runtime, self._optimizer = runtime, optimizer
         self._numbers = optimizers.group_numbers(optimizer, parameters) if optimizer else []
         self._open: _StepTensors | None = None
 
@@ -86,14 +89,14 @@ class GradientExchange:
         assert current is not None
         if early:  # Aliases keep the memory alive, whatever becomes of the tensors.
             aliases = list(map(torch.Tensor.detach, gradients))
-            current.step.submit(indices, staged(aliases, self._on_host), early=True)
+            current.step.submit(indices, staged(aliases, self._device), early=True)
             return
         for index, gradient in zip(indices, gradients):
             current.gradients[index] = gradient
         lent = gradients
         if earlier := current.earlier_means:  # Only what was added to them is new.
             lent = [g - earlier[i] if i in earlier else g for i, g in zip(indices, gradients)]
-        lent = staged(lent, self._on_host)
+        lent = staged(lent, self._device)
         if lent is not gradients:
             current.copies += [
                 (i, copy) for i, g, copy in zip(indices, gradients, lent) if copy is not g
@@ -144,7 +147,7 @@ class GradientExchange:
         indices = [index for index, rate in enumerate(rates) if rate and index not in frozen]
         weights = list(map(torch.Tensor.detach, [self.parameters[index] for index in indices]))
         current.step.decay(
-            indices, staged(weights, self._on_host), [rates[index] for index in indices]
+            indices, staged(weights, self._device), [rates[index] for index in indices]
         )
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 from collections.abc import Callable
 
 import horovod.torch as hvd
@@ -11,7 +13,7 @@ from horovod.torch import mpi_ops
 
 from ..groups import JOIN_REFUSAL, Collective, Group, is_elastic
 from ..kernels import Array
-from .buffers import Buffers
+from .buffers import HOST, Buffers
 
 #: Horovod's handle, and a function that gives the bytes received.
 _Handle = tuple[int, Callable[[], Array]]
@@ -27,13 +29,13 @@ class HorovodGroup(Group):
         self.rank, self.size = process_set.rank(), process_set.size()
         self.local_size, self.elastic = hvd.local_size(), is_elastic()
         self._process_set, self._generation = process_set, generation()
-        self._device = None if hvd.nccl_built() else torch.device("cpu")
+        self.detour = _detour()
 
     def start(self, collective: Collective) -> _Handle:
         if collective.roll_call:
             return self._start_as_sum(collective)
         if collective.cache is None:
-            collective.cache = Buffers(collective, self._device)
+            collective.cache = Buffers(collective, HOST if self.detour else None)
         buffers, where = collective.cache, (collective.name, self._process_set)
         # The public calls would allocate, and so page in, a new output every step.
         if collective.kind == "allgather":
@@ -64,6 +66,17 @@ class HorovodGroup(Group):
 
     def expired(self) -> bool:
         return self._generation is not generation()
+
+
+def _detour() -> str:
+    if not hvd.nccl_built():
+        return "Horovod was built without NCCL"
+    # That allgather copies with memcpy, and autotuning tries it unless it is pinned.
+    pinned = "HOROVOD_HIERARCHICAL_ALLGATHER"
+    switch = os.environ.get(pinned, os.environ.get("HOROVOD_AUTOTUNE", ""))
+    if hvd.mpi_enabled() and re.match(r"\s*\+?0*[1-9]", switch):  # Horovod reads it with strtol.
+        return f"Horovod's hierarchical allgather cannot take device memory: set {pinned}=0"
+    return ""
 
 
 def connect(process_set: hvd.ProcessSet = hvd.global_process_set) -> Group | None:

@@ -9,13 +9,15 @@ from ..kernels import Array, Finite, Kernels
 
 
 class TorchKernels(Kernels):
-    """Keeps every array on `device`, and never waits for it."""
+    """Keeps every array on `device`, and waits for it only in `fetch`."""
 
     xp = torch
+    name = "torch"
 
     def __init__(self, device: torch.device) -> None:
-        self.device = torch.device(device)
+        self.device = torch.empty(0, device=device).device  # With its index.
         self.place = f"torch on {self.device.type}"
+        self._stream: torch.cuda.Stream | None = None
 
     def empty(self, size: int, dtype: str = "float32") -> Array:
         return torch.empty(size, dtype=getattr(torch, dtype), device=self.device)
@@ -32,6 +34,37 @@ class TorchKernels(Kernels):
 
     def adopt(self, array: np.ndarray | torch.Tensor) -> Array:
         return (torch.from_numpy(array) if isinstance(array, np.ndarray) else array).to(self.device)
+
+    def upload(self, values: np.ndarray) -> Array:
+        # Only a copy from pinned memory does not wait. PyTorch keeps that until the copy is done.
+        queued = self.device.type == "cuda"
+        staged = torch.empty(values.nbytes, dtype=torch.uint8, pin_memory=queued)
+        staged.numpy()[:] = values.reshape(-1).view(np.uint8)
+        arrived = staged.to(self.device, non_blocking=queued)
+        return arrived.view(getattr(torch, values.dtype.name)).view(values.shape)
+
+    def fetch(self, finite: Finite, *arrays: Array) -> tuple[bool, list[np.ndarray]]:
+        known, flags = self._flags(finite)
+        there = [array for array in arrays if isinstance(array, torch.Tensor)]
+        if not there + flags:
+            return known, list(arrays)
+        joined = torch.cat(there + flags).cpu().numpy()
+        *parts, rest = np.split(joined, np.cumsum([len(array) for array in there], dtype=int))
+        fetched = [parts.pop(0) if isinstance(a, torch.Tensor) else a for a in arrays]
+        return known and bool(rest.all()), fetched
+
+    def follow(self) -> None:
+        # A backward hook runs on the stream of its own weight, and `step()` on the caller's.
+        if self.device.type == "cuda":
+            last, self._stream = self._stream, torch.cuda.current_stream(self.device)
+            if last is not None and last != self._stream:
+                self._stream.wait_stream(last)
+
+    def _flags(self, finite: Finite) -> tuple[bool, list[torch.Tensor]]:
+        """What the host knows of a verdict, and bytes on the device of which none may be zero."""
+        if isinstance(finite, torch.Tensor):
+            return True, [finite.view(1).view(torch.uint8)]
+        return bool(finite), []
 
     def cast(self, array: torch.Tensor, dtype: str) -> Array:
         return array.to(getattr(torch, dtype))

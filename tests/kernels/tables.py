@@ -2,6 +2,7 @@
 
 import ml_dtypes
 import numpy as np
+import pytest
 
 from hvd_compress.kernels import (
     WIDTHS,
@@ -35,6 +36,23 @@ FORMATS = [
     SparseFormat("random", "float32"),
     SparseFormat("random", "bfloat16", rescale=True),
 ]
+each_format = pytest.mark.parametrize("form", FORMATS, ids=lambda form: "-".join(map(str, form)))
+
+SIZES = (1, 7, 9, 65, 511, 512, 513, 2049, 8705)
+SPECIAL = np.float32([0, -0.0, 1e-45, -1e-39, 1e-30, 3e38, -3e38, np.inf, -np.inf, np.nan])
+
+
+def samples(sizes=SIZES):
+    """Each size with uneven magnitudes, then zeros, ties, extremes and special values."""
+    for size in sizes:
+        yield normal(size, 0) * np.exp(2 * normal(size, 1))
+    yield np.zeros(600, np.float32)
+    yield np.round(normal(1500, 2))
+    yield normal(1100, 3) * np.float32(1e-33)
+    yield normal(1100, 4) * np.float32(1e30)
+    special = normal((len(SPECIAL), 512), 5)
+    special[:, 77] = SPECIAL
+    yield special.ravel()
 
 
 def unaligned(array):

@@ -11,34 +11,19 @@ from tests.support import assert_same_bits, normal
 
 from .tables import (
     BLOCK_FORMATS,
-    FORMATS,
     REFERENCE,
+    SPECIAL,
     agree,
     decode,
     drawn,
+    each_format,
     encode,
+    samples,
     single,
     unaligned,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
-each_format = pytest.mark.parametrize("form", FORMATS, ids=lambda form: "-".join(map(str, form)))
-
-SIZES = (1, 7, 9, 65, 511, 512, 513, 2049, 8705)
-SPECIAL = np.float32([0, -0.0, 1e-45, -1e-39, 1e-30, 3e38, -3e38, np.inf, -np.inf, np.nan])
-
-
-def samples():
-    """Each size with uneven magnitudes, then zeros, ties, extremes and special values."""
-    for size in SIZES:
-        yield normal(size, 0) * np.exp(2 * normal(size, 1))
-    yield np.zeros(600, np.float32)
-    yield np.round(normal(1500, 2))
-    yield normal(1100, 3) * np.float32(1e-33)
-    yield normal(1100, 4) * np.float32(1e30)
-    special = normal((len(SPECIAL), 512), 5)
-    special[:, 77] = SPECIAL
-    yield special.ravel()
 
 
 @each_format

@@ -29,6 +29,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("what", nargs="?", choices=["steps", "kernels"], default="steps", help="default: steps")
     add("--methods", nargs="+", metavar="METHOD", help=methods.HELP)
+    add(
+        "--device",
+        type=lambda text: text.strip().lower(),
+        choices=["cpu", "cuda"],
+        help="default: cpu, but cuda for steps if each rank has a GPU",
+    )
     add("--json", type=Path, default=Path("bench.json"), help="default: bench.json")
     add("--plot", type=Path, help="default: the JSON file's name with .png")
     add = parser.add_argument_group("steps").add_argument
@@ -52,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
     if args.what == "kernels":
         from . import kernels
 
-        rows = kernels.measure(args.methods or methods.KERNELS, args.sizes)
+        rows = kernels.measure(args.methods or methods.KERNELS, args.sizes, args.device)
     elif launch.is_a_rank():
         rows = _timer(args.frameworks[0]).measure(_job(args, args.frameworks[0], "own network"))
     else:
@@ -65,7 +71,7 @@ def run(args: argparse.Namespace) -> int:
         ]
     if rows:  # Only rank 0 has any.
         print(report.table(args.what, rows))
-        args.json.write_text(report.as_json({"machine": _machine(), args.what: rows}))
+        args.json.write_text(report.as_json({"machine": _machine(args), args.what: rows}))
         print(f"Wrote {args.json}. {report.plot(args.what, rows, args.plot)}")
     return 0
 
@@ -77,6 +83,8 @@ def _check(args: argparse.Namespace) -> None:
             raise CommandError(f"this needs {package}: run `pip install {package}`")
         if missing := set(args.models) - set(_MODELS[framework]):
             raise CommandError(f"{framework} has no model {min(missing)}; leave it out of --models")
+        if args.device == "cuda" and not _sees_a_gpu(package):
+            raise CommandError(f"{package} sees no GPU; use --device cpu, or check its driver")
     if launch.is_a_rank():
         if args.links or args.ranks or len(args.frameworks) > 1 or args.what == "kernels":
             raise CommandError(
@@ -89,13 +97,20 @@ def _check(args: argparse.Namespace) -> None:
             raise CommandError(f"cannot write {path}; give a file in a folder that exists")
 
 
+def _sees_a_gpu(package: str) -> bool:
+    framework = importlib.import_module(package)
+    if package == "torch":
+        return bool(framework.cuda.is_available())
+    return bool(framework.config.list_physical_devices("GPU"))
+
+
 def _default_framework(what: str) -> str:
     only_tensorflow = list(environment.frameworks()) == ["tensorflow"]
     return "keras" if only_tensorflow and what == "steps" else "torch"
 
 
 def _job(args: argparse.Namespace, framework: str, link: str) -> dict[str, Any]:
-    chosen = {name: getattr(args, name) for name in ("models", "rounds", "steps")}
+    chosen = {name: getattr(args, name) for name in ("models", "rounds", "steps", "device")}
     return {
         "framework": framework,
         "link": link,
@@ -118,10 +133,14 @@ def _launch(ranks: int, job: dict[str, Any]) -> list[dict[str, Any]]:
         return rows
 
 
-def _machine() -> dict[str, Any]:
+def _machine(args: argparse.Namespace) -> dict[str, Any]:
     described = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
     name = re.search(r"model name\s*: (.*)", described)
+    gpu = {}
+    if args.device == "cuda" and "torch" in args.frameworks:
+        gpu["gpu"] = importlib.import_module("torch").cuda.get_device_name()
     return {
+        **gpu,
         "processor": name[1] if name else platform.machine(),
         "cores": os.cpu_count(),
         "isa": Native().isa,

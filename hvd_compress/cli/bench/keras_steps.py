@@ -12,6 +12,7 @@ import tensorflow as tf
 from horovod import tensorflow as collectives
 
 from ...kernels import default_threads
+from ..errors import CommandError
 from . import methods
 from .turns import Contender, take_turns
 
@@ -24,7 +25,9 @@ def measure(job: Mapping[str, Any]) -> list[dict[str, Any]]:
     threads = default_threads(hvd.local_size())
     tf.config.threading.set_intra_op_parallelism_threads(threads)
     tf.config.threading.set_inter_op_parallelism_threads(threads)
-    gpus = tf.config.list_physical_devices("GPU")
+    gpus = [] if job["device"] == "cpu" else tf.config.list_physical_devices("GPU")
+    if job["device"] == "cuda" and len(gpus) < hvd.local_size():
+        raise CommandError(f"--device cuda needs a GPU for each of {hvd.local_size()} local ranks")
     tf.config.set_visible_devices(gpus[hvd.local_rank() :][:1], "GPU")
     keras_3 = hasattr(tf.keras, "ops")
     usable = [m for m in job["methods"] if not (m.startswith("ddp") or (keras_3 and m in _STOCK))]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import statistics
 import time
@@ -12,59 +13,91 @@ import numpy as np
 import torch
 
 from ...codecs import Context, PowerSGDCodec
+from ...codecs.kernel import KernelCodec
 from ...compressors import Compressor
 from ...kernels import Array, Kernels, Native, default_threads, instruction_sets
 from ...options import DEFAULT_BUCKET_BYTES
+from ...stats import break_even_gbit
+from ...torch.back_ends import triton_kernels
 from ...torch.kernels import TorchKernels
 from . import methods
 
-_SECONDS, _MOST_REPEATS = 0.4, 200
+_SECONDS, _MOST_REPEATS, _RUN = 0.4, 200, 4
 _PIECE = DEFAULT_BUCKET_BYTES // 4
 
 
-def measure(chosen: Sequence[str], sizes: Sequence[int]) -> list[dict[str, Any]]:
+def measure(chosen: Sequence[str], sizes: Sequence[int], device: str) -> list[dict[str, Any]]:
+    if device == "cuda":
+        back_ends = [TorchKernels(torch.device(device))]
+        try:
+            back_ends.insert(0, triton_kernels(torch.device(device)))
+        except ImportError as error:
+            print(error)
+        usable = [method for method in chosen if methods.compressor(method).codec.on_device]
+        return [row for n in sizes for k in back_ends for row in measure_on(k, usable, n)]
     rows = []
     for size in sizes:
-        x, residual, out = (Native().zeros(size) for _ in range(3))
-        np.random.default_rng(0).standard_normal(out=x, dtype=np.float32)
+        arrays = [torch.from_numpy(Native().zeros(size)) for _ in range(3)]
+        np.random.default_rng(0).standard_normal(out=arrays[0].numpy(), dtype=np.float32)
         for threads, method in itertools.product(sorted({1, default_threads()}), chosen):
             print(f"{size} values, {threads} threads: {method}", flush=True)
             torch.set_num_threads(threads)
-            compression = methods.compressor(method)
-            back_ends: dict[str, Kernels] = {i: Native(threads, i) for i in instruction_sets()}
-            if compression.codec.on_device:
-                back_ends["torch"] = TorchKernels(torch.device("cpu"))
-            peer, limit = _memory_limit(compression, x, out)
-            for name, kernels in back_ends.items():
-                residual[:] = 0
-                arrays = [kernels.adopt(array) for array in (x, residual, out)]
-                limit_seconds, encode, decode = _medians(
-                    limit, *_passes(compression, kernels, *arrays)
-                )
+            on_host: dict[str, Kernels] = {i: Native(threads, i) for i in instruction_sets()}
+            if methods.compressor(method).codec.on_device:
+                on_host["torch"] = TorchKernels(torch.device("cpu"))
+            for name, kernels in on_host.items():
                 row = {"method": method, "size": size, "threads": threads, "back_end": name}
-                row.update(encode_seconds=encode, decode_seconds=decode)
-                rows.append({**row, "limit": peer, "limit_seconds": limit_seconds})
+                rows.append({**row, **_time(method, kernels, _PIECE, *arrays)})
     return rows
 
 
-def _memory_limit(
-    compression: Compressor, x: np.ndarray, spare: np.ndarray
-) -> tuple[str, Callable[[], Any]]:
-    source, target = torch.from_numpy(x), torch.from_numpy(spare)
+def measure_on(kernels: TorchKernels, chosen: Sequence[str], size: int) -> list[dict[str, Any]]:
+    """One launch takes all values where it can, so that the time is the device's."""
+    x, residual, out = (torch.randn(size, device=kernels.device) for _ in range(3))
+    rows = []
+    for method in chosen:
+        codec = methods.compressor(method).codec
+        fused = isinstance(codec, KernelCodec) and kernels.measures(codec._format)
+        row = {"method": method, "size": size, "threads": 1, "back_end": kernels.name}
+        rows.append({**row, **_time(method, kernels, size if fused else _PIECE, x, residual, out)})
+    return rows
+
+
+def _time(
+    method: str,
+    kernels: Kernels,
+    piece: int,
+    x: torch.Tensor,
+    residual: torch.Tensor,
+    out: torch.Tensor,
+) -> dict[str, Any]:
+    compression = methods.compressor(method)
+    peer, limit = "add_", functools.partial(out.add_, x)
     if compression.codec.name in ("fp16", "bf16"):
-        half = target.view(getattr(torch, compression.codec.wire_dtype))[: len(x)]
-        return "copy_", lambda: half.copy_(source)
-    return "add_", lambda: target.add_(source)
+        half = out.view(getattr(torch, compression.codec.wire_dtype))[: len(x)]
+        peer, limit = "copy_", functools.partial(half.copy_, x)
+    arrays = [kernels.adopt(array) for array in (x, residual.zero_(), out)]
+    sent, *passes = _passes(compression, kernels, piece, *arrays)
+    functions: list[Callable[[], Any]] = [limit, *passes, functools.partial(out.copy_, x)]
+    limit_seconds, encode, decode, copy = _medians(functions, x.device)
+    return {
+        "encode_seconds": encode,
+        "decode_seconds": decode,
+        "limit": peer,
+        "limit_seconds": limit_seconds,
+        "copy_seconds": copy,
+        "break_even_gbit": break_even_gbit(x.nbytes, sent, encode + decode),
+    }
 
 
 def _passes(
-    compression: Compressor, kernels: Kernels, x: Array, residual: Array, out: Array
-) -> tuple[Callable[[], None], Callable[[], None]]:
-    """Encoding, with feedback if that is on, and decoding, in the pieces that the engine makes."""
+    compression: Compressor, kernels: Kernels, piece: int, x: Array, residual: Array, out: Array
+) -> tuple[int, Callable[[], None], Callable[[], None]]:
+    """The payloads' bytes, then encoding, with feedback if that is on, and decoding."""
     codec, fed = compression.codec, compression.get_config()["ef"]
     buckets = []
-    for offset in range(0, len(x), _PIECE):
-        span = slice(offset, offset + _PIECE)
+    for offset in range(0, len(x), piece):
+        span = slice(offset, offset + piece)
         ctx = Context("x", offset, None if isinstance(codec, PowerSGDCodec) else (len(x),))
         bucket = codec._bucket_of(kernels, x[span], ctx)
         bucket.table.tensors.release = codec._release
@@ -82,15 +115,36 @@ def _passes(
         for bucket, payload in buckets:
             codec.decode_bucket(bucket, payload[None])
 
-    return encode, decode
+    return sum(len(payload) for _, payload in buckets), encode, decode
 
 
-def _medians(*functions: Callable[[], Any]) -> list[float]:
+def _medians(functions: Sequence[Callable[[], Any]], device: torch.device) -> list[float]:
     """The functions take turns, at least once, until the time is used."""
+    seconds = _on_host
+    if device.type == "cuda":
+        seconds = _on_cuda
+        for function in functions:  # This compiles the kernels.
+            function()
     times: list[list[float]] = [[] for _ in functions]
     while sum(map(sum, times)) < _SECONDS and len(times[0]) < _MOST_REPEATS:
         for function, own in zip(functions, times):
-            started = time.perf_counter()
-            function()
-            own.append(time.perf_counter() - started)
+            own.append(seconds(function))
     return [statistics.median(own) for own in times]
+
+
+def _on_host(function: Callable[[], Any]) -> float:
+    started = time.perf_counter()
+    function()
+    return time.perf_counter() - started
+
+
+def _on_cuda(function: Callable[[], Any]) -> float:
+    """In a run of calls, each is launched while the one before it works."""
+    started, ended = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    function()
+    started.record()
+    for _ in range(_RUN):
+        function()
+    ended.record()
+    ended.synchronize()
+    return float(started.elapsed_time(ended)) / 1000 / _RUN

@@ -89,17 +89,19 @@ def _step_table(rows: Rows) -> str:
 
 
 def _kernel_table(rows: Rows) -> str:
-    head = "codec", "back end", "values", "threads", "encode ms", "decode ms", "encode / limit"
+    head = "codec", "back end", "values", "threads", "encode ms", "decode ms"
     lines = [
         (
             *(str(row[name]) for name in ("method", "back_end", "size", "threads")),
             f"{row['encode_seconds'] * 1e3:.3f}",
             f"{row['decode_seconds'] * 1e3:.3f}",
             f"{row['encode_seconds'] / row['limit_seconds']:.2f} x {row['limit']:<5}",
+            f"{row['decode_seconds'] / row['copy_seconds']:.2f} x copy_",
+            f"{row['break_even_gbit']:.1f} Gbit/s",
         )
         for row in rows
     ]
-    return format_table([head, *lines], left=2)
+    return format_table([(*head, "encode / limit", "decode / copy", "break-even"), *lines], left=2)
 
 
 def _plot_steps(figure: Any, rows: Rows) -> None:
@@ -131,4 +133,4 @@ def _plot_kernels(figure: Any, rows: Rows) -> None:
     axes.invert_yaxis()
     axes.legend()
     axes.set(xscale="log", xlabel="encoding time over torch's add_ or copy_")
-    axes.set_title(f"{largest:,} values, one thread")
+    axes.set_title(f"{largest:,} values, one thread or GPU")

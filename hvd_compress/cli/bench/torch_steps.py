@@ -19,6 +19,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_
 
 from ...kernels import default_threads
 from ...torch import ddp_hook
+from ..errors import CommandError
 from . import methods
 from .torch_models import MODELS
 from .turns import Contender, take_turns
@@ -31,8 +32,10 @@ _RATE = 1e-6
 def measure(job: Mapping[str, Any]) -> list[dict[str, Any]]:
     hvd.init()
     torch.set_num_threads(default_threads(hvd.local_size()))
-    device = torch.device("cpu")
-    if torch.cuda.device_count() >= hvd.local_size():
+    device, enough = torch.device("cpu"), torch.cuda.device_count() >= hvd.local_size()
+    if job["device"] == "cuda" and not enough:
+        raise CommandError(f"--device cuda needs a GPU for each of {hvd.local_size()} local ranks")
+    if job["device"] != "cpu" and enough:
         device = torch.device("cuda", hvd.local_rank())
         torch.cuda.set_device(device)
     rows = []

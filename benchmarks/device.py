@@ -1,0 +1,184 @@
+"""Counts what a step asks of a device: operations, launches, waits and bytes. It needs no GPU.
+
+TRITON_INTERPRET=1 python -m benchmarks.device
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from triton.runtime.interpreter import InterpreterBuilder
+
+from hvd_compress import Compressor, OneBit
+from hvd_compress.cli.bench.torch_models import gpt2
+from hvd_compress.engine import Outcome
+from hvd_compress.groups import Collective, Group
+from hvd_compress.stats import format_table
+from hvd_compress.torch.exchange import GradientExchange, describe
+from hvd_compress.torch.kernels import TorchKernels
+from hvd_compress.torch.triton import TritonKernels
+
+# What makes the host wait for a GPU. On the CPU, only the calls themselves show it.
+_WAITS = {"cpu", "item", "tolist", "equal", "nonzero", "__bool__", "__int__", "__float__"}
+_FREE = {"empty", "detach", "lift_fresh", "_unsafe_view"}
+# The values that come in one call: DDP's buckets of 25 MiB, and the batches of Horovod's hooks.
+_BATCH_VALUES = {"ddp": 25 << 18, "horovod": 1 << 20}
+
+
+class Counts(collections.Counter):
+    """`with counts.taken()` counts the waits, and the operations in torch with their bytes."""
+
+    paused = False
+
+    @contextlib.contextmanager
+    def taken(self) -> Iterator[None]:
+        counts, upload = self, TorchKernels.upload
+
+        class Operations(TorchDispatchMode):
+            def __torch_dispatch__(self, op: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+                result = op(*args, **kwargs or {})
+                if not (counts.paused or op.is_view or op.overloadpacket.__name__ in _FREE):
+                    arrays = [a for a in tree_leaves([args, result]) if torch.is_tensor(a)]
+                    counts.update(torch=1, bytes=sum(array.nbytes for array in arrays))
+                return result
+
+        class Waits(TorchFunctionMode):
+            def __torch_function__(self, op: Any, _: Any, args: Any, kwargs: Any = None) -> Any:
+                counts["waits"] += op.__name__ in _WAITS and not counts.paused
+                return op(*args, **kwargs or {})
+
+        def counted_upload(kernels: TorchKernels, values: np.ndarray) -> Any:
+            self.update(uploads=1, bytes=values.nbytes)
+            return upload(kernels, values)
+
+        with Operations(), Waits(), mock.patch.object(TorchKernels, "upload", counted_upload):
+            yield
+
+    @property
+    def operations(self) -> int:
+        """A wait is a copy to the host, so it is an operation too."""
+        return sum(self[kind] for kind in ("launches", "torch", "uploads", "messages", "waits"))
+
+
+class Echo(Group):
+    """Rank 0 among ranks that all send what it does."""
+
+    def __init__(self, size: int, ordered: bool, counts: Counts) -> None:
+        self.size, self.local_size, self.ordered, self._counts = size, 1, ordered, counts
+
+    def start(self, collective: Collective) -> Any:
+        data, counts = collective.data, self._counts
+        if isinstance(data, np.ndarray):
+            return np.tile(data, self.size)
+        counts.paused = True
+        received = data.repeat(self.size) if collective.kind == "allgather" else data.clone()
+        counts.paused = False
+        counts.update(messages=1, bytes=data.nbytes + received.nbytes)
+        return received
+
+    def done(self, handle: Any) -> bool:
+        return True
+
+    def result(self, handle: Any) -> Any:
+        return handle
+
+
+@contextlib.contextmanager
+def accesses(note: Callable[[str, int, np.ndarray, int], None]) -> Iterator[None]:
+    """Give `note` the kind, program, addresses and width of each interpreted access to memory."""
+
+    def spy(kind: str, name: str, pointers: int, mask: int) -> Any:
+        original = getattr(InterpreterBuilder, name)
+
+        def access(builder: Any, *arguments: Any) -> Any:
+            at, used = arguments[pointers], arguments[mask].data.astype(bool)
+            width = max(at.get_element_ty().primitive_bitwidth // 8, 1)
+            note(kind, builder.grid_idx[0], at.data[used], width)
+            return original(builder, *arguments)
+
+        return mock.patch.object(InterpreterBuilder, name, access)
+
+    load, store = spy("read", "create_masked_load", 0, 1), spy("write", "create_masked_store", 0, 2)
+    with load, store, spy("add", "create_atomic_rmw", 1, 3):
+        yield
+
+
+def count_step(
+    compression: Compressor,
+    shapes: Sequence[Sequence[int]],
+    ranks: int,
+    front_end: str,
+    run_kernels: bool = False,
+) -> Counts:
+    """The third step, with gradients at new addresses. Bytes are whole only if the kernels run."""
+    counts, runtime, launch = Counts(), compression._runtime, TritonKernels._launch
+    weights = [torch.empty(shape) for shape in shapes]
+    specs = [describe(runtime, f"w{i}", f"w{i}", weight) for i, weight in enumerate(weights)]
+    with mock.patch.dict(os.environ, HVD_COMPRESS_BACKEND="triton"):
+        group = Echo(ranks, front_end == "ddp", counts)
+        exchange = GradientExchange(runtime, weights, specs, group, None)
+    batches = np.cumsum([weight.numel() for weight in weights]) // _BATCH_VALUES[front_end]
+
+    def counted_launch(*arguments: Any) -> None:
+        counts["launches"] += 1
+        if run_kernels:
+            launch(*arguments)
+
+    def note(kind: str, program: int, addresses: np.ndarray, width: int) -> None:
+        counts["bytes"] += len(np.unique(addresses)) * width
+
+    def step(gradients: list[torch.Tensor]) -> None:
+        exchange.begin(speculative=front_end == "horovod")
+        for batch in np.unique(batches):
+            indices = np.flatnonzero(batches == batch).tolist()
+            exchange.submit(indices, [gradients[i] for i in indices], front_end == "horovod")
+        if front_end == "horovod":
+            exchange.submit(range(len(gradients)), gradients)
+        outcome = exchange.finish(lambda: True, {}, applied_next=front_end == "horovod")
+        assert outcome is Outcome.FINITE
+        exchange.watch.applied()
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(TritonKernels, "_launch", counted_launch))
+        if not run_kernels:  # Then nothing writes the flags that say that the means are finite.
+            stack.enter_context(mock.patch.object(TritonKernels, "_flags", lambda *_: (True, [])))
+        draw = torch.randn if run_kernels else torch.empty
+        for _ in range(2):
+            step(earlier := list(map(draw, shapes)))
+        gradients = list(map(draw, shapes))
+        del earlier
+        counts.clear()
+        with counts.taken(), accesses(note):
+            step(gradients)
+    return counts
+
+
+def gpt2_shapes() -> list[torch.Size]:
+    with torch.device("meta"):
+        return [weight.shape for weight in gpt2()[0].parameters()][::-1]
+
+
+def main() -> None:
+    rows = [("GPT-2", "ranks", "operations", "launches", "messages", "waits", "bytes / gradients")]
+    for front_end in _BATCH_VALUES:
+        for ranks in (2, 16):
+            step = count_step(OneBit(ef=True), gpt2_shapes(), ranks, front_end)
+            # The interpreter is too slow for GPT-2, so the bytes are those of one matrix.
+            moved = count_step(OneBit(ef=True), [(256, 256)], ranks, front_end, True)["bytes"]
+            figures = ranks, step.operations, step["launches"], step["messages"], step["waits"]
+            rows.append((front_end, *map(str, figures), f"{moved / 4 / 256**2:.1f}"))
+    print(format_table(rows))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,90 @@
+"""`hvd-compress doctor --gpu`: the kernels' results, some training and the codecs' times."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+
+import torch
+
+from ..torch.back_ends import triton_kernels
+from ..torch.kernels import TorchKernels
+from . import selftest_gpu
+from .bench import kernels as bench
+from .bench import methods, report
+from .findings import Finding
+
+_TRAINING_SECONDS = 600
+_TIMED_VALUES, _INTERPRETED_VALUES = 25_600_000, 4096
+_OTHERWISE = "set HVD_COMPRESS_BACKEND=torch, try another Triton, and report this output"
+
+
+def findings(self_test: bool) -> Iterator[Finding]:
+    interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+    if not (interpreted or torch.cuda.is_available()):
+        fix = "install a CUDA or ROCm build of torch and its driver; check CUDA_VISIBLE_DEVICES"
+        yield Finding("FAIL", f"torch {torch.__version__} sees no GPU", fix)
+        return
+    try:
+        kernels = triton_kernels(torch.device("cpu" if interpreted else "cuda"))
+    except Exception as error:  # Triton starts its driver here, for which it needs a C compiler.
+        fix = "install the Triton that this torch names in its requirements, and a C compiler"
+        yield Finding("FAIL", _last_line(error), fix)
+        return
+    versions = f"torch {torch.__version__}, Triton {sys.modules['triton'].__version__}"
+    if interpreted:
+        text = f"{versions}, interpreted on the CPU: no GPU is checked, and the times mean nothing"
+        yield Finding("note", text, "unset TRITON_INTERPRET")
+    else:
+        yield Finding("ok", f"{versions}, {torch.cuda.get_device_name(kernels.device)}")
+    sound: list[str] = []
+    yield from _compare(kernels, sound)
+    if self_test:
+        yield _train(kernels.device)
+    if sound:
+        size = _INTERPRETED_VALUES if interpreted else _TIMED_VALUES
+        rows = bench.measure_on(kernels, sound, size)
+        yield Finding("ok", f"times\n\n{report.table('kernels', rows)}")
+
+
+def _compare(kernels: TorchKernels, sound: list[str]) -> Iterator[Finding]:
+    """Add the methods that pass to `sound`. Kernels that several methods share are tried once."""
+    from ..torch.triton import checks
+
+    faults: dict[str, str] = {}
+    for method in methods.KERNELS:
+        trials = checks.of_codec(methods.compressor(method).codec)
+        for subject in [subject for subject in trials if subject not in faults]:
+            try:
+                wrong = checks.failures(kernels, {subject: trials[subject]})
+                faults[subject] = f"{wrong[0]} differs from the C library" if wrong else ""
+            except Exception as error:
+                faults[subject] = f"{subject}: {_last_line(error)}"
+        if fault := next(filter(None, map(faults.get, trials)), ""):
+            yield Finding("FAIL", f"{method}: {fault}", _OTHERWISE)
+        else:
+            sound.append(method)
+            yield Finding("ok", f"{method}: the kernels agree with the C library")
+
+
+def _train(device: torch.device) -> Finding:
+    command = [sys.executable, "-m", selftest_gpu.__name__, device.type]
+    fix = f"see why in the output of `python {' '.join(command[1:])}`"
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as process:
+        try:
+            lines = process.communicate(timeout=_TRAINING_SECONDS)[0].strip().splitlines()
+        except subprocess.TimeoutExpired:
+            process.kill()  # PyTorch has made its ranks end with it.
+            return Finding("FAIL", f"training: no result in {_TRAINING_SECONDS} s", fix)
+    passed = [line for line in lines if line.startswith(selftest_gpu.PASSED)]
+    if passed and not process.returncode:
+        return Finding("ok", passed[0])
+    return Finding("FAIL", f"training: {lines[-1] if lines else 'no output'}", fix)
+
+
+def _last_line(error: Exception) -> str:
+    return (str(error).strip() or repr(error)).splitlines()[-1]

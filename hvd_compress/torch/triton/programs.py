@@ -1,0 +1,442 @@
+"""The Triton kernels. c_src/hvdc.h states what each one computes.
+
+Program n of a launch takes chunk n of a table. `pieces` and `tensors` are the addresses of the
+table's rows, and the pieces follow a pair of int32 for each chunk: its piece and its tensor. Only
+the format is a constant. All else is an argument or in those rows, so nothing compiles again.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from ...kernels.table import PIECE, TENSOR
+from .blocks import dequantize, flip, hadamard, pack, quantize, repeat, split_mix, unpack
+from .values import (
+    BLOCK,
+    CHUNK,
+    FLOAT16,
+    FLOAT16_OVERFLOW,
+    FLOAT32,
+    INFINITY,
+    load,
+    magnitude,
+    mean_of,
+    momentum_after,
+    pointer,
+    report,
+    store,
+    tile,
+)
+
+
+def _columns(row: Any, *names: str) -> list[tl.constexpr]:
+    """Where these columns are, each counted in values of its own type."""
+    return [tl.constexpr(row.fields[name][1] // row[name].itemsize) for name in names]
+
+
+_PIECE_BYTES, _TENSOR_BYTES = tl.constexpr(PIECE.itemsize), tl.constexpr(TENSOR.itemsize)
+_OFFSET, _SIZE, _START, _COUNT = _columns(PIECE, "offset", "size", "start", "count")
+_FIRST_BLOCK, _FIRST_CHUNK, _SEED = _columns(PIECE, "first_block", "first_chunk", "seed")
+_GRADIENT, _MEAN, _WEIGHT, _DECAY = _columns(TENSOR, "gradient", "mean", "weight", "decay")
+_RESIDUAL, _MOMENTUM, _NEXT_MOMENTUM = _columns(TENSOR, "residual", "momentum", "next_momentum")
+_CARRY, _KEEP, _DECAY_RATE = _columns(TENSOR, "carry", "keep", "decay_rate")
+_DTYPE, _WEIGHT_DTYPE = _columns(TENSOR, "dtype", "weight_dtype")
+
+
+def _kernel(function: Callable[..., None]) -> Any:
+    """Triton would otherwise compile again for an integer that is 1 or a multiple of 16."""
+    parameters = inspect.signature(function).parameters.values()
+    names = [p.name for p in parameters if p.annotation != "tl.constexpr"]
+    return triton.jit(function, do_not_specialize=names)
+
+
+@triton.jit
+def _locate(pieces: tl.tensor, tensors: tl.tensor) -> tuple[tl.tensor, ...]:
+    """The piece's number and row, its tensor's row, and the chunk: `size` values from value `at`
+    of the piece, which is value `offset` of the tensor.
+    """
+    pair = pointer(pieces, tl.int32) + 2 * (tl.program_id(0) - tl.num_programs(0))
+    number, index = tl.load(pair).to(tl.int64), tl.load(pair + 1).to(tl.int64)
+    piece = pointer(pieces + number * _PIECE_BYTES, tl.int64)
+    tensor = pointer(tensors + index * _TENSOR_BYTES, tl.int64)
+    at = (tl.program_id(0) - tl.load(piece + _FIRST_CHUNK)) * CHUNK
+    size = tl.minimum(tl.load(piece + _SIZE) - at, CHUNK).to(tl.int32)
+    return number, piece, tensor, at, tl.load(piece + _OFFSET) + at, size
+
+
+@triton.jit
+def _column(tensor: tl.tensor, column: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    return tl.load(tensor.to(tl.pointer_type(dtype)) + column)
+
+
+@triton.jit
+def _read_gradient(
+    number: tl.tensor,
+    tensor: tl.tensor,
+    at: tl.tensor,
+    offset: tl.tensor,
+    size: tl.tensor,
+    checksums: tl.tensor,
+) -> tl.tensor:
+    g = load(tl.load(tensor + _GRADIENT), _column(tensor, _DTYPE, tl.int16), offset, size)
+    if checksums != 0:
+        terms = g.to(tl.int32, bitcast=True).to(tl.int64) * (2 * (at + tile()) + 1)
+        tl.atomic_add(pointer(checksums, tl.int64) + number, tl.sum(terms), sem="relaxed")
+    return g
+
+
+@triton.jit
+def _with_momentum(
+    g: tl.tensor, tensor: tl.tensor, offset: tl.tensor, size: tl.tensor, mu: tl.tensor
+) -> tl.tensor:
+    momentum = tl.load(tensor + _MOMENTUM)
+    if momentum != 0:
+        before = load(momentum, FLOAT32, offset, size)
+        after = momentum_after(g, before, _column(tensor, _KEEP, tl.float32))
+        store(tl.load(tensor + _NEXT_MOMENTUM), FLOAT32, offset, size, after)
+        g += after * mu
+    return g
+
+
+@triton.jit
+def _send(
+    x: tl.tensor,
+    piece: tl.tensor,
+    tensor: tl.tensor,
+    at: tl.tensor,
+    size: tl.tensor,
+    residual: tl.tensor,
+    offset: tl.tensor,
+    payload: tl.tensor,
+    squares: tl.tensor,
+    counter: tl.tensor,
+    release: tl.tensor,
+    wire: tl.tensor,
+    scheme: tl.constexpr,
+    scaling: tl.constexpr,
+    bits: tl.constexpr,
+    levels: tl.constexpr,
+    rotate: tl.constexpr,
+    shrink: tl.constexpr,
+) -> None:
+    """Encode x with feedback. `squares` may take each chunk's squared error and squared norm."""
+    own = payload + tl.load(piece + _START)
+    total = x
+    if residual != 0:
+        carried = load(residual, FLOAT32, offset, size) * _column(tensor, _CARRY, tl.float32)
+        total = x + carried
+        x = total if scheme == "cast" else x + carried * release
+    if scheme == "cast":
+        sent = store(own, wire, at, size, x)
+        left = total - sent
+    else:
+        key = split_mix(tl.load(piece + _SEED), counter)
+        first_block = tl.load(piece + _FIRST_BLOCK) + at // BLOCK
+        y = hadamard(flip(x, key, first_block)) if rotate else x
+        scale, codes = quantize(
+            y, size, key, first_block, scheme, scaling, bits, levels, rotate, shrink
+        )
+        pack(own, at, size, scale, codes, scheme, bits)
+        sent = dequantize(scale, codes, scheme, bits, levels, rotate)
+        if rotate:
+            sent = flip(hadamard(sent), key, first_block)
+        left = tl.where(repeat(scale == scale), total - sent, 0.0)
+    if residual != 0:
+        store(residual, FLOAT32, offset, size, left)
+    if squares != 0:
+        error = tl.where(tile() < size, sent - x, 0.0)
+        pair = pointer(squares, tl.float32) + 2 * tl.program_id(0)
+        tl.store(pair, tl.sum(error * error))
+        tl.store(pair + 1, tl.sum(x * x))
+
+
+@triton.jit
+def _receive(
+    piece: tl.tensor,
+    at: tl.tensor,
+    size: tl.tensor,
+    payloads: tl.tensor,
+    stride: tl.tensor,
+    count: tl.tensor,
+    divisor: tl.tensor,
+    counter: tl.tensor,
+    wire: tl.tensor,
+    scheme: tl.constexpr,
+    bits: tl.constexpr,
+    levels: tl.constexpr,
+    rotate: tl.constexpr,
+) -> tl.tensor:
+    """The sum of `count` payloads, in rank order, over `divisor`."""
+    own = payloads + tl.load(piece + _START)
+    if scheme == "cast":
+        y = mean_of(own, stride, count, divisor, wire, at, size)
+    else:
+        # Adding to a negative zero keeps every bit of the first payload's values.
+        y = (tile() * 0 + -0x80000000).to(tl.float32, bitcast=True)
+        row = tl.full((), 0, tl.int64)
+        while row < count:
+            scale, codes = unpack(own + row * stride, at, size, scheme, bits)
+            share = tl.div_rn(scale, divisor.to(tl.float32))
+            y += dequantize(share, codes, scheme, bits, levels, rotate)
+            row += 1
+        if rotate:
+            key = split_mix(tl.load(piece + _SEED), counter)
+            y = flip(hadamard(y), key, tl.load(piece + _FIRST_BLOCK) + at // BLOCK)
+    return y
+
+
+@triton.jit
+def _write_mean(
+    y: tl.tensor,
+    tensor: tl.tensor,
+    offset: tl.tensor,
+    size: tl.tensor,
+    flags: tl.tensor,
+    veto: tl.tensor,
+    mu: tl.tensor,
+    loss_scale: tl.tensor,
+    factor: tl.tensor,
+) -> None:
+    mean = tl.load(tensor + _MEAN)
+    dtype = _column(tensor, _DTYPE, tl.int16)
+    finite = magnitude(y) < INFINITY
+    if veto != 0:
+        mean = tl.where(tl.load(pointer(veto, tl.int8)) != 0, 0, mean)
+    if mean != 0:
+        y *= factor
+        limit = tl.where(dtype == FLOAT16, FLOAT16_OVERFLOW, INFINITY)
+        finite &= (magnitude(y) < limit) | (tile() >= size)
+        weight = tl.load(tensor + _WEIGHT)
+        if weight != 0:
+            w = load(weight, _column(tensor, _WEIGHT_DTYPE, tl.int16), offset, size)
+            d = w * _column(tensor, _DECAY_RATE, tl.float32)
+            decay = tl.load(tensor + _DECAY)
+            if decay != 0:
+                after = momentum_after(d, load(decay, FLOAT32, offset, size), mu)
+                d = (d + after * mu) * loss_scale
+            y += d
+        store(mean, dtype, offset, size, y)
+    report(flags, finite)
+
+
+@_kernel
+def encode(
+    pieces: tl.int64,
+    tensors: tl.int64,
+    payload: tl.int64,
+    checksums: tl.int64,
+    squares: tl.int64,
+    counter: tl.int64,
+    mu: tl.float32,
+    release: tl.float32,
+    wire: tl.int32,
+    scheme: tl.constexpr,
+    scaling: tl.constexpr,
+    bits: tl.constexpr,
+    levels: tl.constexpr,
+    rotate: tl.constexpr,
+    shrink: tl.constexpr,
+) -> None:
+    number, piece, tensor, at, offset, size = _locate(pieces, tensors)
+    g = _read_gradient(number, tensor, at, offset, size, checksums)
+    x = _with_momentum(g, tensor, offset, size, mu)
+    _send(
+        x, piece, tensor, at, size, tl.load(tensor + _RESIDUAL), offset, payload, squares,
+        counter, release, wire, scheme, scaling, bits, levels, rotate, shrink,
+    )  # fmt: skip
+
+
+@_kernel
+def recode(
+    pieces: tl.int64,
+    tensors: tl.int64,
+    second_residuals: tl.int64,
+    payloads: tl.int64,
+    stride: tl.int64,
+    count: tl.int64,
+    reply: tl.int64,
+    counter: tl.int64,
+    release: tl.float32,
+    wire: tl.int32,
+    scheme: tl.constexpr,
+    scaling: tl.constexpr,
+    bits: tl.constexpr,
+    levels: tl.constexpr,
+    rotate: tl.constexpr,
+    shrink: tl.constexpr,
+) -> None:
+    number, piece, tensor, at, _, size = _locate(pieces, tensors)
+    second = tl.load(pointer(second_residuals, tl.int64) + number)
+    residual = tl.where(tl.load(tensor + _RESIDUAL) != 0, second, 0)
+    y = _receive(
+        piece, at, size, payloads, stride, count, count, counter, wire, scheme, bits, levels, rotate
+    )
+    _send(
+        tl.where(tile() < size, y, 0.0), piece, tensor, at, size, residual, at, reply, 0,
+        counter + 1, release, wire, scheme, scaling, bits, levels, rotate, shrink,
+    )  # fmt: skip
+
+
+@_kernel
+def decode(
+    pieces: tl.int64,
+    tensors: tl.int64,
+    payloads: tl.int64,
+    stride: tl.int64,
+    count: tl.int64,
+    divisor: tl.int64,
+    counter: tl.int64,
+    flags: tl.int64,
+    veto: tl.int64,
+    mu: tl.float32,
+    loss_scale: tl.float32,
+    factor: tl.float32,
+    wire: tl.int32,
+    scheme: tl.constexpr,
+    scaling: tl.constexpr,
+    bits: tl.constexpr,
+    levels: tl.constexpr,
+    rotate: tl.constexpr,
+    shrink: tl.constexpr,
+) -> None:
+    _, piece, tensor, at, offset, size = _locate(pieces, tensors)
+    y = _receive(
+        piece, at, size, payloads, stride, count, divisor, counter,
+        wire, scheme, bits, levels, rotate,
+    )  # fmt: skip
+    _write_mean(y, tensor, offset, size, flags, veto, mu, loss_scale, factor)
+
+
+@_kernel
+def expand(
+    pieces: tl.int64,
+    tensors: tl.int64,
+    payload: tl.int64,
+    rank: tl.int64,
+    flags: tl.int64,
+    veto: tl.int64,
+    mu: tl.float32,
+    loss_scale: tl.float32,
+    factor: tl.float32,
+) -> None:
+    """Decode the product of two factors, and take it out of the residual."""
+    _, piece, tensor, at, offset, size = _locate(pieces, tensors)
+    width = tl.load(piece + _COUNT)
+    height = (tl.load(piece + _SIZE) + width - 1) // width
+    # A width fits 32 bits, in which dividing is much faster.
+    along = (at % width).to(tl.int32) + tile()
+    factors = pointer(payload + tl.load(piece + _START), tl.float32)
+    rows, columns = at // width + along // width.to(tl.int32), along % width.to(tl.int32)
+    inside = tile() < size
+    y = (tile() * 0 + -0x80000000).to(tl.float32, bitcast=True)
+    term = tl.full((), 0, tl.int64)
+    while term < rank:
+        left = tl.load(factors + term * height + rows, inside, 0.0)
+        y += left * tl.load(factors + rank * height + term * width + columns, inside, 0.0)
+        term += 1
+    residual = tl.load(tensor + _RESIDUAL)
+    if residual != 0:
+        store(residual, FLOAT32, offset, size, load(residual, FLOAT32, offset, size) - y)
+    _write_mean(y, tensor, offset, size, flags, veto, mu, loss_scale, factor)
+
+
+@_kernel
+def accumulate(
+    pieces: tl.int64, tensors: tl.int64, checksums: tl.int64, flags: tl.int64, mu: tl.float32
+) -> None:
+    number, _, tensor, at, offset, size = _locate(pieces, tensors)
+    g = _read_gradient(number, tensor, at, offset, size, checksums)
+    x = _with_momentum(g, tensor, offset, size, mu)
+    residual = tl.load(tensor + _RESIDUAL)
+    if residual != 0:
+        x += load(residual, FLOAT32, offset, size) * _column(tensor, _CARRY, tl.float32)
+        store(residual, FLOAT32, offset, size, x)
+    report(flags, magnitude(x) < INFINITY)
+
+
+@_kernel
+def checksum(pieces: tl.int64, tensors: tl.int64, checksums: tl.int64) -> None:
+    number, _, tensor, at, offset, size = _locate(pieces, tensors)
+    _read_gradient(number, tensor, at, offset, size, checksums)
+
+
+@_kernel
+def advance_decay(
+    pieces: tl.int64, tensors: tl.int64, keep: tl.float32, divisor: tl.float32
+) -> None:
+    _, _, tensor, _, offset, size = _locate(pieces, tensors)
+    weight, decay = tl.load(tensor + _WEIGHT), tl.load(tensor + _DECAY)
+    if (weight != 0) & (decay != 0):
+        w = load(weight, _column(tensor, _WEIGHT_DTYPE, tl.int16), offset, size)
+        d = w * tl.div_rn(_column(tensor, _DECAY_RATE, tl.float32), divisor)
+        after = momentum_after(d, load(decay, FLOAT32, offset, size), keep)
+        store(decay, FLOAT32, offset, size, after)
+
+
+@_kernel
+def narrow(x: tl.int64, length: tl.int64, payload: tl.int64, wire: tl.int32) -> None:
+    at = tl.program_id(0).to(tl.int64) * CHUNK
+    size = tl.minimum(length - at, CHUNK).to(tl.int32)
+    store(payload, wire, at, size, load(x, FLOAT32, at, size))
+
+
+@_kernel
+def mean(
+    rows: tl.int64,
+    stride: tl.int64,
+    count: tl.int64,
+    wire: tl.int32,
+    out: tl.int64,
+    length: tl.int64,
+    flags: tl.int64,
+) -> None:
+    at = tl.program_id(0).to(tl.int64) * CHUNK
+    size = tl.minimum(length - at, CHUNK).to(tl.int32)
+    y = mean_of(rows, stride, count, count, wire, at, size)
+    store(out, FLOAT32, at, size, y)
+    report(flags, magnitude(y) < INFINITY)
+
+
+@triton.jit
+def _dot(a: tl.tensor, b: tl.tensor, length: tl.tensor) -> tl.tensor:
+    total = tl.full((), 0, tl.float64)
+    at = tl.full((), 0, tl.int64)
+    while at < length:
+        x, y = load(a, FLOAT32, at, length - at), load(b, FLOAT32, at, length - at)
+        total += tl.sum(x.to(tl.float64) * y.to(tl.float64))
+        at += CHUNK
+    return total
+
+
+@_kernel
+def orthonormalize(rows: tl.int64, count: tl.int64, length: tl.int64) -> None:
+    """One program does it all. Barriers show each thread what the others have stored."""
+    index = tl.full((), 0, tl.int64)
+    while index < count:
+        row = rows + 4 * index * length
+        before = _dot(row, row, length)
+        turn = tl.full((), 0, tl.int64)
+        while turn < 2 * index:
+            done = rows + 4 * (turn % index) * length
+            share = _dot(row, done, length).to(tl.float32)
+            at = tl.full((), 0, tl.int64)
+            while at < length:
+                x, y = load(row, FLOAT32, at, length - at), load(done, FLOAT32, at, length - at)
+                store(row, FLOAT32, at, length - at, x - y * share)
+                at += CHUNK
+            tl.debug_barrier()
+            turn += 1
+        after = _dot(row, row, length)
+        scale = tl.where(after <= before * 1e-12, 0.0, 1 / tl.sqrt(after))
+        at = tl.full((), 0, tl.int64)
+        while at < length:
+            x = load(row, FLOAT32, at, length - at).to(tl.float64)
+            store(row, FLOAT32, at, length - at, (x * scale).to(tl.float32))
+            at += CHUNK
+        tl.debug_barrier()
+        index += 1
