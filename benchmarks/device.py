@@ -61,7 +61,11 @@ class Counts(collections.Counter):
             self.update(uploads=1, bytes=values.nbytes)
             return upload(kernels, values)
 
-        with Operations(), Waits(), mock.patch.object(TorchKernels, "upload", counted_upload):
+        # On a GPU, `surely` gives up where on the CPU it looks.
+        as_on_a_gpu = mock.patch.multiple(
+            TorchKernels, upload=counted_upload, surely=lambda *_: False
+        )
+        with Operations(), Waits(), as_on_a_gpu:
             yield
 
     @property

@@ -1,6 +1,7 @@
 import pytest
 
 from hvd_compress.cli import environment, main
+from hvd_compress.cli.bench import methods
 from hvd_compress.cli.environment import HorovodProbe
 from tests.support import run
 
@@ -31,3 +32,18 @@ def test_each_problem_comes_with_its_fix(frameworks, probe, isa, fix, monkeypatc
     monkeypatch.setenv("HVD_COMPRESS_ISA", isa)
     assert main(["doctor", "--no-self-test"]) == 1
     assert f"Fix: {fix}" in capsys.readouterr().out
+
+
+def test_the_gpu_check_needs_no_horovod(tmp_path):
+    (tmp_path / "horovod.py").write_text("raise ImportError('there is no Horovod')")
+    output = run(["hvd-compress", "doctor", "--gpu"], 900, PYTHONPATH=tmp_path).stdout
+    assert output.count("the kernels agree with the C library") == len(methods.KERNELS)
+    assert "to the same bits as with the C library" in output
+    assert output.count("Gbit/s") == len(methods.KERNELS) and "x add_" in output
+
+
+def test_the_gpu_check_fails_without_a_gpu():
+    hidden = {"TRITON_INTERPRET": None, "CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
+    for command in ("doctor --gpu", "bench kernels --device cuda", "bench --device CUDA"):
+        done = run(["hvd-compress", *command.split()], check=False, **hidden)
+        assert done.returncode == 1 and "sees no GPU" in done.stdout

@@ -4,6 +4,7 @@ import numpy as np
 
 import hvd_compress
 from benchmarks.inprocess import Cluster
+from hvd_compress.kernels.arrays import to_host
 from hvd_compress.state import TensorSpec
 from tests.model import pending
 from tests.support import assert_same_bits, normal
@@ -39,8 +40,8 @@ class Job:
         (self.finite,) = set(self.cluster.step(flat, weights, **how))
         for own in flat[1:]:
             for got, wanted in zip(own, flat[0]):
-                assert_same_bits(got, wanted)
-        return {n: np.asarray(x).reshape(s) for (n, s), x in zip(self.shapes.items(), flat[0])}
+                assert_same_bits(to_host(got), to_host(wanted))
+        return {n: to_host(x).reshape(s) for (n, s), x in zip(self.shapes.items(), flat[0])}
 
     def train(self, steps):
         return [self.step(self.draw(step)) for step in steps][-1]

@@ -8,7 +8,7 @@ from tests.support import horovodrun
 
 from .stacks import stack
 
-TORCH = "common examples docs ddp loops steps torch"
+TORCH = "common examples docs ddp loops steps torch triton"
 LAUNCHES = [
     ("current", "tensorflow", 2, "common examples docs keras tensorflow"),
     ("current", "torch", 2, TORCH),

@@ -80,6 +80,18 @@ def test_jit_compile_true_stops_early():
         fit(compiled(make("onebit"), how={"jit_compile": True}))
 
 
+@pytest.mark.skipif(not KERAS_3, reason="Keras 2 has no jit_compile='auto'")
+def test_a_gpu_does_not_turn_xla_on(monkeypatch):
+    gpu = tf.config.PhysicalDevice("/physical_device:GPU:0", "GPU")
+    with monkeypatch.context() as patch:
+        patch.setattr(tf.config, "list_physical_devices", lambda *kind: [gpu])
+        model, plain = compiled(compression := make("onebit")), network()
+        plain.compile(keras.optimizers.SGD(0.1), "mse")
+    assert plain.jit_compile and not model.jit_compile
+    fit(model)
+    assert compression.stats().steps == 4
+
+
 @pytest.mark.parametrize("average", [False, True])
 def test_backward_passes_per_step(average):
     compression = make("none")

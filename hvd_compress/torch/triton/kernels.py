@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import Any
 
 import numpy as np
@@ -191,8 +190,9 @@ class TritonKernels(TorchKernels):
             self._launch(kernel, chunks, pieces, rows, *arguments)
 
     def _launch(self, kernel: Any, count: int, *arguments: Any) -> None:
-        # Triton launches on the current device, which need not be the model's.
-        with contextlib.nullcontext() if INTERPRETED else torch.cuda.device(self.device):
+        # Triton launches on the current device, which need not be the model's. Its interpreter
+        # computes in NumPy, which would warn of lanes whose results are dropped.
+        with np.errstate(all="ignore") if INTERPRETED else torch.cuda.device(self.device):
             kernel[(count,)](*arguments, **self._options)
 
     def _new_flags(self, table: Table) -> torch.Tensor:

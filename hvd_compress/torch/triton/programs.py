@@ -413,30 +413,43 @@ def _dot(a: tl.tensor, b: tl.tensor, length: tl.tensor) -> tl.tensor:
     return total
 
 
+@triton.jit
+def _take_out(row: tl.tensor, done: tl.tensor, length: tl.tensor) -> None:
+    share = _dot(row, done, length).to(tl.float32)
+    at = tl.full((), 0, tl.int64)
+    while at < length:
+        x, y = load(row, FLOAT32, at, length - at), load(done, FLOAT32, at, length - at)
+        store(row, FLOAT32, at, length - at, x - y * share)
+        at += CHUNK
+    tl.debug_barrier()
+
+
+@triton.jit
+def _settle_row(rows: tl.tensor, index: tl.tensor, length: tl.tensor) -> None:
+    """Take the earlier rows out of this one twice, and scale what is left unless that is noise."""
+    row = rows + 4 * index * length
+    before = _dot(row, row, length)
+    turn = tl.full((), 0, tl.int64)
+    while turn < 2 * index:
+        _take_out(row, rows + 4 * tl.where(turn < index, turn, turn - index) * length, length)
+        turn += 1
+    after = _dot(row, row, length)
+    scale = tl.where(after <= before * 1e-12, 0.0, 1 / tl.sqrt(after))
+    at = tl.full((), 0, tl.int64)
+    while at < length:
+        x = load(row, FLOAT32, at, length - at).to(tl.float64)
+        store(row, FLOAT32, at, length - at, (x * scale).to(tl.float32))
+        at += CHUNK
+    tl.debug_barrier()
+
+
 @_kernel
 def orthonormalize(rows: tl.int64, count: tl.int64, length: tl.int64) -> None:
-    """One program does it all. Barriers show each thread what the others have stored."""
+    """One program does it all. Barriers show each thread what the others have stored.
+
+    Each loop has a function of its own, since Triton 3.4 crashes on nested ones.
+    """
     index = tl.full((), 0, tl.int64)
     while index < count:
-        row = rows + 4 * index * length
-        before = _dot(row, row, length)
-        turn = tl.full((), 0, tl.int64)
-        while turn < 2 * index:
-            done = rows + 4 * (turn % index) * length
-            share = _dot(row, done, length).to(tl.float32)
-            at = tl.full((), 0, tl.int64)
-            while at < length:
-                x, y = load(row, FLOAT32, at, length - at), load(done, FLOAT32, at, length - at)
-                store(row, FLOAT32, at, length - at, x - y * share)
-                at += CHUNK
-            tl.debug_barrier()
-            turn += 1
-        after = _dot(row, row, length)
-        scale = tl.where(after <= before * 1e-12, 0.0, 1 / tl.sqrt(after))
-        at = tl.full((), 0, tl.int64)
-        while at < length:
-            x = load(row, FLOAT32, at, length - at).to(tl.float64)
-            store(row, FLOAT32, at, length - at, (x * scale).to(tl.float32))
-            at += CHUNK
-        tl.debug_barrier()
+        _settle_row(rows, index, length)
         index += 1

@@ -1,0 +1,156 @@
+"""The choices that depend on a GPU, made here for devices that are only said to exist."""
+
+import sys
+import types
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+import hvd_compress as hc
+from examples.custom_codec import Ternary
+from hvd_compress.groups import Collective
+from hvd_compress.torch import back_ends, process_group
+from hvd_compress.torch.kernels import TorchKernels
+from hvd_compress.torch.staging import staged
+from hvd_compress.torch.triton import TritonKernels, checks
+from tests.kernels.on_device import DEVICE
+
+CUDA, META = torch.device("cuda", 0), torch.device("meta")
+
+
+@pytest.fixture
+def as_cuda(monkeypatch):
+    """Kernels that are made for CUDA run wherever the tests do."""
+    init = TorchKernels.__init__
+    monkeypatch.setattr(TorchKernels, "__init__", lambda self, device: init(self, DEVICE))
+    monkeypatch.delenv("HVD_COMPRESS_BACKEND", raising=False)
+
+
+def chosen(compression, *devices):
+    kernels = back_ends.choose(compression._runtime, set(devices))
+    return kernels and kernels.name, " ".join(compression.stats().notes)
+
+
+def test_cuda_gradients_take_triton_and_others_what_can_code_them(as_cuda):
+    assert chosen(hc.FP16(), CUDA) == ("triton", "")
+    assert chosen(hc.FP16(), torch.device("cpu")) == (None, "")
+    assert chosen(hc.FP16(), META) == ("torch", "")
+    for name, notes in (chosen(hc.FP16(), CUDA, META), chosen(hc.Compressor(Ternary()), CUDA)):
+        assert name is None and "host memory" in notes
+
+
+@pytest.mark.parametrize(
+    ("typed", "name"), [(" Triton\n", "triton"), ("TORCH", "torch"), ("host", None), ("", "triton")]
+)
+def test_the_setting_is_read_as_users_type_it(typed, name, as_cuda, monkeypatch):
+    monkeypatch.setenv("HVD_COMPRESS_BACKEND", typed)
+    assert chosen(hc.FP16(), CUDA)[0] == name
+
+
+@pytest.mark.parametrize("triton", [None, types.SimpleNamespace(__version__="2.1.0")])
+def test_without_a_fit_triton_torch_takes_over_unless_it_was_forced(triton, as_cuda, monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", triton)
+    name, notes = chosen(hc.FP16(), CUDA)
+    assert name == "torch" and "torch operations" in notes and "install" in notes
+    monkeypatch.setenv("HVD_COMPRESS_BACKEND", "triton")
+    with pytest.raises(RuntimeError, match=r"HVD_COMPRESS_BACKEND=triton cannot be used.*install"):
+        chosen(hc.FP16(), CUDA)
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        "encode",
+        "recode",
+        "decode",
+        "accumulate",
+        "checksum",
+        "advance_decay",
+        "narrow",
+        "mean",
+        "expand",
+        "orthonormalize",
+    ],
+)
+def test_a_kernel_that_is_wrong_on_this_machine_is_found_and_not_used(kernel, as_cuda, monkeypatch):
+    launch = TritonKernels._launch
+
+    def faulty(self, program, count, *arguments):
+        if program.__name__ != kernel:
+            launch(self, program, count, *arguments)
+
+    monkeypatch.setattr(TritonKernels, "_launch", faulty)
+    with pytest.warns(UserWarning, match=f"differ from the C library's in {kernel}"):
+        assert chosen(hc.PowerSGD(), CUDA)[0] == "torch"
+
+
+def test_auto_has_all_its_candidates_checked():
+    assert len(checks.of_codec(hc.Auto().codec)) == len(checks.of_codec(hc.OneBit().codec)) + 3
+
+
+def test_ranks_may_mix_triton_and_torch_unless_their_bits_would_differ():
+    for compression, alike in ((hc.OneBit(), True), (hc.PowerSGD(), False)):
+        triton = back_ends.triton_kernels(DEVICE, compression.codec)
+        assert (triton.place == TorchKernels(DEVICE).place) == alike
+
+
+def test_a_tensor_on_another_device_is_never_given_to_the_kernels():
+    tensors = [torch.ones(3), torch.ones(3, device=META)]
+    assert [tensor.device for tensor in staged(tensors, META)] == [META, META]
+
+
+def test_work_on_another_stream_waits_for_the_last_one(monkeypatch):
+    waits = []
+    first, second = (types.SimpleNamespace(name=n, wait_stream=waits.append) for n in "ab")
+    kernels, streams = TorchKernels(META), iter([first, first, second, second, first])
+    kernels.device = CUDA
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: next(streams))
+    for _ in range(5):
+        kernels.follow()
+    assert waits == [first, second]
+
+
+@pytest.mark.parametrize(
+    ("config", "device_data", "host_data"),
+    [
+        ("meta:nccl", "meta", "meta"),
+        ("cpu:gloo,meta:nccl", "meta", "cpu"),
+        ("cpu:gloo,meta:gloo", "cpu", "cpu"),
+        ("cpu:mpi,meta:mpi", "cpu", "cpu"),
+    ],
+)
+def test_data_go_where_the_process_group_serves_them(config, device_data, host_data, monkeypatch):
+    sent = []
+
+    def record(name):
+        return lambda received, data, **how: sent.append((name, data.device.type))
+
+    answers = {"get_rank": 0, "get_world_size": 2, "get_backend_config": config}
+    for name, answer in answers.items():
+        monkeypatch.setattr(dist, name, lambda group, answer=answer: answer)
+    for name in ("all_gather", "all_gather_single"):
+        monkeypatch.setattr(dist, name, record(name))
+    # A meta tensor has no values to copy to the host.
+    monkeypatch.setattr(process_group.Buffers, "outgoing", lambda self: self.received)
+    group = process_group.connect(None, META)
+    for data in (torch.empty(8, dtype=torch.uint8, device=META), np.zeros(8, np.uint8)):
+        group.start(Collective(group, "allgather", "name", data))
+    calls = {"cpu": "all_gather", "meta": "all_gather_single"}
+    assert sent == [(calls[kind], kind) for kind in (device_data, host_data)]
+    assert bool(group.detour) == (device_data == "cpu")
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+@pytest.mark.parametrize("backend", [None, "nccl", "cpu:gloo,cuda:nccl", "gloo"])
+def test_one_real_rank_sends_from_the_host_and_from_its_gpu(backend, tmp_path):
+    dist.init_process_group(backend, f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        group = process_group.connect(None, CUDA)
+        assert group.gather_json("name", "value") == ["value"]
+        for kind in ("allgather", "alltoall"):
+            data = torch.arange(8, dtype=torch.uint8, device=CUDA)
+            assert group.run(Collective(group, kind, "name", data)).tolist() == [*range(8)]
+    finally:
+        dist.destroy_process_group()
