@@ -14,7 +14,6 @@ from unittest import mock
 
 import numpy as np
 import torch
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime.interpreter import InterpreterBuilder
@@ -52,10 +51,12 @@ class Counts(collections.Counter):
                     counts.update(torch=1, bytes=sum(array.nbytes for array in arrays))
                 return result
 
-        class Waits(TorchFunctionMode):
-            def __torch_function__(self, op: Any, _: Any, args: Any, kwargs: Any = None) -> Any:
-                counts["waits"] += op.__name__ in _WAITS and not counts.paused
-                return op(*args, **kwargs or {})
+        def counted_wait(original: Callable[..., Any]) -> Callable[..., Any]:
+            def wait(*arguments: Any) -> Any:
+                self["waits"] += 1
+                return original(*arguments)
+
+            return wait
 
         def counted_upload(kernels: TorchKernels, values: np.ndarray) -> Any:
             self.update(uploads=1, bytes=values.nbytes)
@@ -65,7 +66,8 @@ class Counts(collections.Counter):
         as_on_a_gpu = mock.patch.multiple(
             TorchKernels, upload=counted_upload, surely=lambda *_: False
         )
-        with Operations(), Waits(), as_on_a_gpu:
+        waits = {name: counted_wait(getattr(torch.Tensor, name)) for name in _WAITS}
+        with Operations(), mock.patch.multiple(torch.Tensor, **waits), as_on_a_gpu:
             yield
 
     @property

@@ -36,7 +36,8 @@ def chosen(compression, *devices):
 def test_cuda_gradients_take_triton_and_others_what_can_code_them(as_cuda):
     assert chosen(hc.FP16(), CUDA) == ("triton", "")
     assert chosen(hc.FP16(), torch.device("cpu")) == (None, "")
-    assert chosen(hc.FP16(), META) == ("torch", "")
+    name, notes = chosen(hc.FP16(), META)
+    assert name == "torch" and "only CUDA and ROCm" in notes
     for name, notes in (chosen(hc.FP16(), CUDA, META), chosen(hc.Compressor(Ternary()), CUDA)):
         assert name is None and "host memory" in notes
 

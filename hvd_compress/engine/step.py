@@ -60,7 +60,7 @@ class Step:
         self._checksums: Array | None = None
         self._changed: Array | None = None
         self._frame = Frame(pipeline)
-        self._seconds = 0.0  # spent in `submit` and `finish`
+        self._seconds = 0.0  # spent in this step's calls, with the waits
         self._decayed = self._delivered = self._received = False
         self.ended = False
         #: Set to take back what this rank has sent.
@@ -102,7 +102,9 @@ class Step:
         """
         mark = RENEW if renew else self._pipeline.mark if own_state else FOREIGN_STATE
         self._scheduler.held = not self._group.ordered
+        started = time.perf_counter()
         self._scheduler.add(0, self._roll_call(mark, basis, bound))
+        self._seconds += time.perf_counter() - started
 
     def skip_roll(self) -> None:
         """For a front end that has just made a roll call of its own."""

@@ -14,6 +14,7 @@ from ..engine import Runtime
 from .kernels import TorchKernels
 
 _VARIABLE = "HVD_COMPRESS_BACKEND"
+_SLOW = "Gradients are coded in torch operations, which is slow."
 OLDEST_TRITON = (3, 4)
 
 
@@ -29,15 +30,17 @@ def choose(runtime: Runtime, devices: set[torch.device]) -> TorchKernels | None:
         return None
     (device,) = devices
     ledger.queued = accelerated
-    if wanted == "torch" or (wanted == "auto" and device.type != "cuda"):
+    if wanted == "torch":
+        return TorchKernels(device)
+    if wanted == "auto" and device.type != "cuda":
+        ledger.notes["back end"] = f"{_SLOW} Triton takes only CUDA and ROCm tensors."
         return TorchKernels(device)
     try:
         return triton_kernels(device, runtime.codec, check=wanted == "auto")
     except Exception as error:  # Triton has many ways to fail, from its compiler and the driver.
         if wanted == "triton":
             raise RuntimeError(f"{_VARIABLE}=triton cannot be used: {error}") from error
-        note = f"Gradients are coded in torch operations, which is slow, because {error}"
-        ledger.notes["back end"] = note
+        ledger.notes["back end"] = note = f"{_SLOW} {error}"
         if not isinstance(error, ImportError):
             warnings.warn(f"{note}\nRun `hvd-compress doctor --gpu`.", stacklevel=2)
         return TorchKernels(device)
