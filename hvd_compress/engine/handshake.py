@@ -27,6 +27,12 @@ _SAME_JOB = "Give every rank the same model, compressor options and hvd_compress
 _MERGE_CHUNK = 1 << 22
 
 
+class Disagreement(ValueError):
+    """Every rank raises it alike. `fact` is the name of what differs."""
+
+    fact = ""
+
+
 def digest(value: object) -> str:
     text = json.dumps(value, sort_keys=True).encode()
     return hashlib.blake2b(text, digest_size=8).hexdigest()
@@ -83,10 +89,12 @@ def require_equal(facts: Sequence[Mapping[str, object]], fix: str = _SAME_JOB) -
         for name in {**facts[0], **theirs}:
             first, other = (str(side.get(name, "absent")) for side in (facts[0], theirs))
             if first != other:
-                raise ValueError(
+                error = Disagreement(
                     f"ranks disagree on {name}: {first} on rank 0, but {other} on rank {rank}. "
                     + fix
                 )
+                error.fact = name
+                raise error
 
 
 def _merge_state(runtime: Runtime, keys: Sequence[str], group: Group) -> None:

@@ -19,11 +19,13 @@ from horovod.torch.optimizer import _DistributedOptimizer
 
 from .. import signals
 from ..engine import Outcome, Runtime, rules
+from ..engine.handshake import Disagreement
 from ..groups import is_elastic
 from ..state import TensorSpec, user_names
 from . import optimizers
 from .arrivals import Arrivals
 from .exchange import GradientExchange, describe
+from .frozen import FROZEN, Frozen
 from .horovod_group import connect
 from .overlap import Overlap
 from .sparse import SparseGradients
@@ -74,8 +76,7 @@ class Synchronizer:
         self._lock = threading.Lock()  # Each device's backward pass has a thread.
         self._retired = self._stepping = self._after_backward = False
         self._means: _Means | None = None
-        #: The ids of the weights that were frozen when the step's first backward pass ran.
-        self._frozen_in_backward: set[int] = set()
+        self._frozen = Frozen()
         self._enlist()
 
     @torch.compiler.disable
@@ -222,9 +223,7 @@ class Synchronizer:
                 raise AssertionError(_TOO_MANY_PASSES)
             if not self._after_backward:
                 self._after_backward = True
-                self._frozen_in_backward = {
-                    id(w.parameter) for w in self._weights if not w.parameter.requires_grad
-                }
+                self._frozen.note_backward([weight.parameter for weight in self._weights])
             weights = [self._weights[number] for number in arrivals.take_final()]
             if self._overlap.auditing:
                 self._overlap.note_arrival(self._weights[last].parameter.grad)
@@ -281,9 +280,7 @@ class Synchronizer:
         step.withdrawn = stale
         parameters = exchange.parameters
         own = [parameter.grad for parameter in parameters]
-        frozen = [i for i, p in enumerate(parameters) if not p.requires_grad and is_blank(own[i])]
-        if self._after_backward:  # A weight that was frozen since may have gradients elsewhere.
-            frozen = [i for i in frozen if id(parameters[i]) in self._frozen_in_backward]
+        frozen = self._frozen.find(parameters, exchange.engine.specs, self._after_backward)
         exchange.freeze(frozen)
         gradients = [
             g if g is not None and not (g.is_sparse or g.requires_grad) else _dense(p, g)
@@ -291,10 +288,16 @@ class Synchronizer:
         ]
         exchange.submit(range(len(gradients)), gradients)
         facts = {
-            "the weights that are frozen": [exchange.engine.specs[i].key for i in frozen],
+            FROZEN: sorted(exchange.engine.specs[i].key for i in frozen),
             "whether they accumulate on top of synchronize()": accumulates,
         }
-        outcome = exchange.finish(self._sparse.gather, facts, applied_next=self._stepping)
+        try:
+            outcome = exchange.finish(self._sparse.gather, facts, applied_next=self._stepping)
+        except Disagreement as error:
+            place = exchange.engine.group, self._after_backward
+            if error.fact != FROZEN or not self._frozen.settle(*place, not accumulates):
+                raise
+            return Outcome.REDO
         if outcome is Outcome.RENEW:
             self._exchange = None
         if not outcome.has_means:

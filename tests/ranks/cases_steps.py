@@ -17,7 +17,7 @@ from hvd_compress.torch import overlap
 from tests.support import make
 
 from .cases_torch import assert_close, assert_follows, dense, distribute, loss, network, train
-from .world import RANK, hvd
+from .world import RANK, SIZE, hvd
 
 SMALL_BUCKETS = {"bucket_bytes": 2048}
 
@@ -396,3 +396,30 @@ def test_a_model_may_be_frozen_before_each_step_though_one_ranks_gradients_are_z
         model.requires_grad_(False)
         optimizer.step()
     assert_follows(model, dense(range(4), lambda step: [0] if step == 2 else [0, 1]))
+
+
+@pytest.mark.ranks(2, 3)
+def test_a_rank_with_no_backward_pass_learns_which_weights_were_frozen_after_it():
+    def run(model, optimizer, backward):
+        for step in range(6):
+            optimizer.zero_grad()
+            model.requires_grad_()
+            model[0].requires_grad_(step < 3)
+            backward(model, step)
+            model.requires_grad_(False)
+            optimizer.step()
+        return model
+
+    def busy(step):
+        return range(SIZE) if step in (0, 5) else range(1, SIZE)
+
+    def own(model, step):
+        if RANK in busy(step):
+            loss(model, step).backward()
+
+    def everyones(model, step):
+        (sum(loss(model, step, rank) for rank in busy(step)) / SIZE).backward()
+
+    model, plain = network(), network()
+    run(model, distribute(model, make("quantize-8", **SMALL_BUCKETS)), own)
+    assert_follows(model, run(plain, torch.optim.SGD(plain.parameters(), 0.1), everyones))
