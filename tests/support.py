@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 
 import hvd_compress
+from hvd_compress.cli import hosts
+from hvd_compress.cli.errors import CommandError
 
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -100,3 +102,12 @@ def horovodrun(ranks, *arguments, python=sys.executable, **how):
     launcher = [Path(python).with_name("horovodrun"), "-np", ranks, "--start-timeout", 120]
     launcher += ["--gloo"] * (python == sys.executable)  # Which spares it a slow search for MPI.
     return run([*launcher, python, *arguments], python=python, **how)
+
+
+def on_hosts(layout, *arguments, launcher="horovodrun", python=sys.executable, **how):
+    """Run `python arguments` on ranks laid out as hosts, such as "2x2". See `hosts.command`."""
+    try:
+        command = hosts.command(hosts.Layout.parse(layout), arguments, launcher, python=python)
+    except CommandError as error:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
+    return run(command, python=python, **{"PYTHONPATH": ROOT, **how})

@@ -1,0 +1,56 @@
+"""Hosts that are made of namespaces."""
+
+import json
+import os
+
+import pytest
+
+from hvd_compress.cli.hosts import Layout
+from tests.support import on_hosts
+
+# Rank 0 sends a megabyte to each other rank. Each rank then writes down what it has seen.
+PROGRAM = """
+import json, os, pathlib, socket, sys, time
+from hvd_compress.cli.hosts import link_bytes
+
+rank, address = int(os.environ["RANK"]), (os.environ["MASTER_ADDR"], 5000)
+if rank == 0:
+    server = socket.create_server(address)
+    for _ in range(2):
+        with server.accept()[0] as peer:
+            peer.sendall(bytes(10**6))
+            peer.recv(1)
+else:
+    while (peer := socket.socket()).connect_ex(address):
+        time.sleep(0.05)
+    peer.makefile("rb").read(10**6)
+seen = socket.gethostname(), os.environ["LOCAL_RANK"], link_bytes() // 10**6
+pathlib.Path(sys.argv[1], str(rank)).write_text(json.dumps(seen))
+"""
+
+
+@pytest.mark.parametrize(
+    ("text", "hosts"),
+    [(" 2 X 2", (0, 0, 1, 1)), ("3+1", (0, 0, 0, 1)), ("0,1,0", (0, 1, 0))],
+)
+def test_layouts(text, hosts):
+    assert Layout.parse(text).hosts == hosts
+
+
+@pytest.mark.parametrize("text", ["", "4", "0x2", "2x0", "2+0", "0,2", "two"])
+def test_a_wrong_layout_is_shown_the_right_ones(text):
+    with pytest.raises(ValueError, match="such as 2x4"):
+        Layout.parse(text)
+
+
+def test_a_link_counts_only_what_leaves_its_host(tmp_path):
+    on_hosts("0,1,0", "-c", PROGRAM, tmp_path, launcher="torch", timeout=60)
+    seen = [json.loads((tmp_path / str(rank)).read_text()) for rank in range(3)]
+    assert seen[:2] == [["host0", "0", 1], ["host1", "0", 0]] and seen[2][:2] == ["host0", "1"]
+    assert os.uname().nodename != "host0"
+
+
+def test_a_failing_rank_ends_the_launch():
+    program = "import os, time; os._exit(3) if os.environ['RANK'] == '1' else time.sleep(600)"
+    done = on_hosts("2x1", "-c", program, launcher="torch", timeout=60, check=False)
+    assert done.returncode == 3
