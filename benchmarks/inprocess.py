@@ -21,9 +21,15 @@ _PATIENCE_SECONDS = 20
 
 
 class World:
-    """Matches collectives by name as Horovod does or, if `ordered`, by their order."""
+    """Matches collectives by name as Horovod does or, if `ordered`, by their order.
 
-    def __init__(self, size: int, ordered: bool = False, elastic: bool = False) -> None:
+    `hosts` has the number of each rank's host. Without it they share one.
+    """
+
+    def __init__(
+        self, size: int, ordered: bool = False, elastic: bool = False, hosts: Sequence[int] = ()
+    ) -> None:
+        self.hosts = hosts or [0] * size
         self.size, self.ordered, self.elastic = size, ordered, elastic
         self.changed = threading.Condition()
         self.posted: dict[Any, dict[int, tuple[Collective, np.ndarray]]] = {}
@@ -44,8 +50,13 @@ class _Member(Group):
         self.ordered, self.elastic = world.ordered, world.elastic
         #: What a network would have carried away from this rank.
         self.bytes_sent = 0
+        #: How much of that went to other hosts, if an allgather is a ring in rank order.
+        self.bytes_to_other_hosts = 0
         self._world = world
         self._uses: collections.Counter[str] = collections.Counter()
+
+    def host(self) -> str:
+        return str(self._world.hosts[self.rank])
 
     def start(self, collective: Collective) -> Any:
         world, name = self._world, "" if self.ordered else collective.name
@@ -56,6 +67,12 @@ class _Member(Group):
         self.bytes_sent += (
             len(data) - collective.splits[0][self.rank] if collective.splits else even
         )
+        away = np.array(world.hosts) != world.hosts[self.rank]
+        if collective.kind == "allgather":
+            self.bytes_to_other_hosts += even * int(away[(self.rank + 1) % self.size])
+        else:
+            sends = collective.splits[0] if collective.splits else len(data) // self.size
+            self.bytes_to_other_hosts += int((sends * away).sum())
         with world.changed:
             posts = world.posted.setdefault(slot, {})
             posts[self.rank] = collective, data

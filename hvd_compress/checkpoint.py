@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from . import seams, signals
-from .compressors import STATE_VERSION, Compressor
+from .compressors import Compressor, state_version
 from .groups import Collective, Group, Solo
 from .kernels.arrays import Arrays
 from .state import Store, TensorState
@@ -141,8 +141,9 @@ def _save(compression: Compressor, path: Path, transfer: _Transfer) -> None:
         transfer.move(rank, 0, size, own, writer and attempt(writer.next_rank, rank))
 
     def finish(writer: Writer) -> None:
-        manifest = {"version": STATE_VERSION, "config": compression.get_config()}
         ranks = [json.loads(theirs.getvalue()) for theirs in indices]
+        version = state_version(state for theirs in ranks for state in theirs.values())
+        manifest = {"version": version, "config": compression.get_config()}
         writer.finish({**manifest, "decisions": store.decisions, "ranks": ranks})
 
     transfer.share()  # A rank that has failed sent rubbish, which must not replace the old file.

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import copy
 import sys
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NoReturn
 
 from . import codecs, seams
 from .codecs import AutoCodec, Codec
 from .engine import Runtime
-from .options import check_own_options, resolve
+from .options import STORED_DEFAULTS, check_own_options, resolve
 from .state import read_snapshot
 from .stats import Stats
 
 CONFIG_VERSION = 1
-STATE_VERSION = 1
+#: Format 2 adds the state of two levels. All other state is still written in format 1.
+STATE_VERSIONS = (1, 2)
 # Pickles of format 1 name this as the home of `AutoCodec`.
 sys.modules[f"{__package__}.exchange.tuner"] = codecs.auto
 
@@ -55,7 +56,8 @@ class Compressor:
     def state_dict(self) -> dict[str, Any]:
         """A copy of this rank's state, in plain Python types and NumPy arrays."""
         state = self._runtime.store.snapshot()
-        return {"version": STATE_VERSION, "config": self.get_config(), **state}
+        version = state_version(state["tensors"].values())
+        return {"version": version, "config": self.get_config(), **state}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take back this rank's own state. If it does not fit, raise and change nothing."""
@@ -85,10 +87,10 @@ class Compressor:
         self, version: int, config: Mapping[str, object], decisions: Mapping[str, Any]
     ) -> None:
         """Refuse state that means something else under this compressor."""
-        if version != STATE_VERSION:
+        if version not in STATE_VERSIONS:
             raise ValueError(
-                f"the state has format {version!r} and this release reads format {STATE_VERSION}; "
-                "upgrade hvd_compress"
+                f"the state has format {version!r} and this release reads formats up to "
+                f"{STATE_VERSIONS[-1]}; upgrade hvd_compress"
             )
         for name in ("compressor", *self.codec._option_names(), "ef", "momentum"):
             theirs, ours = config.get(name), self._runtime.config[name]
@@ -116,6 +118,11 @@ class Compressor:
         return f"{type(self).__name__}({', '.join(arguments)})"
 
 
+def state_version(described: Iterable[Mapping[str, Any]]) -> int:
+    """The oldest format that can hold these tensors' states."""
+    return 2 if any("levels" in state for state in described) else 1
+
+
 def make(kind: type[Compressor], codec: Codec, options: Mapping[str, Any]) -> Compressor:
     """A compressor of this class around a codec that is already made."""
     compressor = kind.__new__(kind)
@@ -126,7 +133,7 @@ def make(kind: type[Compressor], codec: Codec, options: Mapping[str, Any]) -> Co
 def _rebuild(
     kind: type[Compressor], codec: Codec, options: Mapping[str, Any], state: Mapping[str, Any]
 ) -> Compressor:
-    compressor = make(kind, codec, options)
+    compressor = make(kind, codec, {**STORED_DEFAULTS, **options})
     compressor.load_state_dict(state)
     return compressor
 

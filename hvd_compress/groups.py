@@ -17,6 +17,7 @@ import numpy as np
 
 from .kernels import Array
 from .kernels.arrays import to_host
+from .topology import host_name
 
 T = TypeVar("T")
 #: Each kind of group has its own kind of handle.
@@ -83,6 +84,10 @@ class Group:
     elastic = False
     #: Why payloads on the model's device go through host memory, if they do.
     detour = ""
+
+    def host(self) -> str:
+        """A name that the ranks of one host share."""
+        return host_name()
 
     def start(self, collective: Collective) -> Handle:
         """Begin without waiting, and give a handle."""

@@ -9,11 +9,15 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from . import validation
 from .codecs import Codec
 from .kernels import BLOCK
 
 DEFAULT_BUCKET_BYTES = 16 << 20
+#: What a stored config means if it is older than one of these options.
+STORED_DEFAULTS = {"hierarchical": False}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +30,7 @@ class Options:
     exclude: tuple[str, ...]
     wire_dtype: str
     exchange: str
+    hierarchical: bool | int | str  # True, False, "auto" or the ranks in a fast group
     bucket_bytes: int
     seed: int
     threads: int | None
@@ -87,6 +92,7 @@ def resolve(codec: Codec, given: Mapping[str, Any]) -> Options:
         exchange=validation.choice(
             f"exchange of {codec.name}", get("exchange", "auto"), ("auto", *exchanges_of(codec))
         ),
+        hierarchical=_hierarchy(get("hierarchical", "auto")),
         bucket_bytes=bucket_bytes,
         seed=validation.integer("seed", get("seed", own("seed", 0))),
         threads=None if threads is None else validation.integer("threads", threads, 1),
@@ -119,6 +125,24 @@ def exchanges_of(codec: Codec) -> tuple[str, ...]:
             f"{codec.name} allows no exchange; one that is not splittable needs gather"
         )
     return usable
+
+
+def _hierarchy(typed: Any) -> bool | int | str:
+    """It often comes from a command line or the environment, so text is read too."""
+    value = typed
+    if isinstance(typed, str):
+        text = typed.strip().lower()
+        value = int(text) if text.isdecimal() else {"true": True, "false": False}.get(text, text)
+    if isinstance(value, (bool, np.bool_)):
+        return bool(value)
+    if isinstance(value, numbers.Real) and float(value).is_integer() and float(value) > 1:
+        return int(float(value))
+    if isinstance(value, str) and value == "auto":
+        return value
+    raise ValueError(
+        "hierarchical must be 'auto', True, False or the ranks in a fast group, from 2 on, "
+        f"not {typed!r}"
+    )
 
 
 def _patterns(value: Any) -> tuple[str, ...]:

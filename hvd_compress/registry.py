@@ -66,6 +66,8 @@ def from_config(config: Mapping[str, Any]) -> Compressor:
         if key in given:
             raise ValueError(f"the config gives {key!r} twice")
         given[key] = value
+    if "version" in given:  # It was stored, and not typed.
+        given = {**options.STORED_DEFAULTS, **given}
     version = _read("version", given.pop("version", CONFIG_VERSION))
     if version != CONFIG_VERSION:
         raise ValueError(f"the config has version {version!r}; upgrade hvd_compress to read it")

@@ -31,7 +31,10 @@ class TensorStats:
 
 @dataclasses.dataclass
 class Stats:
-    """Totals on this rank since the compressor was made. It prints as a table."""
+    """Totals on this rank since the compressor was made. It prints as a table.
+
+    On several hosts, `dense_bytes` and `wire_bytes` are this rank's share of what leaves its host.
+    """
 
     steps: int
     skipped_steps: int  # of those, the ones with a gradient that was not finite
@@ -43,6 +46,7 @@ class Stats:
     relative_error: float
     tensors: dict[str, TensorStats]
     notes: list[str]
+    local_bytes: int = 0  # on several hosts, its share of what stays inside its host
 
     @property
     def ratio(self) -> float:
@@ -64,6 +68,11 @@ class Stats:
             f"{self.codec_seconds * each:.1f} ms in codecs and "
             f"{self.wait_seconds * each:.1f} ms waiting"
         )
+        if self.local_bytes:
+            times += (
+                f"\nThe table has this rank's share of what left its host. Its share of what "
+                f"stayed inside is {format_bytes(self.local_bytes)}."
+            )
         return "\n".join([format_table(table, left=2), times, *self.notes])
 
 
@@ -73,6 +82,7 @@ class Account:
     def __init__(self) -> None:
         self.tensors: dict[str, TensorStats] = {}
         self.overhead = 0.0  # padding and bookkeeping bytes
+        self.local_bytes = 0.0
         self.messages = 0
 
 
@@ -81,7 +91,8 @@ class Ledger:
 
     def __init__(self) -> None:
         self.steps = self.skipped_steps = self.messages = 0
-        self.codec_seconds = self.wait_seconds = self._overhead = 0.0
+        self.codec_seconds = self.wait_seconds = self._overhead = self._local_bytes = 0.0
+        self._sharers = 1  # the ranks that share this one's slow link
         self.notes: dict[str, str] = {}
         #: Whether coding is only queued for a device, so that its time there counts as waiting.
         self.queued = False
@@ -100,12 +111,19 @@ class Ledger:
     def count_waste(self, account: Account) -> None:
         """Count the bytes and messages of a step that had to be made again."""
         self._overhead += account.overhead + sum(t.wire_bytes for t in account.tensors.values())
+        self._local_bytes += account.local_bytes
         self.messages += account.messages
 
     def count_alone(self) -> None:
         """Count a step of a single rank, which needed no engine."""
         self.steps += 1
         self.notes["ranks"] = ALONE
+
+    def note_layout(self, note: str, sharers: int) -> None:
+        self._sharers = sharers
+        self.notes.pop("layout", None)
+        if note:
+            self.notes["layout"] = note
 
     def note_host_memory(self) -> None:
         self.notes["host"] = "Gradients on a device go through host memory to be coded."
@@ -121,11 +139,14 @@ class Ledger:
 
     def bypass(self, key: str, size: float, ranks: int) -> None:
         """Count a sparse gradient of `size` bytes that was gathered without compression."""
-        self.add(key, TensorStats("sparse, bypassed", size * (ranks - 1), size * (ranks - 1)))
+        leaving = size * (ranks - 1) / self._sharers
+        self._local_bytes += size * (ranks - 1) - leaving
+        self.add(key, TensorStats("sparse, bypassed", leaving, leaving))
 
     def _settle(self) -> None:
         for account, times in self._unsettled.items():
             self._overhead += times * account.overhead
+            self._local_bytes += times * account.local_bytes
             self.messages += times * account.messages
             for key, sent in account.tensors.items():
                 self.add(key, sent, times)
@@ -149,7 +170,7 @@ class Ledger:
         if dense > wire and self.queued:
             notes.append(_QUEUED)
         elif dense > wire and self.codec_seconds:
-            even = break_even_gbit(dense, wire, self.codec_seconds)
+            even = self._sharers * break_even_gbit(dense, wire, self.codec_seconds)
             notes.append(
                 f"On a link faster than {even:.1f} Gbit/s, coding takes longer than it saves."
             )
@@ -158,6 +179,7 @@ class Ledger:
         return Stats(
             self.steps, self.skipped_steps, dense, wire, self.messages, self.codec_seconds,
             self.wait_seconds, _relative(list(squares.values())), tensors, notes,
+            round(self._local_bytes),
         )  # fmt: skip
 
 

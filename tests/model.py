@@ -123,9 +123,12 @@ def pending(state_dict, name):
     """One rank's share of the mean that is still to be sent."""
     state = state_dict["tensors"][name]
     share = np.zeros(int(np.prod(state["shape"])))
+    hosts, widest, _ = state.get("levels", (state["ranks"], 1, 0))
     for key, array in state["arrays"].items():
         if key == "residual":
             share += array / state["ranks"]
         elif key.startswith("shard@"):
-            share[int(key[6:]) :][: len(array)] += array
+            share[int(key[6:]) :][: len(array)] += array * (hosts * widest / state["ranks"])
+        elif key.startswith("part@"):
+            share[int(key[5:]) :][: len(array)] += array * (widest / state["ranks"])
     return share.reshape(state["shape"]) * state["unit"]

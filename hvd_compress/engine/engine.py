@@ -10,11 +10,13 @@ from ..groups import Group, Solo
 from ..kernels import Kernels
 from ..state import Arenas, TensorSpec
 from ..stats import ALONE
-from . import handshake
+from ..topology import Topology, arrange
+from . import handshake, parts
 from .pipeline import Pipeline
-from .plan import make_plan
+from .plan import exact_reason, make_plan
 from .runtime import Runtime
 from .step import Step
+from .traffic import link_sharers
 from .tuner import Tuner
 
 
@@ -40,15 +42,18 @@ class Engine:
         self.kernels = kernels or runtime.host_kernels(group)
         setting = {"op": "Sum" if summed else "Average", "the back end": self.kernels.place}
         try:
-            keys, serial = handshake.agree(runtime, specs, group, setting, Engine._serial)
+            keys, serial, hosts = handshake.agree(runtime, specs, group, setting, Engine._serial)
         finally:
             group.release()
         Engine._serial = serial + 1
         self.specs, self.group, self.name = specs, group, f"hvd_compress.{serial}"
         indices = {spec.key: index for index, spec in enumerate(specs)}
         self._runtime, self._order = runtime, [indices[key] for key in keys]
-        self._arenas = Arenas(runtime.store, specs, self.kernels, runtime.options.momentum)
-        self._arenas.tensors.factor = group.size if summed else 1
+        self._topology = self._arrange(hosts)
+        levels = self._topology.levels
+        self._arenas = Arenas(runtime.store, specs, self.kernels, runtime.options.momentum, levels)
+        gain = levels.gain(group.size) if levels else 1
+        self._arenas.tensors.factor = gain * (group.size if summed else 1)
         self._pipeline: Pipeline | None = None
         self._tuner: Tuner | None = None
         self._step: Step | None = None
@@ -118,6 +123,15 @@ class Engine:
         step.call_roll(own_state, renew, basis, bound) if roll_call else step.skip_roll()
         return step
 
+    def _arrange(self, hosts: Sequence[str]) -> Topology:
+        runtime, options = self._runtime, self._runtime.options
+        wanted, elastic = options.hierarchical, self.group.elastic
+        widest = max(map(len, arrange(hosts, wanted, elastic).hosts))
+        coded = [spec for spec in self.specs if not exact_reason(spec, options)]
+        topology = arrange(hosts, wanted, elastic, parts.obstacle(runtime.codec, coded, widest))
+        runtime.ledger.note_layout(topology.note, link_sharers(topology, self.group.rank))
+        return topology
+
     def _choose_pipeline(self, step: int) -> Pipeline:
         runtime, group, options = self._runtime, self.group, self._runtime.options
         codec, why = runtime.codec, None
@@ -136,7 +150,8 @@ class Engine:
             return pipeline
         if pipeline is None or pipeline.plan.codec is not codec:
             pipeline = self._pipeline = None  # Free its buffers first.
-            plan = make_plan(self.specs, self._order, options, codec, group.rank, group.size, why)
+            place = group.rank, group.size
+            plan = make_plan(self.specs, self._order, options, codec, *place, why, self._topology)
             wire = group if group.size > 1 else Solo()
             pipeline = Pipeline(plan, self.specs, wire, self.kernels, self._arenas, self.name)
         pipeline.fit_state(feedback=bool(options.ef) and codec.name != EXACT.name)

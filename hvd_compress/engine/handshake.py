@@ -17,7 +17,7 @@ from .plan import exact_reason
 from .runtime import Runtime
 
 # Ranks compare this before they exchange. Raise it when any payload or message changes.
-WIRE_VERSION = 2
+WIRE_VERSION = 3
 NAME = "hvd_compress.handshake"
 STATE_DIFFERS = (
     "Each rank needs its own state of the same step: restore it with "
@@ -44,9 +44,10 @@ def agree(
     group: Group,
     setting: Mapping[str, str],
     serial: int,
-) -> tuple[list[str], int]:
-    """Raise the same error on every rank, or give rank 0's order of the keys and a serial number
-    that no rank has used. After an elastic resize this also merges the ranks' state.
+) -> tuple[list[str], int, list[str]]:
+    """Raise the same error on every rank, or give rank 0's order of the keys, a serial number
+    that no rank has used, and each rank's host. After an elastic resize this also merges the
+    ranks' state.
     """
     facts: dict[str, object] = {
         "the wire version": WIRE_VERSION,
@@ -68,6 +69,7 @@ def agree(
         "steps": digest([[s.step for s in states], runtime.store.decisions]),
         "mine": mine,
         "serial": serial,
+        "host": digest(group.host()),
     }
     everyone = group.gather_json(NAME, summary)
 
@@ -80,7 +82,8 @@ def agree(
         keys = group.gather_json(f"{NAME}.order", keys)[0]
     if differ("steps") or not all(other["mine"] for other in everyone):
         _merge_state(runtime, keys, group)
-    return keys, max(other["serial"] for other in everyone)
+    hosts = [other["host"] for other in everyone]
+    return keys, max(other["serial"] for other in everyone), hosts
 
 
 def require_equal(facts: Sequence[Mapping[str, object]], fix: str = _SAME_JOB) -> None:

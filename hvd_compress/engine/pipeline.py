@@ -12,8 +12,8 @@ from ..groups import Collective, Group
 from ..kernels import Kernels, Table, make_pieces
 from ..reducers import REDUCERS
 from ..state import Arenas, TensorSpec
-from ..stats import Account, TensorStats
 from .plan import Plan
+from .traffic import make_account
 
 ROLL_FIELDS, VOTE_FIELDS = 2, 2
 
@@ -66,31 +66,19 @@ class Pipeline:
         self.roll_call = Collective(group, "allgather", f"{name}.roll", roll, roll_call=True)
         vote = kernels.zeros(8 * VOTE_FIELDS, "uint8")
         self.vote = Collective(group, "allgather", f"{name}.vote", vote)
-        self.account = self._make_account()
+        self.account = make_account(plan, specs, group, self.reducers, [self.roll_call, self.vote])
         #: Whether a step has measured the codec's error yet.
         self.sampled = False
 
     def fit_state(self, feedback: bool) -> None:
-        feeds_back = [feedback and not reason for reason in self.plan.reasons]
+        # With two levels, feedback is on the parts that this rank owns and not on its gradients.
+        whole = feedback and not self.plan.topology.two_levels
+        feeds_back = [whole and not reason for reason in self.plan.reasons]
         served = [r.served for r in self.reducers if feedback and r.served is not None]
-        self.arenas.fit(feeds_back, served)
-        self.arenas.tensors.release = self.plan.codec._release
-
-    def _make_account(self) -> Account:
-        account, plan, ranks = Account(), self.plan, self.group.size
-        ring, wire = 2 * (ranks - 1) / ranks, np.zeros(len(self.specs))
-        for bucket in plan.buckets:
-            copies = ranks - 1 if bucket.exchange == "gather" else ring
-            np.add.at(wire, bucket.pieces["tensor"], bucket.pieces["length"] * copies)
-        coded = f"{plan.codec.name}, {plan.exchange}"
-        for spec, reason, sent in zip(self.specs, plan.reasons, wire.tolist()):
-            method = f"exact: {reason}" if reason else coded
-            account.tensors[spec.key] = TensorStats(method, spec.nbytes * ring, sent)
-        collectives = [
-            self.roll_call,
-            self.vote,
-            *(c for r in self.reducers for c in r.collectives),
+        owned = [
+            r.owned
+            for r in self.reducers
+            if feedback and r.owned is not None and not self.plan.reasons[r.owned.indices[0]]
         ]
-        account.overhead = sum(c.bytes_sent for c in collectives) - float(wire.sum())
-        account.messages = len(collectives) if ranks > 1 else 0
-        return account
+        self.arenas.fit(feeds_back, served, owned)
+        self.arenas.tensors.release = self.plan.codec._release

@@ -15,7 +15,9 @@ from ..codecs import EXACT, Codec, Context, PowerSGDCodec
 from ..options import Options, exchanges_of
 from ..reducers import BucketPlan
 from ..state import TensorSpec
+from ..topology import Topology
 from .layout import Piece, deal, fill
+from .parts import Divider
 
 _MOST_RANKS_TO_GATHER = 4
 # Horovod counts an allgather's bytes in a C int. A payload is at most twice its dense bytes.
@@ -30,6 +32,7 @@ class Plan:
     buckets: Sequence[BucketPlan]
     #: For each tensor, why it is sent exactly, or None if it is coded.
     reasons: Sequence[str | None]
+    topology: Topology
 
 
 def choose_exchange(codec: Codec, wanted: str, ranks: int) -> str:
@@ -57,23 +60,35 @@ def make_plan(
     rank: int,
     ranks: int,
     why_exact: str | None = None,
+    topology: Topology | None = None,
 ) -> Plan:
     """`order` lists the tensors' indices in the order that their gradients are expected.
 
-    All ranks get the same plan, but for the seeds of codecs that draw for each rank.
+    All ranks get the same plan, but for the seeds of codecs that draw for each rank. Without a
+    `topology` they share one host.
     """
-    exchange = choose_exchange(codec, options.exchange, ranks)
-    gathering = ranks if exchange == "gather" else 2
+    topology = topology or Topology((tuple(range(ranks)),))
+    coders = len(topology.hosts) if topology.two_levels else ranks
+    exchange = choose_exchange(codec, options.exchange, coders)
+    gathering = coders if exchange == "gather" else 2
     capacity = min(options.bucket_bytes, _MOST_GATHERED_BYTES // gathering) // 4
     reasons = [why_exact or exact_reason(spec, options) for spec in specs]
 
     def tensors(exact: bool) -> list[Piece]:
         return [Piece(i, 0, specs[i].size) for i in order if bool(reasons[i]) == exact]
 
-    def bucket(kind: str, codec: Codec, group: list[Piece]) -> BucketPlan:
+    def flat(kind: str, codec: Codec, group: list[Piece], rank: int, ranks: int) -> BucketPlan:
         return _lay_out(
             kind, codec, deal(group, ranks) if kind == "sharded" else [group], specs, rank
         )
+
+    divider = Divider(topology, rank, flat) if topology.two_levels else None
+    capacity = min(capacity, divider.capacity) if divider else capacity
+
+    def bucket(kind: str, codec: Codec, group: list[Piece]) -> BucketPlan:
+        if divider:
+            return divider.bucket(kind, codec, group)
+        return flat(kind, codec, group, rank, ranks)
 
     if isinstance(codec, PowerSGDCodec):
         groups = list(_factored(codec, tensors(exact=False), specs, capacity))
@@ -88,7 +103,7 @@ def make_plan(
     buckets += [bucket("allreduce", EXACT, g) for g in fill(tensors(exact=True), capacity, True)]
     place = {index: place for place, index in enumerate(order)}
     buckets.sort(key=lambda bucket: place[bucket.pieces["tensor"][-1]])
-    return Plan(codec, exchange, buckets, reasons)
+    return Plan(codec, exchange, buckets, reasons, topology)
 
 
 def _factored(

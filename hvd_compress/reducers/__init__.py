@@ -1,17 +1,11 @@
 """A reducer averages one bucket over one group of ranks. Each exchange has a file."""
 
 from .base import BucketPlan, Mean, Reducer, StepNotes
-from .gather import GatherReducer
-from .low_rank import LowRankReducer
-from .sharded import ShardedReducer
-from .summed import Allreduce, SummedReducer
+from .flat import FLAT_REDUCERS
+from .summed import Allreduce
+from .two_level import TwoLevelPlan, TwoLevelReducer
 
 #: The reducer for each `BucketPlan.exchange`.
-REDUCERS: dict[str, type[Reducer]] = {
-    "gather": GatherReducer,
-    "sharded": ShardedReducer,
-    "allreduce": SummedReducer,
-    "low rank": LowRankReducer,
-}
+REDUCERS: dict[str, type[Reducer]] = {**FLAT_REDUCERS, "two levels": TwoLevelReducer}
 
-__all__ = ["REDUCERS", "Allreduce", "BucketPlan", "Mean", "Reducer", "StepNotes"]
+__all__ = ["REDUCERS", "Allreduce", "BucketPlan", "Mean", "Reducer", "StepNotes", "TwoLevelPlan"]

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import numpy as np
 
 from ..codecs import Bucket, Codec, Context
 from ..groups import Collective, Group, Rounds
-from ..kernels import Array, Finite, Kernels, Squares, Table
-from ..state import Arenas
+from ..kernels import Array, Finite, Kernels, Squares, Table, Tensors
 from .errors import encode_sampling
 
 #: The handle of a mean that has arrived. Calling it writes the mean, and says if that is finite.
@@ -39,6 +39,14 @@ class StepNotes:
     factors: dict[int, Array] = dataclasses.field(default_factory=dict)
 
 
+class Memory(Protocol):
+    """The tensors that a reducer works on: an engine's arenas, or one rank's part of a bucket."""
+
+    tensors: Tensors
+
+    def warm_factor(self, index: int) -> Array | None: ...
+
+
 class Reducer:
     """`reduce` reads the gradients, and leaves them as they are until its result is called.
 
@@ -49,9 +57,11 @@ class Reducer:
     collectives: Sequence[Collective]
     #: The pieces that this rank encodes a second time.
     served: Table | None = None
+    #: With two levels, the pieces of its host's mean that this rank encodes.
+    owned: Table | None = None
 
     def __init__(
-        self, plan: BucketPlan, group: Group, kernels: Kernels, arenas: Arenas, name: str
+        self, plan: BucketPlan, group: Group, kernels: Kernels, arenas: Memory, name: str
     ) -> None:
         self.plan, self._codec, self._group, self._kernels = plan, plan.codec, group, kernels
         contexts = [dataclasses.replace(ctx, rank=group.rank) for ctx in plan.contexts]

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from ..groups import Collective, Group, Rounds
 from ..kernels import Kernels
-from ..state import Arenas
-from .base import BucketPlan, Mean, Reducer, StepNotes
+from .base import BucketPlan, Mean, Memory, Reducer, StepNotes
 
 
 class GatherReducer(Reducer):
     def __init__(
-        self, plan: BucketPlan, group: Group, kernels: Kernels, arenas: Arenas, name: str
+        self, plan: BucketPlan, group: Group, kernels: Kernels, arenas: Memory, name: str
     ) -> None:
         super().__init__(plan, group, kernels, arenas, name)
         payload = kernels.zeros(plan.payload_bytes, "uint8")

@@ -13,8 +13,7 @@ from ..codecs import Piece, PowerSGDCodec
 from ..codecs.powersgd import expand
 from ..groups import Group, Rounds
 from ..kernels import Array, Finite, Kernels, LowRankFormat, Squares, Table
-from ..state import Arenas
-from .base import BucketPlan, Mean, Reducer, StepNotes
+from .base import BucketPlan, Mean, Memory, Reducer, StepNotes
 from .errors import square
 from .summed import Allreduce
 
@@ -50,7 +49,7 @@ class LowRankReducer(Reducer):
     _codec: PowerSGDCodec
 
     def __init__(
-        self, plan: BucketPlan, group: Group, kernels: Kernels, arenas: Arenas, name: str
+        self, plan: BucketPlan, group: Group, kernels: Kernels, arenas: Memory, name: str
     ) -> None:
         super().__init__(plan, group, kernels, arenas, name)
         codec, sizes = self._codec, plan.pieces["size"].tolist()

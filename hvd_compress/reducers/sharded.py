@@ -5,13 +5,12 @@ from __future__ import annotations
 from ..codecs import Bucket
 from ..groups import Collective, Group, Rounds
 from ..kernels import Kernels, Table
-from ..state import Arenas
-from .base import BucketPlan, Mean, Reducer, StepNotes
+from .base import BucketPlan, Mean, Memory, Reducer, StepNotes
 
 
 class ShardedReducer(Reducer):
     def __init__(
-        self, plan: BucketPlan, group: Group, kernels: Kernels, arenas: Arenas, name: str
+        self, plan: BucketPlan, group: Group, kernels: Kernels, arenas: Memory, name: str
     ) -> None:
         super().__init__(plan, group, kernels, arenas, name)
         shard_bytes = plan.payload_bytes // group.size

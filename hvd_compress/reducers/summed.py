@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from ..groups import Collective, Group, Rounds
 from ..kernels import WIDTHS, Array, Kernels
-from ..state import Arenas
-from .base import BucketPlan, Mean, Reducer, StepNotes
+from .base import BucketPlan, Mean, Memory, Reducer, StepNotes
 
 
 class Allreduce:
@@ -45,7 +44,7 @@ class Allreduce:
 
 class SummedReducer(Reducer):
     def __init__(
-        self, plan: BucketPlan, group: Group, kernels: Kernels, arenas: Arenas, name: str
+        self, plan: BucketPlan, group: Group, kernels: Kernels, arenas: Memory, name: str
     ) -> None:
         super().__init__(plan, group, kernels, arenas, name)
         self._allreduce = Allreduce(group, kernels, name, plan.payload_bytes, plan.codec.wire_dtype)

@@ -7,6 +7,7 @@ With g a tensor's gradient, e its residual, w its weight and Q the codec, a step
     decay      u = mu u + wd w, and adds mu u + wd w to the mean
 
 The carry c is 1 unless the loss scale or, for corrected feedback, the learning rate has moved.
+With two levels, feedback is on the host's mean, and each rank keeps e for its parts of that.
 
 The arrays of one kind are made together, as views of one arena. They never move after that, since
 the tables hold their addresses: a new plan, or a second engine on the same tensors, copies nothing.
@@ -19,6 +20,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from ..kernels import Array, Kernels, Table, Tensors
+from ..topology import Levels
 from .spec import TensorSpec
 from .store import Store, TensorState
 
@@ -27,14 +29,22 @@ class Arenas:
     """Its loops over all tensors make no calls, so that a step's cost for each stays small."""
 
     def __init__(
-        self, store: Store, specs: Sequence[TensorSpec], kernels: Kernels, mu: float
+        self,
+        store: Store,
+        specs: Sequence[TensorSpec],
+        kernels: Kernels,
+        mu: float,
+        levels: Levels | None = None,
     ) -> None:
         self.tensors = Tensors([spec.size for spec in specs])
         self.tensors.mu = mu
         self._store, self._keys, self._kernels = store, [spec.key for spec in specs], kernels
+        self._levels = levels
+        #: The tensors whose residuals take no part in the step that is open.
+        self.resting: set[int] = set()
         self._identity = object()  # The states must not keep these arenas alive.
         self._states: list[TensorState] = []
-        #: Tensors that are sent exactly, but have a residual that an earlier plan left.
+        #: Tensors that this rank sends exactly, but that have a residual that an earlier plan left.
         self._leftovers: list[int] = []
         self._complete = False  # whether the table lacks none of the states' arrays
 
@@ -49,38 +59,25 @@ class Arenas:
         tensors = self._store.tensors
         return {tensors[key].bound_by for key in self._keys} <= {self._identity}
 
-    def fit(self, feeds_back: Sequence[bool], served: Sequence[Table]) -> None:
-        """Give the states what a plan needs: residuals, and second ones for the served pieces."""
+    def fit(
+        self, feeds_back: Sequence[bool], served: Sequence[Table], owned: Sequence[Table]
+    ) -> None:
+        """Give the states what a plan needs: residuals of tensors, and of these tables' pieces."""
         self._states = states = [self._store.tensors[key] for key in self._keys]
         adopt = self._kernels.adopt
-        wanted: list[dict[int, int]] = [{} for _ in states]
-        for table in served:
-            for index, offset, size in table.pieces[["tensor", "offset", "size"]].tolist():
-                wanted[index][offset] = size
-        for index, (state, sizes) in enumerate(zip(states, wanted)):
+        for state in states:
             state.arrays = {name: adopt(array) for name, array in state.arrays.items()}
-            state.shards = {offset: adopt(piece) for offset, piece in state.shards.items()}
             state.bound_by, state.next_momentum = self._identity, None
-            # A second residual that has no place goes into the first, which all ranks average.
-            for offset in [at for at, piece in state.shards.items() if sizes.get(at) != len(piece)]:
-                piece = state.shards.pop(offset)
-                self._provide("residual", [index])
-                state.arrays["residual"][offset : offset + len(piece)] += state.ranks * piece
+        self._fit_pieces("shard", served)
+        self._fit_pieces("part", owned)
+        for state in states:
+            if state.levels not in (None, self._levels):  # Only its old column held this factor.
+                state.arrays.pop("factor", None)
+            state.levels = self._levels
         self._provide("residual", [index for index, fed in enumerate(feeds_back) if fed])
         self._leftovers = [
             i for i, fed in enumerate(feeds_back) if not fed and "residual" in states[i].arrays
         ]
-        new = [
-            (s, at, n)
-            for s, own in zip(states, wanted)
-            for at, n in own.items()
-            if at not in s.shards
-        ]
-        for (state, offset, _), array in zip(new, self._kernels.arena([n for _, _, n in new])):
-            state.shards[offset] = array
-        for table in served:
-            places = table.pieces[["tensor", "offset"]].tolist()
-            table.bind_second_residuals([states[index].shards[offset] for index, offset in places])
         if self.tensors.mu:
             self._provide("momentum", range(len(states)))
             for state, array in zip(states, self._kernels.arena(self.tensors.sizes)):
@@ -98,6 +95,7 @@ class Arenas:
             self._bind_state()
         tensors, states = self.tensors, self._states
         tensors.step, tensors.loss_scale = step, scale
+        self.resting = set()
         units = np.full(len(states), 1 / scale) if rates is None else np.array(rates) / scale
         scales = np.array([state.scale for state in states])
         carry = np.array([state.unit for state in states]) / np.where(units, units, 1)
@@ -133,9 +131,10 @@ class Arenas:
         bound = zip(
             states, units.tolist(), tensors.arrays["residual"], tensors.arrays["next_momentum"]
         )
-        for state, unit, residual, momentum in bound:
+        resting = self.resting
+        for index, (state, unit, residual, momentum) in enumerate(bound):
             state.step, state.rank, state.ranks = step, rank, ranks
-            if residual is not None:
+            if residual is not None or (state.pieces["part"] and index not in resting):
                 state.unit = unit
             if momentum is not None:
                 state.arrays["momentum"], state.next_momentum = momentum, state.arrays["momentum"]
@@ -156,9 +155,37 @@ class Arenas:
     def discard(self, indices: Iterable[int]) -> None:
         """Zero the residuals that a step has changed. Restoring them would take a copy of them."""
         for index in indices:
-            if (residual := self.tensors.arrays["residual"][index]) is not None:
-                for array in (residual, *self._states[index].shards.values()):
+            if index not in self.resting:
+                for array in self._states[index].residuals():
                     array[:] = 0
+
+    def _fit_pieces(self, kind: str, tables: Sequence[Table]) -> None:
+        """Bind a residual of this kind to each piece of the tables."""
+        states, adopt = self._states, self._kernels.adopt
+        wanted: list[dict[int, int]] = [{} for _ in states]
+        for table in tables:
+            for index, offset, size in table.pieces[["tensor", "offset", "size"]].tolist():
+                wanted[index][offset] = size
+        for index, (state, sizes) in enumerate(zip(states, wanted)):
+            held, state.pieces[kind] = state.pieces[kind], {}
+            for offset, piece in held.items():
+                if sizes.get(offset) == len(piece) and state.levels == self._levels:
+                    state.pieces[kind][offset] = adopt(piece)
+                else:  # It goes into the whole residual, which all ranks average.
+                    self._provide("residual", [index])
+                    whole = state.arrays["residual"][offset : offset + len(piece)]
+                    whole += state.weight(kind) * adopt(piece)
+        new = [
+            (state.pieces[kind], offset, size)
+            for state, sizes in zip(states, wanted)
+            for offset, size in sizes.items()
+            if offset not in state.pieces[kind]
+        ]
+        for (held, offset, _), array in zip(new, self._kernels.arena([n for _, _, n in new])):
+            held[offset] = array
+        for table in tables:
+            places = table.pieces[["tensor", "offset"]].tolist()
+            table.bind_second_residuals([states[index].pieces[kind][at] for index, at in places])
 
     def _provide(self, kind: str, indices: Iterable[int]) -> None:
         lacking = [self._states[i] for i in indices if kind not in self._states[i].arrays]
@@ -180,4 +207,5 @@ class Arenas:
 
     def _withhold(self, indices: Sequence[int], *columns: str) -> None:
         self.tensors.unbind(*columns, indices=indices)
+        self.resting.update(indices)
         self._complete = False

@@ -24,7 +24,7 @@ class Merge:
     """Turns the states of one tensor into one that any number of ranks can each take.
 
     The sum of every old rank's `share` keeps the pending mean residual and the mean momentum.
-    Counters and the arrays that are equal on all ranks come from the first rank with state.
+    Counters and the arrays that are equal on all ranks come from the first rank that has them.
     """
 
     def __init__(self, described: Sequence[Description]) -> None:
@@ -35,7 +35,13 @@ class Merge:
         self._holders = list(holders.values())
         self._first = described[self._holders[0] if holders else 0]
         size = math.prod(self._first["shape"])
-        self.lengths = {n: length for n, length in self._first["lengths"].items() if n in FIELDS}
+        self.lengths: dict[str, int] = {}
+        #: With two levels, only the ranks that code a matrix have its factor.
+        self._sources: dict[str, int] = {}
+        for index in reversed(self._holders or [0]):
+            own = {n: length for n, length in described[index]["lengths"].items() if n in FIELDS}
+            self.lengths.update(own)
+            self._sources.update(dict.fromkeys(own, index))
         if any(name not in FIELDS[1:] for state in described for name in state["lengths"]):
             self.lengths["residual"] = size
 
@@ -46,14 +52,17 @@ class Merge:
         own = to_host(state.arrays[name]) if name in state.arrays else share
         if name == "residual":
             share += own / state.ranks
-            for offset, piece in state.shards.items():
-                share[offset : offset + len(piece)] += to_host(piece)
+            for kind, held in state.pieces.items():
+                weight = state.weight(kind) / state.ranks
+                for offset, piece in held.items():
+                    share[offset : offset + len(piece)] += weight * to_host(piece)
             return share * (state.unit / self._first["unit"])
         if name == "momentum":
             return own * (self._first["scale"] / state.scale / len(self._holders))
-        return own if index == self._holders[0] else share
+        return own if index == self._sources[name] else share
 
     def result(self, rank: int, ranks: int) -> Description:
         """The state that this rank gets, whose arrays are the sums of the shares."""
         owner = {"rank": rank, "ranks": ranks} if self._holders else {}
-        return {**self._first, **owner, "lengths": self.lengths}
+        flat = {name: value for name, value in self._first.items() if name != "levels"}
+        return {**flat, **owner, "lengths": self.lengths}

@@ -13,6 +13,7 @@ import numpy as np
 
 from ..kernels import Array
 from ..kernels.arrays import to_host
+from ..topology import Levels
 from .names import name_in, renumbered, unwrapped
 
 #: All of a tensor's state but the values, in JSON's types. docs/formats.md lists the fields.
@@ -20,7 +21,9 @@ Description = Mapping[str, Any]
 Shapes = Mapping[str, tuple[int, ...]]
 
 FIELDS = ("residual", "momentum", "decay", "factor")
-_SHARD = "shard@"
+#: The kinds of residual that cover a piece of a tensor: that of the sharded exchange's second
+#: stage, and with two levels that of the host's mean. Their arrays are called `kind@offset`.
+PIECES = ("shard", "part")
 _SCALARS: dict[str, type] = {"step": int, "rank": int, "ranks": int, "scale": float, "unit": float}
 
 
@@ -35,8 +38,12 @@ class TensorState:
     scale: float = 1.0  # the loss scale that the momentum is in
     unit: float = 1.0  # what 1 in the residuals is worth: learning rate, or 1, over loss scale
     arrays: dict[str, Array] = dataclasses.field(default_factory=dict)
-    #: The sharded exchange's second residual, by offset, for the pieces that this rank serves.
-    shards: dict[int, Array] = dataclasses.field(default_factory=dict)
+    #: For each of PIECES, the residuals of the pieces that this rank encodes, by offset.
+    pieces: dict[str, dict[int, Array]] = dataclasses.field(
+        default_factory=lambda: {kind: {} for kind in PIECES}
+    )
+    #: The hosts that those were made on, unless the exchange was flat.
+    levels: Levels | None = None
     #: Where a step writes the new momentum, which counts only once the step is committed.
     next_momentum: Array | None = None
     #: The arenas whose tables hold the addresses of these arrays.
@@ -48,13 +55,24 @@ class TensorState:
 
     def items(self) -> Iterator[tuple[str, Array]]:
         yield from self.arrays.items()
-        yield from ((f"{_SHARD}{offset}", piece) for offset, piece in self.shards.items())
+        for kind, held in self.pieces.items():
+            yield from ((f"{kind}@{offset}", piece) for offset, piece in held.items())
+
+    def residuals(self) -> list[Array]:
+        return [array for name, array in self.items() if name not in FIELDS[1:]]
+
+    def weight(self, kind: str) -> float:
+        """What 1 in a piece's residual is worth in this rank's residual of the whole tensor."""
+        if self.levels is None:
+            return self.ranks
+        return self.levels.widest * (self.levels.hosts if kind == "shard" else 1)
 
     def describe(self) -> dict[str, Any]:
         """All but the values, in JSON's types."""
         scalars = {name: getattr(self, name) for name in _SCALARS}
         lengths = {name: len(array) for name, array in self.items()}
-        return {"shape": list(self.shape), **scalars, "lengths": lengths}
+        levels = {"levels": list(self.levels)} if self.levels else {}
+        return {"shape": list(self.shape), **scalars, **levels, "lengths": lengths}
 
     @classmethod
     def restore(cls, described: Description, arrays: Mapping[str, Array]) -> TensorState:
@@ -63,8 +81,9 @@ class TensorState:
         for name, length in described["lengths"].items():
             if tuple(arrays[name].shape) != (length,):
                 raise ValueError(f"its {name} does not fit a tensor of shape {state.shape}")
-            if name.startswith(_SHARD):
-                state.shards[int(name.removeprefix(_SHARD))] = arrays[name]
+            kind, _, offset = name.partition("@")
+            if offset:
+                state.pieces[kind][int(offset)] = arrays[name]
             else:
                 state.arrays[name] = arrays[name]
         return state
@@ -74,7 +93,10 @@ class TensorState:
         """Refuse a description that no training could have left, or give a state with no arrays."""
         scalars = {name: kind(described[name]) for name, kind in _SCALARS.items()}
         state = cls(tuple(map(int, described["shape"])), **scalars)
+        if "levels" in described:
+            state.levels = Levels(*map(int, described["levels"]))
         valid = {
+            "levels": state.levels is None or min(state.levels[:2]) > 1,
             "shape": min(state.shape, default=0) >= 0,
             "step": 0 <= state.step < 2**62,
             "rank": state.ranks == 0 or 0 <= state.rank < state.ranks,
@@ -85,8 +107,10 @@ class TensorState:
             if not valid[name]:
                 raise ValueError(f"a tensor's {name} cannot be {described[name]!r}")
         for name, length in described["lengths"].items():
-            if name.startswith(_SHARD):
-                fits = 0 <= int(name.removeprefix(_SHARD)) <= state.size - length
+            kind, _, offset = name.partition("@")
+            if kind in PIECES and offset:
+                fits = 0 <= int(offset) <= state.size - length
+                fits &= kind == "shard" or state.levels is not None
             else:
                 fits = name == "factor" or (name in FIELDS and length == state.size)
             if not (fits and isinstance(length, int) and length >= 0):

@@ -107,7 +107,7 @@ def flip_a_bit(path):
 
 
 def as_format_2(manifest):
-    return json.dumps({**json.loads(manifest), "version": 2})
+    return json.dumps({**json.loads(manifest), "version": 3})
 
 
 def with_field(name, value):
