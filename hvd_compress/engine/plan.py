@@ -49,7 +49,7 @@ def exact_reason(spec: TensorSpec, options: Options) -> str | None:
     names = spec.key, spec.alias or spec.key
     if any(fnmatch.fnmatchcase(name, pattern) for pattern in options.exclude for name in names):
         return "excluded"
-    return "small" if 4 * spec.size < options.min_bytes else None
+    return "small" if 4 * (spec.whole_size or spec.size) < options.min_bytes else None
 
 
 def make_plan(

@@ -15,6 +15,8 @@ class TensorSpec:
     dtype: str = "float32"
     #: The framework's own name, if it is not the key. `exclude` matches either.
     alias: str = dataclasses.field(default="", compare=False)
+    #: The size of the weight that this is a shard of, if it is one. `min_bytes` goes by that.
+    whole_size: int = 0
 
     @property
     def size(self) -> int:

@@ -1,19 +1,20 @@
-"""The PyTorch front ends: Horovod's optimizer, and a hook for DistributedDataParallel."""
+"""The PyTorch front ends: Horovod's optimizer, DistributedDataParallel and FSDP2."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from .attach import attach
 from .ddp import ddp_hook
 
 if TYPE_CHECKING:
     from .compression import Compression
 
-__all__ = ["Compression", "ddp_hook"]
+__all__ = ["Compression", "attach", "ddp_hook"]
 
 
 def __getattr__(name: str) -> Any:
-    if name == "Compression":  # It needs Horovod, and `ddp_hook` does not.
+    if name == "Compression":  # It needs Horovod, and the others do not.
         from .compression import Compression
 
         return Compression

@@ -45,6 +45,21 @@ def ddp_hook(
     return _State(compression, model, optimizer), _hook
 
 
+def attach_ddp(
+    compression: Compressor,
+    model: DistributedDataParallel,
+    optimizer: Optional[torch.optim.Optimizer],
+) -> None:
+    if model._get_ddp_logging_data().get("comm_hook"):
+        raise ValueError(
+            "this model already has a compressor or another communication hook, and DDP takes "
+            "only one; call attach once for each model"
+        )
+    if optimizer is None:
+        rules.require_rate(compression._runtime.options, "attach", "pass it optimizer=")
+    model.register_comm_hook(*ddp_hook(compression, model, optimizer))
+
+
 def _hook(state: "_State", bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
     return state.reduce(bucket)
 

@@ -1,0 +1,197 @@
+"""The front end for FSDP2: each shard is averaged among its replicas when a backward pass ends.
+
+FSDP's streams have joined the caller's by then, and every gradient of the pass is final.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+import weakref
+
+import torch
+import torch.distributed as dist
+
+from .. import signals
+from .._version import __version__
+from ..compressors import Compressor
+from ..engine import Outcome, Runtime, rules
+from ..state import TensorSpec, check_dtype, user_names
+from . import optimizers
+from .fsdp_exchange import ShardExchange
+from .fsdp_mesh import Mesh
+from .fsdp_seam import Shard, ShardedModel, local
+
+
+def attach_fsdp(
+    compression: Compressor, root: torch.nn.Module, optimizer: torch.optim.Optimizer | None
+) -> None:
+    runtime, model = compression._runtime, ShardedModel(root)
+    mesh = Mesh(model.ranks, model.replicate_group, model.shard_group)
+    aliases = {parameter: name for name, parameter in root.named_parameters()}
+    plain = dict(zip(aliases, user_names(list(aliases.values()))))
+    position = {parameter: number for number, parameter in enumerate(aliases)}
+    shards = sorted(model.shards, key=lambda shard: position[shard.registered])
+    names = {shard: (plain[shard.registered], aliases[shard.registered]) for shard in shards}
+    facts: dict[str, object] = {"the hvd_compress version": __version__}
+    facts.update({f"the option {k}": v for k, v in runtime.config.items() if k != "threads"})
+    for shard, (name, _) in names.items():
+        facts[f"the tensor {name!r}"] = f"{shard.reduce_dtype} {tuple(shard.parameter.shape)}"
+    mesh.require_equal(facts)
+
+    averager, error = _Averager(runtime, model, mesh, names, optimizer), None
+    try:
+        averager.prepare()
+    except Exception as refusal:  # Stored state may fit some shards and not others.
+        error = refusal
+    mesh.any([], error)
+    model.install(averager.after_backward)
+    # A wrapper that skips `Optimizer.__init__` takes no hooks. The weights show its steps.
+    if optimizer is not None and hasattr(optimizer, "_optimizer_step_post_hooks"):
+        applied = weakref.WeakMethod(averager.applied)
+        optimizer.register_step_post_hook(lambda *_: (call := applied()) and call())
+
+
+class _Averager:
+    """Turns the shards' pending gradients into means, and adds those to what the loop sees."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        model: ShardedModel,
+        mesh: Mesh,
+        names: dict[Shard, tuple[str, str]],
+        optimizer: torch.optim.Optimizer | None,
+    ) -> None:
+        self._runtime, self._model, self._mesh = runtime, model, mesh
+        self._names, self._optimizer = names, optimizer
+        #: It is made in the first step, since the weights may be on the meta device until then.
+        self._exchange: ShardExchange | None = None
+        self._overflowed = False
+
+    def prepare(self) -> None:
+        """Check the optimizer and announce the weights, so that their state can be loaded."""
+        runtime, mesh = self._runtime, self._mesh
+        if self._optimizer is None:
+            rules.require_rate(runtime.options, "attach", "pass it optimizer=")
+        else:
+            optimizers.check(runtime, self._optimizer, warn=dist.get_rank() == 0)
+        runtime.join(("fsdp", self._model.ranks), lambda: mesh.everyone)
+        runtime.note_names(itertools.chain(*self._names.values()))
+        runtime.declare([self._describe(s) for s in self._names if s.parameter.requires_grad])
+
+    def applied(self) -> None:
+        if self._exchange is not None:
+            self._exchange.watch.applied()
+
+    def after_backward(self) -> None:
+        due = [shard for shard in self._names if shard.syncs]
+        if not due:
+            return
+        self._model.join_streams()
+        try:
+            with signals.deferred(), torch.no_grad():
+                self._average(set(due))
+        finally:
+            for shard in due:
+                shard.pending = None
+
+    def _average(self, due: set[Shard]) -> None:
+        shards, spoiled, error = list(self._names), False, None
+        try:
+            self._check_loop()
+            spoiled = self._overflowed and not all(map(_has_finite_gradient, shards))
+        except Exception as refusal:
+            error = refusal
+        # Replicas may have used different weights, and must still send the same tensors.
+        flags = [shard in due and shard.pending is not None for shard in shards]
+        flags += [shard.parameter.requires_grad for shard in shards]
+        spoiled, *flags = self._mesh.any([spoiled, *flags], error)
+        used = set(itertools.compress(shards, flags))
+        if not used:
+            return
+        trained = used.union(itertools.compress(shards, flags[len(shards) :]))
+
+        finite = False
+        try:
+            finite = self._exchange_means(self._exchange_for(trained), used, spoiled)
+        except Exception as failure:
+            error = failure
+        try:
+            (self._overflowed,) = self._mesh.any([not finite], error)
+        except Exception:
+            if finite:
+                self._drop()
+            raise
+        if finite and self._overflowed:  # Another shard is not finite, so all ranks must skip.
+            self._drop()
+            self._runtime.ledger.skipped_steps += 1
+            for shard in used:
+                local(shard.pending).fill_(math.nan)
+        for shard in used:
+            if shard.parameter.grad is None:
+                shard.swap()
+            else:
+                local(shard.parameter.grad).add_(local(shard.pending))
+
+    def _check_loop(self) -> None:
+        self._model.check_hooks()
+        if self._optimizer is not None:
+            optimizers.check(self._runtime, self._optimizer)
+        if self._exchange is not None and rules.moves_every_weight(self._runtime.options):
+            watch = self._exchange.watch
+            if watch.holds_means() and not watch.weights_moved():
+                raise ValueError(
+                    "the compressor's momentum and weight_decay would count twice in a second "
+                    "exchange of gradients that already hold a mean. Accumulate under "
+                    "set_requires_all_reduce(False) or set_requires_gradient_sync(False)."
+                )
+
+    def _exchange_for(self, trained: set[Shard]) -> ShardExchange:
+        """A weight joins the engine once it is thawed, so frozen ones cost nothing until then."""
+        known = self._exchange.shards if self._exchange else ()
+        if self._exchange is None or not trained.issubset(known):
+            wanted = trained.union(known)
+            shards = [shard for shard in self._names if shard in wanted][::-1]
+            specs = list(map(self._describe, shards))
+            self._exchange = ShardExchange(
+                self._runtime, shards, specs, self._mesh.replicas, self._optimizer
+            )
+        return self._exchange
+
+    def _exchange_means(self, exchange: ShardExchange, used: set[Shard], spoiled: bool) -> bool:
+        """Put the means in place of the pending gradients, and say whether they are finite."""
+        gradients = [self._offer(shard, shard in used) for shard in exchange.shards]
+        idle = [i for i, shard in enumerate(exchange.shards) if shard not in used]
+        while True:
+            exchange.begin()
+            exchange.freeze(idle)
+            exchange.submit(range(len(gradients)), gradients)
+            outcome = exchange.finish(lambda: not spoiled, {})
+            if outcome.has_means:
+                return outcome is Outcome.FINITE
+
+    def _offer(self, shard: Shard, used: bool) -> torch.Tensor:
+        """This replica's gradient, which is zero for a weight that it has not used."""
+        if not used:
+            return torch.zeros_like(local(shard.parameter))
+        if shard.pending is None:
+            shard.pending = torch.zeros_like(shard.parameter)
+        gradient = local(shard.pending)
+        return gradient.mul_(self._mesh.replicas.size) if shard.is_summed else gradient
+
+    def _drop(self) -> None:
+        assert self._exchange is not None
+        self._exchange.watch.dropped()
+
+    def _describe(self, shard: Shard) -> TensorSpec:
+        (name, alias), names = self._names[shard], self._runtime.names
+        dtype = check_dtype(name, str(shard.reduce_dtype).removeprefix("torch."))
+        spec = names.find(shard) or names.add(shard, name, shard.shape, dtype, alias)
+        return dataclasses.replace(spec, dtype=dtype, whole_size=shard.parameter.numel())
+
+
+def _has_finite_gradient(shard: Shard) -> bool:
+    gradient = shard.parameter.grad
+    return gradient is None or bool(local(gradient).isfinite().all())

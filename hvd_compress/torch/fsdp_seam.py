@@ -1,0 +1,227 @@
+"""The seam in FSDP2, which is the only place that knows its internals.
+
+FSDP's public hooks run after its dense allreduce between the replicas, so they cannot save it. The
+seam hides the replicas from each parameter group of one model. FSDP then only averages within a
+replica, on its own streams, and the result is kept aside until the backward pass ends.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+KNOWN_TORCH = "2.13"
+_MESH = (
+    "Shard within a host and replicate across hosts: pass mesh=init_device_mesh(device, (hosts, "
+    'ranks_per_host), mesh_dim_names=("replicate", "shard")) to every fully_shard, with at least '
+    "2 hosts."
+)
+_NOT_ROOT = (
+    "attach needs the root of the sharded model, and the forward pass must start there. Pass it "
+    "the outermost module that fully_shard was called on, and call that module, or a method that "
+    "register_fsdp_forward_method knows."
+)
+_STATE = "_fsdp_param_groups _is_root _root_post_backward_final_callback"
+_GROUP = (
+    "fsdp_params mesh_info mp_policy reduce_grads all_reduce_grads gradient_divide_factor "
+    "post_backward finalize_backward _reset_iter_state _all_reduce_hook _partial_reduce_output"
+)
+_PARAMETER = "sharded_param sharded_size _module_info"
+
+
+@dataclasses.dataclass(eq=False)
+class Shard:
+    """This rank's part of one weight. It outlasts the tensors, which FSDP may replace."""
+
+    _parameter: Any
+    _group: Any
+    #: The mean within this replica of the gradients that have not been exchanged yet.
+    pending: torch.Tensor | None = None
+
+    @property
+    def parameter(self) -> torch.Tensor:
+        """The DTensor that the optimizer updates."""
+        return self._parameter.sharded_param
+
+    @property
+    def registered(self) -> torch.Tensor:
+        """What the model lists now, which is the whole weight while that is gathered."""
+        place = self._parameter._module_info
+        return getattr(place.module, place.param_name)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self._parameter.sharded_size)
+
+    @property
+    def reduce_dtype(self) -> torch.dtype:
+        """The dtype that FSDP's own allreduce would send."""
+        policy = self._group.mp_policy
+        return policy.reduce_dtype or policy.param_dtype or self.parameter.dtype
+
+    @property
+    def syncs(self) -> bool:
+        """Whether the loop wants this backward pass to reach the other replicas."""
+        return bool(self._group.reduce_grads and self._group.all_reduce_grads)
+
+    @property
+    def is_summed(self) -> bool:
+        """With a divide factor of the user's, FSDP adds the replicas up and does not average."""
+        return self._group.gradient_divide_factor is not None
+
+    def swap(self) -> None:
+        """Let the pending gradient and the one that the loop sees change places."""
+        parameter = self.parameter
+        parameter.grad, self.pending = self.pending, parameter.grad
+
+
+class ShardedModel:
+    """Making it checks the model and changes nothing."""
+
+    def __init__(self, root: torch.nn.Module) -> None:
+        _require(root, "_get_fsdp_state")
+        modules = [module for module in root.modules() if hasattr(module, "_get_fsdp_state")]
+        self._states = list(dict.fromkeys(module._get_fsdp_state() for module in modules))
+        for state in self._states:
+            _require(state, _STATE)
+        self._groups = [group for state in self._states for group in state._fsdp_param_groups]
+        if self._states[0]._is_root is False:
+            raise ValueError(_NOT_ROOT)
+        if not self._groups:
+            raise ValueError("the model has no sharded weights, so there is nothing to compress")
+        for group in self._groups:
+            _check_group(group)
+        self.shards = [Shard(p, group) for group in self._groups for p in group.fsdp_params]
+        info = self._groups[0].mesh_info
+        #: The ranks that hold the same shards, and those that make up this replica.
+        self.replicate_group: dist.ProcessGroup = info.replicate_process_group
+        self.shard_group: dist.ProcessGroup = info.shard_process_group
+        #: The job's ranks, with a row for each replica.
+        self.ranks: list[list[int]] = info.mesh.mesh.tolist()
+        if any(group.mesh_info.mesh.mesh.tolist() != self.ranks for group in self._groups):
+            raise ValueError(f"the model's weights are on several meshes. {_MESH}")
+        if any(shard.parameter.device_mesh.size() != info.mesh.size() for shard in self.shards):
+            raise ValueError(
+                f"weights that tensor parallelism splits as well are not supported. {_MESH}"
+            )
+        self.check_hooks()
+
+    def check_hooks(self) -> None:
+        """Refuse the hooks that FSDP would call with one replica's gradient in place of a mean."""
+        if any(group._all_reduce_hook is not None for group in self._groups):
+            hook = "set_all_reduce_hook"
+        elif any(shard.parameter._post_accumulate_grad_hooks for shard in self.shards):
+            hook = "register_post_accumulate_grad_hook"
+        else:
+            return
+        raise ValueError(
+            f"a hook from {hook} would run before the replicas' gradients are averaged. Remove "
+            "it, and do its work after backward()."
+        )
+
+    def install(self, after_backward: Callable[[], None]) -> None:
+        """From now on gradients gather in `Shard.pending`, for `after_backward` to average."""
+        by_group: dict[object, list[Shard]] = {group: [] for group in self._groups}
+        for shard in self.shards:
+            by_group[shard._group].append(shard)
+        for group in self._groups:
+            group.__class__ = _without_replicas(type(group))
+            group._hvd_compress = self, by_group[group]
+        # Whichever module's backward pass starts first queues the callback that ends it for all.
+        for state in self._states:
+            state._root_post_backward_final_callback = _in_turn(
+                state._root_post_backward_final_callback, after_backward
+            )
+
+    def join_streams(self) -> None:
+        """Make the current stream wait for FSDP's. FSDP does so only in a last backward pass."""
+        for group in self._groups:
+            group.finalize_backward()
+
+    def _check_pass(self) -> None:
+        if not self._states[0]._is_root:
+            raise ValueError(_NOT_ROOT)
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """The values of a DTensor that this rank holds, outside autograd."""
+    with torch.no_grad():
+        return tensor.to_local().detach()
+
+
+@functools.cache
+def _without_replicas(base: type) -> type:
+    class ReplicaParamGroup(base):
+        _all_reduce_process_group = None
+
+        @torch.compiler.disable
+        def post_backward(self, *unused: object) -> None:
+            model, shards = self._hvd_compress
+            model._check_pass()
+            for shard in shards:
+                shard.swap()
+            try:
+                super().post_backward(*unused)
+            finally:
+                for shard in shards:
+                    shard.swap()
+
+        def _reset_iter_state(self) -> None:
+            super()._reset_iter_state()
+            for shard in self._hvd_compress[1]:
+                shard.pending = None
+
+    return ReplicaParamGroup
+
+
+def _in_turn(first: Callable[[], None], second: Callable[[], None]) -> Callable[[], None]:
+    @torch.compiler.disable
+    def both() -> None:
+        first()
+        second()
+
+    return both
+
+
+def _check_group(group: Any) -> None:
+    if hasattr(group, "_hvd_compress"):
+        raise ValueError("this model already has a compressor; call attach once for each model")
+    _require(group, _GROUP)
+    for parameter in group.fsdp_params:
+        _require(parameter, _PARAMETER)
+        _require(parameter._module_info, "module param_name")
+    # If FSDP found its replicas in another way, its dense allreduce would go on unnoticed.
+    name, code = "_all_reduce_process_group", inspect.unwrap(type(group).post_backward).__code__
+    if not (isinstance(getattr(type(group), name, None), property) and name in code.co_names):
+        raise _unknown(f"{type(group).__name__}.{name}")
+    info = group.mesh_info
+    _require(info, "mesh replicate_mesh_dim shard_mesh_dim")
+    if info.shard_mesh_dim is None:
+        raise ValueError(f"the model is replicated but not sharded. Use DDP. Or: {_MESH}")
+    if info.replicate_mesh_dim is None or info.mesh.size(info.replicate_mesh_dim) == 1:
+        raise ValueError(
+            f"the model's mesh of shape {tuple(info.mesh.shape)} has no replicas, so there is "
+            f"nothing to gain: only gradients between replicas are compressed. {_MESH}"
+        )
+    _require(info, "replicate_process_group shard_process_group")
+    if group._partial_reduce_output is not None:
+        raise ValueError("the model is accumulating gradients; call attach between steps")
+
+
+def _require(owner: object, names: str) -> None:
+    for name in names.split():
+        if not hasattr(owner, name):
+            raise _unknown(f"{type(owner).__name__}.{name}")
+
+
+def _unknown(internal: str) -> RuntimeError:
+    return RuntimeError(
+        f"hvd_compress does not know the FSDP of torch {torch.__version__}: {internal} is missing "
+        f"or has changed. Install torch {KNOWN_TORCH}, or use DistributedDataParallel."
+    )
