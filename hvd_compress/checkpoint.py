@@ -12,6 +12,7 @@ import json
 import os
 import zipfile
 from collections.abc import Callable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from .groups import Collective, Group, Solo
 from .kernels.arrays import Arrays
 from .state import Store, TensorState
 from .state.archive import ArrayStream, Index, Reader, Writer, data_bytes
+from .state.reshard import ShardReader
 
 _NAME = "hvd_compress.checkpoint"
 _CHUNK_BYTES = 1 << 23
@@ -139,11 +141,14 @@ def _save(compression: Compressor, path: Path, transfer: _Transfer) -> None:
         indices.append(io.BytesIO())
         transfer.move(rank, 0, text_bytes, io.BytesIO(text), indices[-1])
         transfer.move(rank, 0, size, own, writer and attempt(writer.next_rank, rank))
+    decisions = transfer.share(store.decisions) if store.sharding else None
 
     def finish(writer: Writer) -> None:
         ranks = [json.loads(theirs.getvalue()) for theirs in indices]
         version = state_version(state for theirs in ranks for state in theirs.values())
         manifest = {"version": version, "config": compression.get_config()}
+        if store.sharding:
+            manifest["sharding"] = {**store.sharding.describe(), "decisions": decisions}
         writer.finish({**manifest, "decisions": store.decisions, "ranks": ranks})
 
     transfer.share()  # A rank that has failed sent rubbish, which must not replace the old file.
@@ -155,18 +160,15 @@ def _save(compression: Compressor, path: Path, transfer: _Transfer) -> None:
 def _load(compression: Compressor, path: Path, transfer: _Transfer) -> None:
     store, group, attempt = compression._runtime.store, transfer.group, transfer.attempt
 
-    def open_file() -> tuple[Reader, list[bytes]]:
+    def open_file() -> tuple[Reader | ShardReader, list[bytes]]:
         """With what each rank must know before its values come."""
-        reader = Reader(transfer.enter_context(zipfile.ZipFile(path)))
+        reader = _reader_for(compression, transfer.enter_context(zipfile.ZipFile(path)))
         manifest = reader.manifest
         compression._check_stored(manifest["version"], manifest["config"], manifest["decisions"])
         indices = reader.indices(group.size)
-        head = (
-            manifest["version"],
-            manifest["config"],
-            {} if reader.merges else manifest["decisions"],
-        )
-        return reader, [json.dumps([*head, index]).encode() for index in indices]
+        head = manifest["version"], manifest["config"]
+        parts = [[*head, reader.decisions(rank), index] for rank, index in enumerate(indices)]
+        return reader, [json.dumps(part).encode() for part in parts]
 
     reader, texts = (attempt(open_file) if group.rank == 0 else None) or (None, [b""] * group.size)
     longest, received = transfer.share(max(map(len, texts)))[0], io.BytesIO()
@@ -186,13 +188,25 @@ def _load(compression: Compressor, path: Path, transfer: _Transfer) -> None:
     with _cleared_on_failure(store):
         if reader and reader.merges is not None:
             attempt(reader.merge_into, states)
-        for rank, size in enumerate(sizes):
+        for rank in chain(*store.sharding.holders()) if store.sharding else range(group.size):
             source = ArrayStream(states.values(), index)
             if reader and reader.merges is None:
                 source = attempt(reader.open, rank)
-            transfer.move(0, rank, size, source, ArrayStream(states.values(), index))
+            transfer.move(0, rank, sizes[rank], source, ArrayStream(states.values(), index))
         transfer.share()
     store.replace({keys[key]: state for key, state in states.items()}, decisions)
+
+
+def _reader_for(compression: Compressor, archive: zipfile.ZipFile) -> Reader | ShardReader:
+    reader, runtime = Reader(archive), compression._runtime
+    if "sharding" not in reader.manifest and runtime.store.sharding is None:
+        return reader
+    if runtime.connect is None:
+        raise ValueError(
+            "it is the state of a sharded model, and this compressor has no model to fit it to. "
+            "Call attach first, and then load."
+        )
+    return ShardReader(reader, runtime.store.sharding)
 
 
 def _make_room(store: Store, index: Index, keys: dict[str, str]) -> dict[str, TensorState]:

@@ -11,7 +11,7 @@ from . import codecs, seams
 from .codecs import AutoCodec, Codec
 from .engine import Runtime
 from .options import STORED_DEFAULTS, check_own_options, resolve
-from .state import read_snapshot
+from .state import WHOLE, read_snapshot
 from .stats import Stats
 
 CONFIG_VERSION = 1
@@ -64,10 +64,14 @@ class Compressor:
         try:
             self._check_stored(state["version"], state["config"], state["decisions"])
             tensors, decisions = read_snapshot(state), dict(state["decisions"])
+            shard, shards = state.get("shard", WHOLE)
         except (KeyError, TypeError, AttributeError) as error:
             raise ValueError(f"this is not a compressor's state_dict: {error!r}") from error
         store = self._runtime.store
+        if store.model_names:
+            store.check_shard((shard, shards))
         keys = store.check({key: tensor.shape for key, tensor in tensors.items()})
+        store.shard = shard, shards
         store.replace({keys[key]: tensor for key, tensor in tensors.items()}, decisions)
 
     @staticmethod

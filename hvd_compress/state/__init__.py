@@ -3,14 +3,17 @@
 from .arenas import Arenas
 from .merge import Merge, in_place
 from .names import Names, user_names
+from .sharding import Sharding
 from .spec import TensorSpec, check_dtype
-from .store import Description, Store, TensorState, read_snapshot
+from .store import WHOLE, Description, Store, TensorState, read_snapshot
 
 __all__ = [
+    "WHOLE",
     "Arenas",
     "Description",
     "Merge",
     "Names",
+    "Sharding",
     "Store",
     "TensorSpec",
     "TensorState",

@@ -10,7 +10,7 @@ import io
 import json
 import os
 import zipfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -104,10 +104,8 @@ class Reader:
         self.manifest: dict[str, Any] = json.loads(archive.read(_MANIFEST))
         self.merges: dict[str, Merge] | None = None
 
-    def indices(self, ranks: int) -> Sequence[Index]:
-        """Check the whole file, and say what each of this many ranks gets."""
-        stored: list[Index] = self.manifest["ranks"]
-        for rank, index in enumerate(stored):
+    def check(self) -> None:
+        for rank, index in enumerate(self.manifest["ranks"]):
             for state in index.values():
                 TensorState.check(state)
             if self._archive.getinfo(_member(rank)).file_size != data_bytes(index):
@@ -115,6 +113,11 @@ class Reader:
             with self.open(rank) as member:
                 while member.read(_READ_BYTES):  # Its checksum is compared at its end.
                     pass
+
+    def indices(self, ranks: int) -> Sequence[Index]:
+        """Check the whole file, and say what each of this many ranks gets."""
+        self.check()
+        stored: list[Index] = self.manifest["ranks"]
         # Ranks free the state of dead weights at different times.
         shared = [key for key in stored[0] if all(key in index for index in stored)]
         by_key = {key: [index[key] for index in stored] for key in shared}
@@ -126,8 +129,21 @@ class Reader:
         self.merges = merges = {key: Merge(states) for key, states in by_key.items()}
         return [{key: m.result(rank, ranks) for key, m in merges.items()} for rank in range(ranks)]
 
+    def decisions(self, rank: int) -> Mapping[str, Any]:
+        return {} if self.merges else self.manifest["decisions"]
+
     def open(self, rank: int) -> IO[bytes]:
         return self._archive.open(_member(rank))
+
+    def states(self, rank: int) -> Iterator[tuple[str, TensorState]]:
+        """A stored rank's tensors, read one at a time."""
+        with self.open(rank) as member:
+            for key, described in self.manifest["ranks"][rank].items():
+                arrays = {
+                    name: np.frombuffer(member.read(4 * length), np.float32)
+                    for name, length in described["lengths"].items()
+                }
+                yield key, TensorState.restore(described, arrays)
 
     def merge_into(self, states: Mapping[str, TensorState]) -> None:
         """Overwrite the arrays of these states with the merged ones, one tensor at a time."""
@@ -135,16 +151,10 @@ class Reader:
         for state in states.values():
             for array in state.arrays.values():
                 array[:] = 0
-        for rank, index in enumerate(self.manifest["ranks"]):
-            with self.open(rank) as member:
-                for key, described in index.items():
-                    arrays = {
-                        name: np.frombuffer(member.read(4 * length), np.float32)
-                        for name, length in described["lengths"].items()
-                    }
-                    theirs = TensorState.restore(described, arrays)
-                    for name, total in states[key].arrays.items() if key in states else ():
-                        total += beside(total, self.merges[key].share(rank, theirs, name))
+        for rank in range(len(self.manifest["ranks"])):
+            for key, theirs in self.states(rank):
+                for name, total in states[key].arrays.items() if key in states else ():
+                    total += beside(total, self.merges[key].share(rank, theirs, name))
 
 
 def _member(rank: int) -> str:

@@ -15,12 +15,15 @@ from ..kernels import Array
 from ..kernels.arrays import to_host
 from ..topology import Levels
 from .names import name_in, renumbered, unwrapped
+from .sharding import Sharding
 
 #: All of a tensor's state but the values, in JSON's types. docs/formats.md lists the fields.
 Description = Mapping[str, Any]
 Shapes = Mapping[str, tuple[int, ...]]
 
 FIELDS = ("residual", "momentum", "decay", "factor")
+#: The only shard of a model that is not sharded.
+WHOLE = (0, 1)
 #: The kinds of residual that cover a piece of a tensor: that of the sharded exchange's second
 #: stage, and with two levels that of the host's mean. Their arrays are called `kind@offset`.
 PIECES = ("shard", "part")
@@ -139,6 +142,10 @@ class Store:
         #: The names of all weights that the models are known to have, trainable or not.
         self.model_names: set[str] = set()
         self.open_steps: list[OpenStep] = []
+        #: Which shard of the weights the tensors are, and of how many.
+        self.shard = WHOLE
+        #: What all ranks hold, once the compressor serves a sharded model.
+        self.sharding: Sharding | None = None
 
     def declare(self, shapes: Shapes) -> None:
         """Announce tensors. They take the state that was loaded ahead of them."""
@@ -180,6 +187,15 @@ class Store:
             raise _another_model(strangers[0], {}, stored)
         return {theirs: keys.get(key, key) for theirs, key in renamed.items()}
 
+    def check_shard(self, shard: tuple[int, int]) -> None:
+        """Refuse to mix two shards' state, which may well have the same names and shapes."""
+        if shard != self.shard:
+            raise ValueError(
+                "the compressor's state and its model are of different shards: {} of {}, and {} "
+                "of {}. Give each rank its own state_dict, or call hvd_compress.load after attach, "
+                "which fits any mesh.".format(*self.shard, *shard)
+            )
+
     def replace(self, tensors: Mapping[str, TensorState], decisions: Mapping[str, Any]) -> None:
         self.abort_steps()
         fresh = {key: TensorState(shape) for key, shape in self.declared.items()}
@@ -209,7 +225,8 @@ class Store:
             }
             for key, state in self.tensors.items()
         }
-        return {"tensors": tensors, "decisions": copy.deepcopy(self.decisions)}
+        shard = {} if self.shard == WHOLE else {"shard": list(self.shard)}
+        return {"tensors": tensors, "decisions": copy.deepcopy(self.decisions), **shard}
 
     def _knows_any(self, keys: Iterable[str]) -> bool:
         return any(name_in(key) in self.model_names for key in keys)

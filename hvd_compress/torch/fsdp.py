@@ -17,7 +17,7 @@ from .. import signals
 from .._version import __version__
 from ..compressors import Compressor
 from ..engine import Outcome, Runtime, rules
-from ..state import TensorSpec, check_dtype, user_names
+from ..state import Sharding, TensorSpec, check_dtype, user_names
 from . import optimizers
 from .fsdp_exchange import ShardExchange
 from .fsdp_mesh import Mesh
@@ -37,15 +37,15 @@ def attach_fsdp(
     facts: dict[str, object] = {"the hvd_compress version": __version__}
     facts.update({f"the option {k}": v for k, v in runtime.config.items() if k != "threads"})
     for shard, (name, _) in names.items():
-        facts[f"the tensor {name!r}"] = f"{shard.reduce_dtype} {tuple(shard.parameter.shape)}"
+        facts[f"the tensor {name!r}"] = f"{shard.reduce_dtype} {shard.whole_shape}"
+        facts[f"the dimension on which {name!r} is sharded"] = shard.dim
     mesh.require_equal(facts)
 
-    averager, error = _Averager(runtime, model, mesh, names, optimizer), None
-    try:
-        averager.prepare()
-    except Exception as refusal:  # Stored state may fit some shards and not others.
-        error = refusal
-    mesh.any([], error)
+    averager = _Averager(runtime, model, mesh, names, optimizer)
+    with mesh.together():  # Stored state may fit some shards and not others.
+        averager.check()
+    with mesh.together():
+        averager.declare()
     model.install(averager.after_backward)
     # A wrapper that skips `Optimizer.__init__` takes no hooks. The weights show its steps.
     if optimizer is not None and hasattr(optimizer, "_optimizer_step_post_hooks"):
@@ -69,15 +69,26 @@ class _Averager:
         #: It is made in the first step, since the weights may be on the meta device until then.
         self._exchange: ShardExchange | None = None
         self._overflowed = False
+        self._sharding = Sharding(mesh.places())
 
-    def prepare(self) -> None:
-        """Check the optimizer and announce the weights, so that their state can be loaded."""
-        runtime, mesh = self._runtime, self._mesh
+    def check(self) -> None:
+        """Refuse an optimizer or a loaded state that does not fit, before anything changes."""
+        runtime, shards = self._runtime, self._mesh.shards
+        if runtime.connect is None and runtime.store.tensors:
+            runtime.store.check_shard((shards.rank, shards.size))
         if self._optimizer is None:
             rules.require_rate(runtime.options, "attach", "pass it optimizer=")
         else:
             optimizers.check(runtime, self._optimizer, warn=dist.get_rank() == 0)
-        runtime.join(("fsdp", self._model.ranks), lambda: mesh.everyone)
+
+    def declare(self) -> None:
+        """Announce the weights, so that their state can be loaded before the first step."""
+        runtime, store, mesh = self._runtime, self._runtime.store, self._mesh
+        runtime.join(("fsdp", *map(tuple, self._model.ranks)), lambda: mesh.everyone)
+        store.shard = mesh.shards.rank, mesh.shards.size
+        store.sharding = self._sharding = store.sharding or self._sharding
+        for shard, (name, _) in self._names.items():  # Frozen weights may have stored state too.
+            self._sharding.weights.setdefault(name, (shard.whole_shape, shard.dim))
         runtime.note_names(itertools.chain(*self._names.values()))
         runtime.declare([self._describe(s) for s in self._names if s.parameter.requires_grad])
 
@@ -189,6 +200,7 @@ class _Averager:
         (name, alias), names = self._names[shard], self._runtime.names
         dtype = check_dtype(name, str(shard.reduce_dtype).removeprefix("torch."))
         spec = names.find(shard) or names.add(shard, name, shard.shape, dtype, alias)
+        self._sharding.weights[spec.key] = shard.whole_shape, shard.dim
         return dataclasses.replace(spec, dtype=dtype, whole_size=shard.parameter.numel())
 
 

@@ -6,7 +6,8 @@ engine finds, the rest of the mesh must hear, or it would go on alone.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import torch.distributed as dist
@@ -33,7 +34,12 @@ class Mesh:
         self.replicas, self.shards = connect(replicate_group), connect(shard_group)
         self.everyone = connect(whole)
 
-    def any(self, flags: Sequence[bool], error: Exception | None = None) -> list[bool]:
+    def places(self) -> list[tuple[int, int]]:
+        """The replica and the shard of each rank."""
+        own = self.replicas.rank, self.shards.rank
+        return [(r, s) for r, s in self.everyone.gather_json(f"{_NAME}.places", own)]
+
+    def any(self, flags: Sequence[bool], error: Exception | None) -> list[bool]:
         """Whether any rank has set each flag. If any has an error, all raise."""
         bits = np.packbits([error is not None, *flags])
         for group in (self.shards, self.replicas):
@@ -47,6 +53,16 @@ class Mesh:
             rank, (is_refusal, text) = next(pair for pair in errors if pair[1])
             raise error or (ValueError if is_refusal else RuntimeError)(f"on rank {rank}: {text}")
         return found
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """If the block raises on any rank, it raises on all. It must hold no collective."""
+        error = None
+        try:
+            yield
+        except Exception as failure:
+            error = failure
+        self.any([], error)
 
     def require_equal(self, facts: Mapping[str, object]) -> None:
         digests = self.everyone.gather_json(f"{_NAME}.digest", handshake.digest(facts))

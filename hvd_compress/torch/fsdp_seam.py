@@ -28,11 +28,12 @@ _NOT_ROOT = (
     "register_fsdp_forward_method knows."
 )
 _STATE = "_fsdp_param_groups _is_root _root_post_backward_final_callback"
+_QUEUE = "_register_root_post_backward_final_callback"
 _GROUP = (
     "fsdp_params mesh_info mp_policy reduce_grads all_reduce_grads gradient_divide_factor "
     "post_backward finalize_backward _reset_iter_state _all_reduce_hook _partial_reduce_output"
 )
-_PARAMETER = "sharded_param sharded_size _module_info"
+_PARAMETER = "sharded_param sharded_size fsdp_placement _module_info"
 
 
 @dataclasses.dataclass(eq=False)
@@ -58,6 +59,15 @@ class Shard:
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(self._parameter.sharded_size)
+
+    @property
+    def whole_shape(self) -> tuple[int, ...]:
+        return tuple(self.parameter.shape)
+
+    @property
+    def dim(self) -> int:
+        """The dimension on which the weight is cut."""
+        return self._parameter.fsdp_placement.dim
 
     @property
     def reduce_dtype(self) -> torch.dtype:
@@ -90,6 +100,7 @@ class ShardedModel:
         self._states = list(dict.fromkeys(module._get_fsdp_state() for module in modules))
         for state in self._states:
             _require(state, _STATE)
+            _require_use(state, _QUEUE, "_root_post_backward_final_callback")
         self._groups = [group for state in self._states for group in state._fsdp_param_groups]
         if self._states[0]._is_root is False:
             raise ValueError(_NOT_ROOT)
@@ -197,9 +208,7 @@ def _check_group(group: Any) -> None:
         _require(parameter, _PARAMETER)
         _require(parameter._module_info, "module param_name")
     # If FSDP found its replicas in another way, its dense allreduce would go on unnoticed.
-    name, code = "_all_reduce_process_group", inspect.unwrap(type(group).post_backward).__code__
-    if not (isinstance(getattr(type(group), name, None), property) and name in code.co_names):
-        raise _unknown(f"{type(group).__name__}.{name}")
+    _require_use(group, "post_backward", "_all_reduce_process_group")
     info = group.mesh_info
     _require(info, "mesh replicate_mesh_dim shard_mesh_dim")
     if info.shard_mesh_dim is None:
@@ -218,6 +227,13 @@ def _require(owner: object, names: str) -> None:
     for name in names.split():
         if not hasattr(owner, name):
             raise _unknown(f"{type(owner).__name__}.{name}")
+
+
+def _require_use(owner: object, method: str, name: str) -> None:
+    """Replacing the member `name` has an effect only if this method looks it up."""
+    code = getattr(inspect.unwrap(getattr(type(owner), method, object)), "__code__", None)
+    if code is None or name not in code.co_names or not hasattr(type(owner), name):
+        raise _unknown(f"{type(owner).__name__}.{method}")
 
 
 def _unknown(internal: str) -> RuntimeError:

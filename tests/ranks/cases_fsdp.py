@@ -1,0 +1,486 @@
+"""`attach` on FSDP2 and DDP, at 4 ranks. Plain FSDP on the same mesh gives the right values."""
+
+import io
+import math
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
+from torch.distributed.tensor import Shard
+from torch.nn.parallel import DistributedDataParallel
+
+import hvd_compress as hc
+from hvd_compress.torch import attach, ddp_hook
+from tests.support import MAIN, make, relative_error
+
+from .fsdp_world import (
+    RANK,
+    Network,
+    assert_close,
+    assert_equal_on_all_ranks,
+    assert_identical,
+    everyones,
+    gradients,
+    job,
+    loss,
+    mesh,
+    shard,
+    train,
+    weights,
+)
+
+
+def by_columns(parameter):
+    return Shard(1) if parameter.shape[-1] == 48 else None
+
+
+def replicated(compression):
+    model = DistributedDataParallel(Network(), find_unused_parameters=True)
+    optimizer = torch.optim.SGD(model.parameters(), 0.05)
+    attach(compression, model, optimizer)
+    return model, optimizer
+
+
+def pending(compression, name, kind="residual"):
+    """The mean over the replicas of a weight's residual or momentum, with its shards joined."""
+    state, shards = compression.state_dict(), {}
+    for (number, _), tensor in everyones((state.get("shard", (0, 1)), state["tensors"][name])):
+        values = np.zeros(math.prod(tensor["shape"]))
+        for field, array in tensor["arrays"].items():
+            if field == kind:
+                values += array / tensor["ranks"]
+            elif kind == "residual" and field.startswith("shard@"):
+                values[int(field.removeprefix("shard@")) :][: len(array)] += array
+        shards[number] = shards.get(number, 0) + values.reshape(tensor["shape"])
+    parts = [shards[number] for number in sorted(shards)]
+    return np.concatenate(parts, int(name == "first.weight" and parts[0].shape[1] < 48))
+
+
+@pytest.fixture
+def path(tmp_path):
+    return everyones(tmp_path)[0] / "state"
+
+
+@pytest.fixture(scope="module")
+def dense():
+    """The weights after three steps."""
+    return train(*job(), range(3))
+
+
+@pytest.mark.parametrize(
+    "how",
+    [{}, {"reshard_after_forward": False}, {"shard_placement_fn": by_columns}, {"on": 4}],
+    ids=["plain", "kept", "columns", "one-shard"],
+)
+def test_a_lossless_codec_gives_what_fsdp_gives(how, dense):
+    compression = make("none")
+    how = {**how, "on": mesh(how.get("on", 2))}
+    assert_close(train(*job(compression, **how), range(3)), dense)
+    assert compression.stats().steps == 3
+
+
+def test_fsdp_makes_no_allreduce_of_its_own(monkeypatch):
+    groups, all_reduce = [], dist.all_reduce
+    monkeypatch.setattr(
+        dist, "all_reduce", lambda x, group, op: (groups.append(group), all_reduce(x, op, group))
+    )
+    loss(job(make("onebit"))[0], 0).backward()
+    assert not groups
+    loss(job()[0], 0).backward()
+    assert groups == [mesh().get_group("replicate")] * 3
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [*((name, {}) for name in MAIN), ("onebit", {"exchange": "sharded"})]
+)
+def test_what_was_applied_and_what_is_pending_add_up_to_the_gradients(name, options):
+    compression = make(name, ef=True, **options)
+    model, plain = shard(Network()), job()[0]
+    attach(compression, model)
+    sent = 0
+    for step in range(3):
+        model.zero_grad()
+        loss(model, step).backward()
+        loss(plain, step).backward()
+        sent = sent + gradients(model)["second.weight"]
+    assert_equal_on_all_ranks(list(gradients(model).values()))
+    wanted = gradients(plain)["second.weight"]
+    assert relative_error(sent + pending(compression, "second.weight"), wanted) < 1e-5
+    assert relative_error(sent, wanted) > 1e-5
+
+
+def test_the_loss_follows_dense():
+    def final_loss(compression):
+        model, optimizer = job(compression)
+        train(model, optimizer, range(60))
+        with torch.no_grad():
+            return np.mean([loss(model, step, rank=9).item() for step in range(8)])
+
+    start = np.mean([loss(Network(), step, rank=9).item() for step in range(8)])
+    wanted = final_loss(None)
+    assert abs(final_loss(make("onebit")) - wanted) < 0.1 * (start - wanted)
+
+
+def test_exclude_and_min_bytes_go_by_the_whole_weight_and_its_own_name():
+    # The second layer's weight has 34,060 bytes, so each of its shards is below the limit.
+    compression = make("onebit", exclude="first.w*", min_bytes=30000)
+    network = Network()
+    network.first = checkpoint_wrapper(network.first)
+    model, plain = job(compression, network)[0], job()[0]
+    for each in (model, plain):
+        loss(each, 0).backward()
+    errors = dict(
+        zip(gradients(plain), map(relative_error, *(gradients(m).values() for m in (model, plain))))
+    )
+    assert [name for name, error in errors.items() if error > 1e-5] == ["second.weight"]
+    assert "excluded" in compression.stats().tensors["first.weight"].method
+
+
+@pytest.mark.parametrize("reduce_dtype", [None, torch.float32])
+def test_mixed_precision(reduce_dtype):
+    policy = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype)
+    compression = make("quantize-8")
+    model, plain = (job(each, mp_policy=policy)[0] for each in (compression, None))
+    for each in (model, plain):
+        loss(each, 0).backward()
+    assert model.second.weight.grad.dtype == torch.float32
+    assert max(map(relative_error, gradients(model).values(), gradients(plain).values())) < 0.02
+    size = model.second.weight.to_local().numel() * (4 if reduce_dtype else 2)
+    assert compression.stats().tensors["second.weight"].dense_bytes == size
+
+
+def test_bfloat16_weights():
+    model, plain = (job(each, Network().bfloat16())[0] for each in (make("quantize-8"), None))
+    for each in (model, plain):
+        loss(lambda x, each=each: each(x.bfloat16()), 0).backward()
+    assert model.second.weight.grad.dtype == torch.bfloat16
+    assert max(map(relative_error, gradients(model).values(), gradients(plain).values())) < 0.02
+
+
+@pytest.mark.parametrize("switch", ["set_requires_all_reduce", "set_requires_gradient_sync", None])
+def test_accumulation(switch):
+    def backward(model, step):
+        for part in range(3):
+            if switch:
+                getattr(model, switch)(part == 2)
+                model.set_is_last_backward(part == 2)
+            loss(model, 3 * step + part).backward()
+
+    compression = make("none")
+    assert_close(train(*job(compression), range(2), backward), train(*job(), range(2), backward))
+    assert compression.stats().steps == (2 if switch else 6)
+
+
+def test_momentum_and_decay_equal_the_optimizers_and_are_never_counted_twice():
+    plain = shard(Network())
+    nesterov = torch.optim.SGD(plain.parameters(), 0.05, 0.9, weight_decay=0.1, nesterov=True)
+    model, optimizer = job(make("none", momentum=0.9, weight_decay=0.1))
+    assert_close(train(model, optimizer, range(3)), train(plain, nesterov, range(3)))
+    optimizer.zero_grad()
+    loss(model, 0).backward()
+    with pytest.raises(ValueError, match="set_requires_all_reduce"):
+        loss(model, 1).backward()
+    assert_close(train(model, optimizer, [3]), train(plain, nesterov, [3]))
+
+
+def test_clipping_and_a_divide_factor():
+    def run(compression):
+        model, optimizer = job(compression)
+        for module in (model.first, model.second, model):
+            module.set_gradient_divide_factor(3)
+            module.set_force_sum_reduction_for_comms(True)
+
+        def backward(model, step):
+            loss(model, step).backward()
+            norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1).full_tensor())
+
+        norms = []
+        return [*train(model, optimizer, range(2), backward), *norms]
+
+    assert_close(run(make("none")), run(None))
+
+
+def test_an_overflow_in_one_shard_skips_the_step_everywhere_and_leaves_nothing():
+    def run(steps):
+        scaler = torch.amp.GradScaler("cpu", init_scale=1024)
+        compression = make("onebit", ef=False, momentum=0.9, loss_scale=scaler)
+        model, optimizer = job(compression)
+
+        def spoil(gradient):
+            return gradient.index_fill(0, torch.tensor([0]), math.inf)
+
+        for step in steps:
+            optimizer.zero_grad()
+            hook = model.second.register_forward_hook(
+                lambda module, *_: hooks.append(module.weight.register_hook(spoil)), prepend=True
+            )
+            hooks = [hook]
+            if (step, RANK) != (9, 3):
+                hook.remove()
+            scaler.scale(loss(model, step)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            for hook in hooks:
+                hook.remove()
+        return weights(model), scaler.get_scale(), compression.stats().skipped_steps
+
+    got, scale, skipped = run([0, 9, 1, 2])
+    assert (scale, skipped) == (512, 1)
+    assert_close(got, run([0, 1, 2])[0])
+
+
+def test_a_dropped_batch_leaves_no_momentum():
+    model, optimizer = job(make("none", momentum=0.9))
+    train(model, optimizer, [0])
+    loss(model, 9).backward()
+    wanted = train(*job(make("none", momentum=0.9)), range(3))
+    assert_identical(train(model, optimizer, [1, 2]), wanted)
+
+
+def test_replicas_may_use_different_weights():
+    model, twin = job(make("none"))[0], Network()
+    loss(model, 0, spare=RANK >= 2).backward()
+    for rank in range(4):
+        (loss(twin, 0, rank, spare=rank >= 2) / 4).backward()
+    assert_close(gradients(model).values(), gradients(twin).values())
+
+
+def test_weights_may_be_frozen_thawed_and_tied():
+    def run(compression):
+        network = Network()
+        network.spare.weight = network.head.weight
+        network.first.requires_grad_(False)
+        model, optimizer = job(compression, network)
+        train(model, optimizer, [0])
+        model.first.requires_grad_(True)
+        model.second.bias.requires_grad_(False)
+        return train(model, optimizer, [1, 2])
+
+    assert_close(run(make("none")), run(None))
+
+
+def test_a_model_may_be_attached_on_the_meta_device(dense):
+    with torch.device("meta"):
+        model = shard(Network())
+    attach(make("none"), model)
+    model.to_empty(device="cpu").load_state_dict(job()[0].state_dict())
+    assert_close(train(model, torch.optim.SGD(model.parameters(), 0.05), range(3)), dense)
+
+
+@pytest.mark.parametrize("what", ["model", "layer", "ddp"])
+def test_compiling_changes_neither_names_nor_means(what, dense):
+    compression, model = make("none"), Network()
+    if what == "layer":
+        model.second = torch.compile(model.second, backend="aot_eager")
+    model = DistributedDataParallel(model, find_unused_parameters=True) if what == "ddp" else model
+    model = model if what == "ddp" else shard(model)
+    if what != "layer":
+        model = torch.compile(model, backend="aot_eager")
+    attach(compression, model)
+    assert_close(train(model, torch.optim.SGD(model.parameters(), 0.05), range(3)), dense)
+    assert compression.state_dict()["tensors"].keys() == dict(Network().named_parameters()).keys()
+    assert compression.stats().steps == 3
+
+
+def test_on_ddp_it_is_the_hook():
+    model = DistributedDataParallel(Network(), find_unused_parameters=True)
+    model.register_comm_hook(*ddp_hook(make("onebit"), model))
+    wanted = train(model, torch.optim.SGD(model.parameters(), 0.05), range(3))
+    assert_identical(train(*replicated(make("onebit")), range(3)), wanted)
+    with pytest.raises(ValueError, match="already has"):
+        attach(make("onebit"), model)
+
+
+def test_a_mesh_may_hold_only_some_ranks_or_number_them_across_replicas(path):
+    across = DeviceMesh("cpu", [[0, 2], [1, 3]], mesh_dim_names=("replicate", "shard"))
+    stages = init_device_mesh("cpu", (2, 2, 1), mesh_dim_names=("stage", "replicate", "shard"))
+    for on in (across, stages["replicate", "shard"]):
+        compression = make("none")
+        assert_close(train(*job(compression, on=on), range(2)), train(*job(on=on), range(2)))
+        own = path.with_name(f"state-{on.size()}-{on.mesh.min()}")
+        hc.save(compression, own)
+        hc.load(compression, own)
+        assert compression.state_dict()["tensors"]["head.weight"]["step"] == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "route"),
+    [
+        ("onebit", {"momentum": 0.9, "weight_decay": 0.01, "exchange": "sharded"}, "file"),
+        ("powersgd", {"warmup_steps": 1}, "file"),
+        ("onebit", {}, "state_dict"),
+    ],
+)
+def test_a_resumed_run_is_bit_equal(name, options, route, path):
+    first, second = make(name, **options), make(name, **options)
+    model, optimizer = job(first)
+    train(model, optimizer, range(3))
+    if route == "state_dict":
+        torch.save(first.state_dict(), buffer := io.BytesIO())
+        second.load_state_dict(torch.load(io.BytesIO(buffer.getvalue())))
+    twin, resumed = job(second)
+    twin.load_state_dict(model.state_dict())
+    if route == "file":
+        hc.save(first, path)
+        hc.load(second, path)
+    assert_identical(train(twin, resumed, range(3, 6)), train(model, optimizer, range(3, 6)))
+
+
+def test_auto_resumes_with_the_choice_of_its_own_shard(path):
+    first, second = make("auto"), make("auto")
+    train(*job(first), range(2))
+    job(second)
+    hc.save(first, path)
+    hc.load(second, path)
+    assert second.state_dict()["decisions"] == first.state_dict()["decisions"] != {}
+
+
+@pytest.mark.parametrize("name", ["onebit", "powersgd"])
+def test_the_pending_mean_follows_a_model_to_other_meshes_and_to_ddp(name, path):
+    layouts = [
+        lambda compression: job(compression, shard_placement_fn=by_columns),
+        replicated,
+        lambda compression: job(compression, on=mesh(4)),
+        job,
+        lambda compression: job(compression, on=mesh(4)),
+        job,
+    ]
+    options = {"momentum": 0.9, "exchange": "sharded" if name == "onebit" else "auto"}
+    old = make(name, **options)
+    train(*job(old), range(2))
+    for step, layout in enumerate(layouts, 2):
+        hc.save(old, path)
+        new = make(name, **options)
+        model, optimizer = layout(new)
+        hc.load(new, path)
+        for key in ("first.weight", "second.weight", "head.weight"):
+            for kind in ("residual", "momentum"):
+                assert_close(pending(new, key, kind), pending(old, key, kind), 1e-6)
+        assert np.abs(pending(new, "second.weight")).max() > 1e-3
+        assert_equal_on_all_ranks(train(model, optimizer, [step]))
+        assert new.state_dict()["tensors"]["second.weight"]["step"] == step + 1
+        old = new
+
+
+def test_state_that_does_not_fit_is_refused_and_changes_nothing(path):
+    compression, other = make("onebit"), make("onebit")
+    train(*job(compression), range(2))
+    train(*job(other, Network(width=66)), range(2))
+    hc.save(other, path)
+    before = pending(compression, "second.weight")
+    with pytest.raises(ValueError, match="another model"):
+        hc.load(compression, path)
+    with pytest.raises(ValueError, match="Call attach first"):
+        hc.load(make("onebit"), path)
+    states = everyones(compression.state_dict())
+    with pytest.raises(ValueError, match="different shards"):
+        compression.load_state_dict(states[RANK ^ 1])
+    assert_identical(pending(compression, "second.weight"), before)
+
+    # Rank 0's state suits half of the ranks, and all must hear that it does not suit the others.
+    fresh, model = make("onebit"), shard(Network())
+    fresh.load_state_dict(states[0])
+    with pytest.raises(ValueError, match="different shards"):
+        attach(fresh, model)
+    fresh.load_state_dict(states[RANK])
+    attach(fresh, model)
+    assert_identical(pending(fresh, "second.weight"), before)
+
+
+@pytest.mark.parametrize("shape", [(4,), (1, 4)])
+def test_with_no_replicas_it_names_the_mesh_to_use(shape, dense):
+    model, optimizer = job(on=mesh(1) if len(shape) == 2 else init_device_mesh("cpu", shape))
+    with pytest.raises(ValueError, match=r"nothing to gain.*\(hosts, ranks_per_host\)"):
+        attach(make("onebit"), model)
+    assert_close(train(model, optimizer, range(3)), dense)
+
+
+def test_wrong_arguments_are_refused_and_leave_the_model_as_it_was(dense):
+    model, optimizer = job()
+    partly = Network()
+    fully_shard(partly.first, mesh=mesh())
+    heavy = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9 * (RANK == 1))
+    for error, text, *arguments in [
+        (TypeError, "must be a compressor", model, make("onebit")),
+        (TypeError, "must be an instance", hc.OneBit, model),
+        (TypeError, "Wrap or shard it first", make("onebit"), Network()),
+        (TypeError, "the whole model too", make("onebit"), partly),
+        (TypeError, "torch optimizer", make("onebit"), model, model),
+        (ValueError, "pass it optimizer=", make("onebit", ef="corrected"), model),
+        (ValueError, "applied twice", make("onebit", momentum=0.9), model, heavy),
+        (ValueError, "option seed", make("onebit", seed=RANK % 2), model),
+    ]:
+        with pytest.raises(error, match=text):
+            attach(*arguments)
+    attach(make("none"), model)
+    with pytest.raises(ValueError, match="already has"):
+        attach(make("none"), model)
+    assert_close(train(model, optimizer, range(3)), dense)
+
+
+def test_only_the_root_may_be_attached():
+    model = job()[0]
+    attach(make("none"), model.second)
+    with pytest.raises(ValueError, match="root of the sharded model"):
+        loss(model, 0).backward()
+    with pytest.raises(ValueError, match="root of the sharded model"):
+        attach(make("none"), model.first)
+
+
+def test_hooks_that_would_see_one_replicas_gradient_are_refused():
+    model = job()[0]
+    model.set_all_reduce_hook(lambda gradient: None)
+    with pytest.raises(ValueError, match="set_all_reduce_hook"):
+        attach(make("none"), model)
+    model = job(make("none"))[0]
+    if RANK == 2:
+        model.head.weight.register_post_accumulate_grad_hook(lambda weight: None)
+    with pytest.raises(ValueError, match="register_post_accumulate_grad_hook"):
+        loss(model, 0).backward()
+
+
+def test_a_codec_that_fails_on_one_rank_raises_on_all_and_training_goes_on(dense):
+    class Flaky(hc.Codec):
+        name, biased = "flaky", False
+
+        def packed_size(self, size, ctx):
+            return 4 * size
+
+        def pack(self, x, ctx):
+            if failing:
+                raise RuntimeError("out of luck")
+            return x.view(np.uint8)
+
+        def unpack(self, packed, size, ctx):
+            return packed.view(np.float32)
+
+    model, optimizer = job(hc.Compressor(Flaky(), min_bytes=0))
+    failing = RANK == 1
+    with pytest.raises(RuntimeError, match=r"out of luck|failed within this step"):
+        loss(model, 9).backward()
+    failing = False
+    assert_close(train(model, optimizer, range(3)), dense)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "replacement"),
+    [
+        (FSDPParamGroup, "finalize_backward", None),
+        (FSDPParamGroup, "_all_reduce_process_group", None),
+        (FSDPParamGroup, "post_backward", lambda self: None),
+        (FSDPState, "_register_root_post_backward_final_callback", lambda self: None),
+    ],
+)
+def test_an_unknown_fsdp_is_refused(owner, name, replacement, monkeypatch):
+    model = job()[0]
+    monkeypatch.setattr(owner, name, replacement) if replacement else monkeypatch.delattr(
+        owner, name
+    )
+    with pytest.raises(RuntimeError, match="does not know the FSDP of torch"):
+        attach(make("none"), model)
