@@ -113,7 +113,8 @@ class ShardReader:
     def _merge(self, index: Index, shard: int) -> dict[str, TensorState]:
         states = {
             key: TensorState.restore(
-                described, {n: np.zeros(size, np.float32) for n, size in described["lengths"].items()}
+                described,
+                {n: np.zeros(size, np.float32) for n, size in described["lengths"].items()},
             )
             for key, described in index.items()
         }

@@ -39,7 +39,9 @@ class Sharding:
 
     def describe(self) -> dict[str, Any]:
         """In JSON's types."""
-        weights = {k: {"shape": list(shape), "dim": dim} for k, (shape, dim) in self.weights.items()}
+        weights = {
+            k: {"shape": list(shape), "dim": dim} for k, (shape, dim) in self.weights.items()
+        }
         return {"places": list(map(list, self.places)), "weights": weights}
 
     @property

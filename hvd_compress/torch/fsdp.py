@@ -111,7 +111,8 @@ class _Averager:
     def _average(self, due: set[Shard]) -> None:
         shards, spoiled, error = list(self._names), False, None
         try:
-            self._check_loop()
+            if any(shard.pending is not None for shard in due):  # `autograd.grad` leaves none.
+                self._check_loop()
             spoiled = self._overflowed and not all(map(_has_finite_gradient, shards))
         except Exception as refusal:
             error = refusal

@@ -142,7 +142,7 @@ class ShardedModel:
         for shard in self.shards:
             by_group[shard._group].append(shard)
         for group in self._groups:
-            group.__class__ = _without_replicas(type(group))
+            group.__class__ = _without_replicas(group.__class__)
             group._hvd_compress = self, by_group[group]
         # Whichever module's backward pass starts first queues the callback that ends it for all.
         for state in self._states:

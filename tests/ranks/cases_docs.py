@@ -15,6 +15,8 @@ TORCH = os.environ["CASES_FRAMEWORK"] == "torch"
 
 def blocks():
     for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))):
+        if page.name == "fsdp.md":  # It needs a mesh, which cases_fsdp.py has.
+            continue
         found = re.findall(r"^```(python|diff)\n(.*?)^```", page.read_text(), re.M | re.S)
         for number, (kind, code) in enumerate(found):
             if kind == "diff":

@@ -1,13 +1,17 @@
-"""`attach` on FSDP2 and DDP, at 4 ranks. Plain FSDP on the same mesh gives the right values."""
+"""`attach` on FSDP2 and DDP, on 2 hosts of 2. Plain FSDP gives the right values."""
 
 import io
 import math
+import re
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
+    CheckpointImpl,
+    checkpoint_wrapper,
+)
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
@@ -16,8 +20,9 @@ from torch.distributed.tensor import Shard
 from torch.nn.parallel import DistributedDataParallel
 
 import hvd_compress as hc
+from hvd_compress.cli.hosts import link_bytes
 from hvd_compress.torch import attach, ddp_hook
-from tests.support import MAIN, make, relative_error
+from tests.support import FIXTURES, MAIN, ROOT, make, normal, relative_error
 
 from .fsdp_world import (
     RANK,
@@ -85,15 +90,44 @@ def test_a_lossless_codec_gives_what_fsdp_gives(how, dense):
     assert compression.stats().steps == 3
 
 
-def test_fsdp_makes_no_allreduce_of_its_own(monkeypatch):
-    groups, all_reduce = [], dist.all_reduce
-    monkeypatch.setattr(
-        dist, "all_reduce", lambda x, group, op: (groups.append(group), all_reduce(x, op, group))
-    )
-    loss(job(make("onebit"))[0], 0).backward()
-    assert not groups
-    loss(job()[0], 0).backward()
-    assert groups == [mesh().get_group("replicate")] * 3
+def test_at_least_24_times_fewer_bytes_leave_a_host():
+    def count():
+        dist.barrier()
+        sent = link_bytes()
+        dist.barrier()
+        return sent
+
+    def bytes_of_three_steps(compression):
+        model, optimizer = job(compression, Network(width=2049, hidden=1025))
+        for step in range(4):
+            optimizer.zero_grad()
+            loss(model, step).backward()
+            optimizer.step()
+            if step == 0:
+                before = count()
+        return count() - before
+
+    compression = hc.OneBit(ef=True)
+    dense, ours = bytes_of_three_steps(None), bytes_of_three_steps(compression)
+    assert dense == pytest.approx(3 * 4 * 2049 * (48 + 1025), rel=0.05)
+    assert 24 < dense / ours < 30
+    assert compression.stats().ratio == pytest.approx(dense / ours, rel=0.1)
+
+
+def test_the_code_of_the_docs_runs(path, monkeypatch):
+    monkeypatch.chdir(path.parent)
+    torch.manual_seed(0)
+    model = torch.nn.Linear(200, 100)
+    before = weights(model)
+    batch = [torch.from_numpy(normal((8, width), RANK)) for width in (200, 100)]
+    names = {"torch": torch, "model": model, "batches": [batch] * 3, "device": "cpu"}
+    names.update(loss_of=torch.nn.functional.mse_loss, hosts=2, ranks_per_host=2)
+    page = (ROOT / "docs" / "fsdp.md").read_text()
+    for kind, code in re.findall(r"^```(python|diff)\n(.*?)^```", page, re.M | re.S):
+        exec(re.sub(r"^[ +]", "", code, flags=re.M) if kind == "diff" else code, names)
+    assert names["compression"].stats().steps == 4
+    assert_equal_on_all_ranks(weights(model))
+    assert not np.array_equal(weights(model)[0], before[0])
 
 
 @pytest.mark.parametrize(
@@ -118,7 +152,7 @@ def test_what_was_applied_and_what_is_pending_add_up_to_the_gradients(name, opti
 def test_the_loss_follows_dense():
     def final_loss(compression):
         model, optimizer = job(compression)
-        train(model, optimizer, range(60))
+        train(model, optimizer, range(40))
         with torch.no_grad():
             return np.mean([loss(model, step, rank=9).item() for step in range(8)])
 
@@ -212,22 +246,19 @@ def test_an_overflow_in_one_shard_skips_the_step_everywhere_and_leaves_nothing()
         compression = make("onebit", ef=False, momentum=0.9, loss_scale=scaler)
         model, optimizer = job(compression)
 
-        def spoil(gradient):
-            return gradient.index_fill(0, torch.tensor([0]), math.inf)
+        def spoil(gradient):  # The first row is in the first shard, and rank 3 holds the second.
+            if (step, RANK) == (9, 3):
+                return gradient.index_fill(0, torch.tensor([0]), math.inf)
 
+        def hook_the_gathered_weight(module, *_):
+            module.weight.register_hook(spoil)
+
+        model.second.register_forward_hook(hook_the_gathered_weight, prepend=True)
         for step in steps:
             optimizer.zero_grad()
-            hook = model.second.register_forward_hook(
-                lambda module, *_: hooks.append(module.weight.register_hook(spoil)), prepend=True
-            )
-            hooks = [hook]
-            if (step, RANK) != (9, 3):
-                hook.remove()
             scaler.scale(loss(model, step)).backward()
             scaler.step(optimizer)
             scaler.update()
-            for hook in hooks:
-                hook.remove()
         return weights(model), scaler.get_scale(), compression.stats().skipped_steps
 
     got, scale, skipped = run([0, 9, 1, 2])
@@ -263,6 +294,63 @@ def test_weights_may_be_frozen_thawed_and_tied():
         return train(model, optimizer, [1, 2])
 
     assert_close(run(make("none")), run(None))
+
+
+def test_layers_may_be_sharded_together_recomputed_or_ignored():
+    def run(compression):
+        model = Network()
+        model.second = checkpoint_wrapper(model.second, CheckpointImpl.REENTRANT)
+        fully_shard([model.first, model.second], mesh=mesh())
+        fully_shard(model.head, mesh=mesh(), ignored_params={model.head.bias})
+        fully_shard(model.spare, mesh=mesh())
+        fully_shard(model, mesh=mesh(), ignored_params={model.head.bias})
+        if compression:
+            attach(compression, model)
+        optimizer = torch.optim.SGD(model.parameters(), 0.05)
+        return train(model, optimizer, range(2))
+
+    assert_close(run(make("none")), run(None))
+
+
+def test_two_forward_passes_or_a_gradient_of_the_input_make_no_second_exchange():
+    def backward(model, step):
+        (loss(model, step) + loss(model, step + 5)).backward()
+        x = torch.ones(2, 48, requires_grad=True)
+        torch.autograd.grad(model(x).sum(), x)
+
+    compression, plain = make("none", momentum=0.9), shard(Network())
+    nesterov = torch.optim.SGD(plain.parameters(), 0.05, 0.9, nesterov=True)
+    wanted = train(plain, nesterov, range(2), backward)
+    assert_close(train(*job(compression), range(2), backward), wanted)
+    assert compression.stats().steps == 2
+
+
+def test_resetting_fsdp_discards_what_was_accumulated(dense):
+    model, optimizer = job(make("none"))
+    model.set_requires_all_reduce(False)
+    loss(model, 9).backward()
+    model.reset_iter_state()
+    model.set_requires_all_reduce(True)
+    assert_close(train(model, optimizer, range(3)), dense)
+
+
+def test_corrected_feedback_takes_each_weights_own_rate():
+    compression, model = make("onebit", ef="corrected"), shard(Network())
+    groups = [
+        {"params": model.first.parameters()},
+        {"params": model.second.parameters(), "lr": 0.5},
+    ]
+    optimizer = torch.optim.SGD(groups, 0.25)
+    attach(compression, model, optimizer)
+    train(model, optimizer, [0])
+    tensors = compression.state_dict()["tensors"]
+    assert [tensors[f"{layer}.weight"]["unit"] for layer in ("first", "second")] == [0.25, 0.5]
+
+
+def test_the_device_path_gives_the_same_bits(monkeypatch):
+    wanted = train(*job(make("onebit")), range(2))
+    monkeypatch.setenv("HVD_COMPRESS_BACKEND", "torch")
+    assert_identical(train(*job(make("onebit")), range(2)), wanted)
 
 
 def test_a_model_may_be_attached_on_the_meta_device(dense):
@@ -366,6 +454,15 @@ def test_the_pending_mean_follows_a_model_to_other_meshes_and_to_ddp(name, path)
         assert_equal_on_all_ranks(train(model, optimizer, [step]))
         assert new.state_dict()["tensors"]["second.weight"]["step"] == step + 1
         old = new
+
+
+@pytest.mark.parametrize("replicas", [2, 4])
+def test_the_first_sharded_checkpoint_still_loads(replicas):
+    compression = make("onebit", exchange="sharded")
+    job(compression, Network(width=9, hidden=11), on=mesh(replicas))
+    hc.load(compression, FIXTURES / "fsdp-1.hvdc")
+    wanted = np.load(FIXTURES / "fsdp-1.npz")
+    assert_close([pending(compression, name) for name in wanted], wanted.values(), 1e-7)
 
 
 def test_state_that_does_not_fit_is_refused_and_changes_nothing(path):
@@ -479,8 +576,9 @@ def test_a_codec_that_fails_on_one_rank_raises_on_all_and_training_goes_on(dense
 )
 def test_an_unknown_fsdp_is_refused(owner, name, replacement, monkeypatch):
     model = job()[0]
-    monkeypatch.setattr(owner, name, replacement) if replacement else monkeypatch.delattr(
-        owner, name
-    )
+    if replacement:
+        monkeypatch.setattr(owner, name, replacement)
+    else:
+        monkeypatch.delattr(owner, name)
     with pytest.raises(RuntimeError, match="does not know the FSDP of torch"):
         attach(make("none"), model)

@@ -1,4 +1,4 @@
-"""The job, the model and the loops of cases_fsdp.py. It runs under torchrun, with no Horovod."""
+"""The job, the model and the loops of cases_fsdp.py. It needs no Horovod."""
 
 import datetime
 import functools
@@ -27,15 +27,15 @@ def mesh(replicas=2):
 class Network(nn.Module):
     """No weight divides evenly by rows, and the last layer leaves a shard empty."""
 
-    def __init__(self, width=65):
+    def __init__(self, width=65, hidden=131):
         super().__init__()
         torch.manual_seed(0)
-        self.first, self.second = nn.Linear(48, width), nn.Linear(width, 131)
-        self.head, self.spare = nn.Linear(131, 1), nn.Linear(131, 1)
+        self.first, self.second = nn.Linear(48, width), nn.Linear(width, hidden)
+        self.head, self.spare = nn.Linear(hidden, 1), nn.Linear(hidden, 1)
 
     def forward(self, x, spare=False):
-        hidden = self.second(self.first(x).tanh()).tanh()
-        return (self.spare if spare else self.head)(hidden).clone()
+        x = self.second(self.first(x).tanh()).tanh()
+        return (self.spare if spare else self.head)(x).clone()
 
 
 def shard(model, on=None, **how):
