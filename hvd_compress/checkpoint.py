@@ -145,7 +145,8 @@ def _save(compression: Compressor, path: Path, transfer: _Transfer) -> None:
 
     def finish(writer: Writer) -> None:
         ranks = [json.loads(theirs.getvalue()) for theirs in indices]
-        version = state_version(state for theirs in ranks for state in theirs.values())
+        states = (state for theirs in ranks for state in theirs.values())
+        version = state_version(states, store.sharding is not None)
         manifest = {"version": version, "config": compression.get_config()}
         if store.sharding:
             manifest["sharding"] = {**store.sharding.describe(), "decisions": decisions}

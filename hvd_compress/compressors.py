@@ -15,7 +15,7 @@ from .state import WHOLE, read_snapshot
 from .stats import Stats
 
 CONFIG_VERSION = 1
-#: Format 2 adds the state of two levels. All other state is still written in format 1.
+#: Format 2 adds two levels and sharded models. All other state is still written in format 1.
 STATE_VERSIONS = (1, 2)
 # Pickles of format 1 name this as the home of `AutoCodec`.
 sys.modules[f"{__package__}.exchange.tuner"] = codecs.auto
@@ -56,7 +56,7 @@ class Compressor:
     def state_dict(self) -> dict[str, Any]:
         """A copy of this rank's state, in plain Python types and NumPy arrays."""
         state = self._runtime.store.snapshot()
-        version = state_version(state["tensors"].values())
+        version = state_version(state["tensors"].values(), "shard" in state)
         return {"version": version, "config": self.get_config(), **state}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -122,9 +122,9 @@ class Compressor:
         return f"{type(self).__name__}({', '.join(arguments)})"
 
 
-def state_version(described: Iterable[Mapping[str, Any]]) -> int:
+def state_version(described: Iterable[Mapping[str, Any]], sharded: bool) -> int:
     """The oldest format that can hold these tensors' states."""
-    return 2 if any("levels" in state for state in described) else 1
+    return 2 if sharded or any("levels" in state for state in described) else 1
 
 
 def make(kind: type[Compressor], codec: Codec, options: Mapping[str, Any]) -> Compressor:

@@ -84,10 +84,12 @@ class Group:
     elastic = False
     #: Why payloads on the model's device go through host memory, if they do.
     detour = ""
+    #: The number of this rank's fast group, if the front end has found those among more ranks.
+    fast_group: int | None = None
 
     def host(self) -> str:
         """A name that the ranks of one host share."""
-        return host_name()
+        return host_name() if self.fast_group is None else str(self.fast_group)
 
     def start(self, collective: Collective) -> Handle:
         """Begin without waiting, and give a handle."""

@@ -18,6 +18,7 @@ from .kernels import BLOCK
 DEFAULT_BUCKET_BYTES = 16 << 20
 #: What a stored config means if it is older than one of these options.
 STORED_DEFAULTS = {"hierarchical": False}
+_SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,7 +133,7 @@ def _hierarchy(typed: Any) -> bool | int | str:
     value = typed
     if isinstance(typed, str):
         text = typed.strip().lower()
-        value = int(text) if text.isdecimal() else {"true": True, "false": False}.get(text, text)
+        value = int(text) if text.isdecimal() else _SWITCHES.get(text, text)
     if isinstance(value, (bool, np.bool_)):
         return bool(value)
     if isinstance(value, numbers.Real) and float(value).is_integer() and float(value) > 1:

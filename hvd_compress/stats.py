@@ -93,6 +93,7 @@ class Ledger:
         self.steps = self.skipped_steps = self.messages = 0
         self.codec_seconds = self.wait_seconds = self._overhead = self._local_bytes = 0.0
         self._sharers = 1  # the ranks that share this one's slow link
+        self._layout = ""
         self.notes: dict[str, str] = {}
         #: Whether coding is only queued for a device, so that its time there counts as waiting.
         self.queued = False
@@ -120,10 +121,7 @@ class Ledger:
         self.notes["ranks"] = ALONE
 
     def note_layout(self, note: str, sharers: int) -> None:
-        self._sharers = sharers
-        self.notes.pop("layout", None)
-        if note:
-            self.notes["layout"] = note
+        self._layout, self._sharers = note, sharers
 
     def note_host_memory(self) -> None:
         self.notes["host"] = "Gradients on a device go through host memory to be coded."
@@ -166,7 +164,7 @@ class Ledger:
         }
         dense = round(sum(total.dense_bytes for total in self._tensors.values()))
         wire = round(sum(total.wire_bytes for total in self._tensors.values()) + self._overhead)
-        notes = list(self.notes.values())
+        notes = [*self.notes.values(), *filter(None, [self._layout])]
         if dense > wire and self.queued:
             notes.append(_QUEUED)
         elif dense > wire and self.codec_seconds:

@@ -126,6 +126,8 @@ class Engine:
     def _arrange(self, hosts: Sequence[str]) -> Topology:
         runtime, options = self._runtime, self._runtime.options
         wanted, elastic = options.hierarchical, self.group.elastic
+        if self.group.fast_group is not None and wanted:  # The front end has met the option.
+            wanted = "auto"
         widest = max(map(len, arrange(hosts, wanted, elastic).hosts))
         coded = [spec for spec in self.specs if not exact_reason(spec, options)]
         topology = arrange(hosts, wanted, elastic, parts.obstacle(runtime.codec, coded, widest))

@@ -35,11 +35,12 @@ class Plan:
     topology: Topology
 
 
-def choose_exchange(codec: Codec, wanted: str, ranks: int) -> str:
+def choose_exchange(codec: Codec, wanted: str, ranks: int, coders: int) -> str:
+    """`coders` of the ranks send each value. Between two, a gather sends no more than shards do."""
     allowed = exchanges_of(codec)
     if wanted in allowed:
         return wanted
-    few = ranks <= _MOST_RANKS_TO_GATHER
+    few = ranks <= _MOST_RANKS_TO_GATHER or coders == 2
     order = "allreduce", *(("gather", "sharded") if few else ("sharded", "gather"))
     return next(name for name in order if name in allowed)
 
@@ -69,7 +70,7 @@ def make_plan(
     """
     topology = topology or Topology((tuple(range(ranks)),))
     coders = len(topology.hosts) if topology.two_levels else ranks
-    exchange = choose_exchange(codec, options.exchange, coders)
+    exchange = choose_exchange(codec, options.exchange, ranks, coders)
     gathering = coders if exchange == "gather" else 2
     capacity = min(options.bucket_bytes, _MOST_GATHERED_BYTES // gathering) // 4
     reasons = [why_exact or exact_reason(spec, options) for spec in specs]

@@ -42,7 +42,7 @@ class TwoLevelPlan(BucketPlan):
 
 
 class _Alltoall(Collective):
-    """An uneven alltoall whose buffers exist only from their first use until `free`.
+    """An uneven alltoall whose buffers exist only from their first use until `run` ends.
 
     Kept from step to step, those inside a host would take four times the gradients' memory.
     """
@@ -69,7 +69,8 @@ class _Alltoall(Collective):
 
     def repeat(self, message: Array) -> None:
         """Fill the buffer with as many copies as fit."""
-        self._data = self._kernels.empty(self._size, "uint8")
+        # A step that was dropped may have left the group a cache of the old buffer.
+        self._data, self.cache = self._kernels.empty(self._size, "uint8"), None
         self._data.reshape(-1, len(message))[:] = message
 
     def run(self) -> Rounds[Array]:
@@ -107,6 +108,8 @@ class _Part:
         )
         inner = self.reducer.served
         self.served = None if inner is None else Table(arenas.tensors, plan.pieces[inner.indices])
+        self._bound: Sequence[Array | None] = ()
+        self._resting: set[int] = set()
 
     def warm_factor(self, index: int) -> Array | None:
         return self._arenas.warm_factor(self.owned.indices[index])
@@ -116,10 +119,13 @@ class _Part:
         tensors, whole, indices = self.tensors, self._arenas.tensors, self.owned.indices
         tensors.step, tensors.release = whole.step, whole.release
         tensors.rows["carry"] = whole.rows["carry"][indices]
-        resting = self._arenas.resting
+        residuals, resting = self.owned.second_residuals, self._arenas.resting
+        if residuals is self._bound and resting == self._resting:
+            return
+        self._bound, self._resting = residuals, resting.copy()
         fed = {
             row: residual
-            for row, residual in enumerate(self.owned.second_residuals)
+            for row, residual in enumerate(residuals)
             if residual is not None and indices[row] not in resting
         }
         tensors.unbind("residual")

@@ -40,6 +40,7 @@ def attach_fsdp(
         facts[f"the tensor {name!r}"] = f"{shard.reduce_dtype} {shard.whole_shape}"
         facts[f"the dimension on which {name!r} is sharded"] = shard.dim
     mesh.require_equal(facts)
+    mesh.find_hosts(runtime.options.hierarchical)
 
     averager = _Averager(runtime, model, mesh, names, optimizer)
     with mesh.together():  # Stored state may fit some shards and not others.
@@ -170,6 +171,7 @@ class _Averager:
             self._exchange = ShardExchange(
                 self._runtime, shards, specs, self._mesh.replicas, self._optimizer
             )
+            self._mesh.note_layout(self._runtime.ledger)
         return self._exchange
 
     def _exchange_means(self, exchange: ShardExchange, used: set[Shard], spoiled: bool) -> bool:

@@ -14,9 +14,15 @@ import torch.distributed as dist
 
 from ..engine import handshake
 from ..groups import Collective
+from ..stats import Ledger
+from ..topology import arrange
 from .process_group import connect
 
 _NAME = "hvd_compress.mesh"
+_SPLIT_REPLICA = (
+    "A replica spans hosts, so FSDP's own traffic crosses them too. It is not compressed or "
+    "counted here. Use a mesh of shape (hosts, ranks_per_host)."
+)
 
 
 class Mesh:
@@ -33,6 +39,28 @@ class Mesh:
         #: The ranks that hold this shard, those of this replica, and all of the mesh.
         self.replicas, self.shards = connect(replicate_group), connect(shard_group)
         self.everyone = connect(whole)
+        #: The ranks of this one's host, if each of several hosts is one replica.
+        self._sharers = 0
+        self._split = False
+
+    def find_hosts(self, hierarchical: bool | int | str) -> None:
+        """Meet the option on the whole mesh, since sharding inside a host is the first level."""
+        names = self.everyone.gather_json(f"{_NAME}.hosts", self.everyone.host())
+        topology, places = arrange(names, hierarchical, elastic=False), self.places()
+        own = topology.host_of(self.everyone.rank)
+        self.replicas.fast_group = topology.hosts.index(own)
+        held = [{places[rank][0] for rank in host} for host in topology.hosts]
+        self._split = sum(map(len, held)) > self.replicas.size
+        if not self._split and len(held) == self.replicas.size:
+            self._sharers = len(own)
+
+    def note_layout(self, ledger: Ledger) -> None:
+        """Say what an engine cannot know, since it sees only the ranks that hold one shard."""
+        if self._split:
+            ledger.notes["mesh"] = _SPLIT_REPLICA
+        elif self._sharers:
+            note = f"Each of the {self.replicas.size} hosts is one replica of the sharded model."
+            ledger.note_layout(note, self._sharers)
 
     def places(self) -> list[tuple[int, int]]:
         """The replica and the shard of each rank."""

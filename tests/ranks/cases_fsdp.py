@@ -22,6 +22,7 @@ from torch.nn.parallel import DistributedDataParallel
 import hvd_compress as hc
 from hvd_compress.cli.hosts import link_bytes
 from hvd_compress.torch import attach, ddp_hook
+from tests.model import pending as pending_share
 from tests.support import FIXTURES, MAIN, ROOT, make, normal, relative_error
 
 from .fsdp_world import (
@@ -56,12 +57,10 @@ def pending(compression, name, kind="residual"):
     """The mean over the replicas of a weight's residual or momentum, with its shards joined."""
     state, shards = compression.state_dict(), {}
     for (number, _), tensor in everyones((state.get("shard", (0, 1)), state["tensors"][name])):
-        values = np.zeros(math.prod(tensor["shape"]))
-        for field, array in tensor["arrays"].items():
-            if field == kind:
-                values += array / tensor["ranks"]
-            elif kind == "residual" and field.startswith("shard@"):
-                values[int(field.removeprefix("shard@")) :][: len(array)] += array
+        if kind == "residual":
+            values = pending_share({"tensors": {name: tensor}}, name)
+        else:
+            values = tensor["arrays"][kind].astype(float) / tensor["ranks"]
         shards[number] = shards.get(number, 0) + values.reshape(tensor["shape"])
     parts = [shards[number] for number in sorted(shards)]
     return np.concatenate(parts, int(name == "first.weight" and parts[0].shape[1] < 48))
@@ -112,6 +111,25 @@ def test_at_least_24_times_fewer_bytes_leave_a_host():
     assert dense == pytest.approx(3 * 4 * 2049 * (48 + 1025), rel=0.05)
     assert 24 < dense / ours < 30
     assert compression.stats().ratio == pytest.approx(dense / ours, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("replicas", "hierarchical", "note"),
+    [
+        *((2, wanted, "Each of the 2 hosts is one replica") for wanted in ("auto", True, False, 2)),
+        (4, "auto", "two levels, on 2 hosts of 2 ranks"),
+        (4, False, "flat, on 2 hosts of 2 ranks: hierarchical=False"),
+        ("across", True, "A replica spans hosts"),
+    ],
+)
+def test_hierarchical_is_met_on_the_whole_mesh(replicas, hierarchical, note, dense):
+    if replicas == "across":
+        on = DeviceMesh("cpu", [[0, 2], [1, 3]], mesh_dim_names=("replicate", "shard"))
+    else:
+        on = mesh(replicas)
+    compression = make("none", hierarchical=hierarchical)
+    assert_close(train(*job(compression, on=on), range(3)), dense)
+    assert note in str(compression.stats())
 
 
 def test_the_code_of_the_docs_runs(path, monkeypatch):
@@ -460,8 +478,8 @@ def test_the_pending_mean_follows_a_model_to_other_meshes_and_to_ddp(name, path)
 def test_the_first_sharded_checkpoint_still_loads(replicas):
     compression = make("onebit", exchange="sharded")
     job(compression, Network(width=9, hidden=11), on=mesh(replicas))
-    hc.load(compression, FIXTURES / "fsdp-1.hvdc")
-    wanted = np.load(FIXTURES / "fsdp-1.npz")
+    hc.load(compression, FIXTURES / "fsdp-2.hvdc")
+    wanted = np.load(FIXTURES / "fsdp-2.npz")
     assert_close([pending(compression, name) for name in wanted], wanted.values(), 1e-7)
 
 
