@@ -53,6 +53,12 @@ class Layout:
             )
         return cls(tuple(hosts))
 
+    def __str__(self) -> str:
+        sizes = self.sizes
+        if not self.in_blocks:
+            return ",".join(map(str, self.hosts))
+        return f"{len(sizes)}x{sizes[0]}" if len(set(sizes)) == 1 else "+".join(map(str, sizes))
+
     @property
     def sizes(self) -> list[int]:
         return [self.hosts.count(host) for host in range(max(self.hosts) + 1)]

@@ -11,9 +11,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from . import hosts
 from .errors import CommandError
 
-#: Bits a second for each rank.
+#: Bits a second for each rank or, if they are laid out as hosts, for each host.
 LINKS = {"loopback": 0, "100mbit": 10**8, "1gbit": 10**9, "10gbit": 10**10}
 _RANK_VARIABLES = ("HOROVOD_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")
 
@@ -24,7 +25,7 @@ def is_a_rank() -> bool:
 
 
 def run_ranks(
-    ranks: int,
+    ranks: int | hosts.Layout,
     arguments: Sequence[str],
     link: str | None = None,
     timeout: float | None = None,
@@ -37,13 +38,17 @@ def run_ranks(
     if not shutil.which("horovodrun", path=path):
         raise CommandError("Horovod is not installed. Run `hvd-compress install-horovod`.")
     env = {"TF_CPP_MIN_LOG_LEVEL": "2", **os.environ, "PATH": path}
-    command = ["horovodrun", "-np", str(ranks), "--start-timeout", "300", sys.executable]
-    command = [*_on_link(link, ranks, env), *command, *arguments]
+    if isinstance(ranks, hosts.Layout):
+        command = hosts.command(ranks, arguments, bits_a_second=LINKS[link or "loopback"])
+    else:
+        command = ["horovodrun", "-np", str(ranks), "--start-timeout", "300", sys.executable]
+        command = [*_on_link(link, ranks, env), *command, *arguments]
     with subprocess.Popen(command, env=env, text=True, **how) as process:
         try:
             output, _ = process.communicate(timeout=timeout)
         except BaseException:
-            process.terminate()  # `horovodrun` passes this on to its ranks.
+            # `horovodrun` passes a request to end on to its ranks. Hosts end only with a kill.
+            process.kill() if isinstance(ranks, hosts.Layout) else process.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(15)
             process.kill()

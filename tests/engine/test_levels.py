@@ -51,8 +51,7 @@ def test_it_is_the_plain_model_on_the_hosts_means(seed):
     job = on(layout, lambda: hc.from_config(config), shapes, ordered=seed % 3 == 0)
     plain, weights = model.Model(config, hosts.max() + 1), job.draw(99)[0]
     for step, rate in enumerate([1, 0.5, 0.5, 2, 1]):
-        # Sums of these values are exact, so both sides round the same numbers.
-        gradients = [{n: np.round(8 * g) / 8 for n, g in own.items()} for own in job.draw(step)]
+        gradients = job.draw(step)
         orders = [rng.permutation(len(shapes)) for _ in hosts]
         got = job.step(gradients, weights, rate=rate, orders=orders)
         members = [[g for g, h in zip(gradients, hosts) if h == host] for host in set(hosts)]
@@ -88,9 +87,21 @@ def test_what_was_sent_plus_what_is_pending_is_the_input(name, layout):
     assert relative_error(sent + job.pending(), 12 * mean_of(gradients)) < limit
 
 
+@pytest.mark.parametrize("layout", ["2x2", "2+3+2"])
+@pytest.mark.parametrize("batched", [False, True])
+def test_power_sgd_is_linear_so_it_gives_the_flat_means(batched, layout):
+    shapes = {"a": (60, 90), "b": (70, 70), "c": (90, 40)}
+    ours, theirs = (
+        on(layout, lambda h=h: hc.PowerSGD(2, True, batched, min_bytes=0, hierarchical=h), shapes)
+        for h in (True, False)
+    )
+    got, wanted = ours.train(range(4)), theirs.train(range(4))
+    assert max(relative_error(got[name], wanted[name]) for name in shapes) < 1e-3
+
+
 @pytest.mark.parametrize("name", MAIN)
 def test_feedback_brings_the_mean_of_the_steps_near_the_input(name):
-    job = on("2+3+2", lambda: make(name, ef=True))
+    job = on("2+1", lambda: make(name, ef=True))
     gradients = job.draw(0)
     sent = sum(job.step(gradients)["matrix"] for _ in range(100))
     assert relative_error(sent / 100, mean_of(gradients)) < 0.2
@@ -214,7 +225,7 @@ def test_a_number_gives_the_ranks_in_a_fast_group(layout, size, like):
 
 
 def test_true_is_refused_where_it_cannot_be_met_unless_the_job_is_elastic():
-    with pytest.raises(ValueError, match="host of its own. Use hierarchical='auto'"):
+    with pytest.raises(ValueError, match=r"host of its own\. Use hierarchical='auto'"):
         on("3x1", lambda: make("onebit", hierarchical=True))
     job = on("3x1", lambda: make("onebit", hierarchical=True), elastic=True)
     assert "is flat" in layout_note(job)
@@ -297,7 +308,7 @@ def test_a_checkpoint_of_format_1_keeps_its_pending_mean_under_two_levels(name):
     for job in (old, new):
         job.load(path)
     np.testing.assert_allclose(new.pending("weight"), old.pending("weight"), atol=1e-6)
-    (given,) = zeros(new)[:1]
+    given = {key: np.zeros(shape, np.float32) for key, shape in shapes.items()}
     sent = [job.step(zeros(job), given)["weight"] + job.pending("weight") for job in (old, new)]
     np.testing.assert_allclose(*sent, atol=1e-5)
 
@@ -306,7 +317,9 @@ def test_format_2_opens_whole():
     path, wanted = FIXTURES / "levels-2.hvdc", np.load(FIXTURES / "levels-2.npz")
     manifest = json.loads(zipfile.ZipFile(path).read("manifest.json"))
     shapes = {"weight": (30, 40), "bias": (5,)}
-    same, other = (on(x, lambda: hc.from_config(manifest["config"]), shapes) for x in ("3+2", "1x2"))
+    same, other = (
+        on(x, lambda: hc.from_config(manifest["config"]), shapes) for x in ("3+2", "1x2")
+    )
     for job in (same, other):
         job.load(path)
         np.testing.assert_allclose(job.pending("weight"), wanted["pending"], atol=1e-6)

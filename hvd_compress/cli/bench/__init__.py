@@ -16,6 +16,7 @@ from ..._version import __version__
 from ...kernels import Native
 from .. import environment, launch
 from ..errors import CommandError
+from ..hosts import Layout
 from . import methods, report
 
 _MODELS = {
@@ -40,8 +41,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("steps").add_argument
     add("--models", nargs="+", choices=_MODELS["torch"], default=["wide"], help="default: wide")
     add("--frameworks", nargs="+", choices=list(_MODELS), help="default: the first installed")
-    add("--links", nargs="+", choices=list(launch.LINKS), help="for each rank; default: loopback")
-    add("--ranks", nargs="+", type=_count, help="default: 2")
+    add("--links", nargs="+", choices=list(launch.LINKS), help="default: loopback")
+    add("--ranks", nargs="+", type=_count, help="on one host, each with a link; default: 2")
+    add("--hosts", nargs="+", type=_layout, help="such as 2x4 or 3+1, each host with a link")
     add("--rounds", type=_count, default=4, help="turns of each method; default: 4")
     add("--steps", type=_count, default=4, help="timed steps in a turn; default: 4")
     add = parser.add_argument_group("kernels").add_argument
@@ -64,7 +66,7 @@ def run(args: argparse.Namespace) -> int:
     else:
         rows = [
             row
-            for ranks in args.ranks or [2]
+            for ranks in [*(args.ranks or ()), *(args.hosts or ())] or [2]
             for link in args.links or ["loopback"]
             for framework in args.frameworks
             for row in _launch(ranks, _job(args, framework, link))
@@ -86,10 +88,12 @@ def _check(args: argparse.Namespace) -> None:
         if args.device == "cuda" and not _sees_a_gpu(package):
             raise CommandError(f"{package} sees no GPU; use --device cpu, or check its driver")
     if launch.is_a_rank():
-        if args.links or args.ranks or len(args.frameworks) > 1 or args.what == "kernels":
+        placed = args.links or args.ranks or args.hosts
+        if placed or len(args.frameworks) > 1 or args.what == "kernels":
             raise CommandError(
                 "under horovodrun this times the steps of one framework, on those ranks and their "
-                "network; run it directly for kernels, --links, --ranks or several frameworks"
+                "network; run it directly for kernels, --links, --ranks, --hosts or several "
+                "frameworks"
             )
         return
     for path in (args.json, args.plot):
@@ -123,7 +127,7 @@ def _timer(framework: str) -> Any:
     return importlib.import_module(f"{__name__}.{framework}_steps")
 
 
-def _launch(ranks: int, job: dict[str, Any]) -> list[dict[str, Any]]:
+def _launch(ranks: int | Layout, job: dict[str, Any]) -> list[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as scratch:
         result = Path(scratch, "rows.json")
         arguments = ["-m", f"{__name__}.rank", json.dumps(job), str(result)]
@@ -147,6 +151,19 @@ def _machine(args: argparse.Namespace) -> dict[str, Any]:
         "hvd_compress": __version__,
         **environment.frameworks(),
     }
+
+
+def _layout(text: str) -> Layout:
+    try:
+        layout = Layout.parse(text)
+    except ValueError:
+        layout = None
+    if layout is None or len(layout.sizes) < 2 or not layout.in_blocks:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a layout of several hosts, such as 2x4 (2 hosts of 4 ranks) or 3+1 "
+            "(each host's ranks)"
+        )
+    return layout
 
 
 def _count(text: str) -> int:

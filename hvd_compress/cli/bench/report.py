@@ -15,14 +15,20 @@ Rows = Sequence[Mapping[str, Any]]
 _LEGEND = (
     f"'x {ALONE}' is the step over one with no exchange, and 'speed-up' is against {DENSE}.\n"
     "Bytes are for one rank and step, as the operating system and as stats() counted them.\n"
+    "On several hosts they are what leaves one host.\n"
     "On a link faster than 'break-even', coding takes longer than the bytes it saves."
 )
+
+
+def title(row: Mapping[str, Any]) -> str:
+    ranks = f"hosts {row['hosts']}" if "hosts" in row else f"{row['ranks']} ranks"
+    return f"{row['framework']} {row['model']}, {ranks}, {row['link']}"
 
 
 def table(what: str, rows: Rows) -> str:
     if what == "kernels":
         return _kernel_table(rows)
-    parts = [f"\n{title}\n{_step_table(group)}" for title, group in _cases(rows).items()]
+    parts = [f"\n{case}\n{_step_table(group)}" for case, group in _cases(rows).items()]
     return "\n".join([*parts, "", _LEGEND])
 
 
@@ -57,7 +63,7 @@ def plot(what: str, rows: Rows, path: Path) -> str:
 def _cases(rows: Rows) -> dict[str, list[Mapping[str, Any]]]:
     cases: dict[str, list[Mapping[str, Any]]] = {}
     for row in rows:
-        cases.setdefault("{framework} {model}, {ranks} ranks, {link}".format(**row), []).append(row)
+        cases.setdefault(title(row), []).append(row)
     return cases
 
 
@@ -109,7 +115,7 @@ def _plot_steps(figure: Any, rows: Rows) -> None:
     columns = min(2, len(cases))
     lines = -(-len(cases) // columns)
     figure.set_size_inches(6 * columns, lines * (1 + 0.22 * max(map(len, cases.values()))))
-    for number, (title, group) in enumerate(cases.items()):
+    for number, (case, group) in enumerate(cases.items()):
         axes = figure.add_subplot(lines, columns, number + 1)
         names = [row["method"] for row in group]
         colours = ["darkgrey" if name in PEERS else "tab:blue" for name in names]
@@ -117,7 +123,7 @@ def _plot_steps(figure: Any, rows: Rows) -> None:
         axes.bar_label(bars, fmt="%.0f", padding=2)
         axes.invert_yaxis()
         axes.margins(x=0.1)
-        axes.set(title=title, xlabel="ms a step")
+        axes.set(title=case, xlabel="ms a step")
 
 
 def _plot_kernels(figure: Any, rows: Rows) -> None:

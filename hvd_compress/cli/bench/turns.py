@@ -9,11 +9,15 @@ from typing import Any
 
 from ...compressors import Auto, Compressor
 from ...stats import break_even_gbit
+from ...topology import host_name
+from ..hosts import Layout, link_bytes
 from ..launch import bytes_sent
+from .report import title
 
 # DDP rebuilds its buckets after one step, and its PowerSGD hook starts after two.
 _WARM_UP_STEPS, _AUTO_STEPS = 3, 50
-_COUNTERS = ("wire_bytes", "dense_bytes", "messages", "codec_seconds", "wait_seconds")
+_BYTES = ("wire_bytes", "dense_bytes", "local_bytes")
+_COUNTERS = (*_BYTES, "messages", "codec_seconds", "wait_seconds")
 
 
 @dataclasses.dataclass
@@ -30,17 +34,23 @@ class Contender:
 def take_turns(
     hvd: Any, job: Mapping[str, Any], model: str, contenders: Mapping[str, Contender]
 ) -> list[dict[str, Any]]:
-    """A row for each method on rank 0, with figures for one step of one rank."""
+    """A row for each method on rank 0, with figures for one step of one rank.
+
+    On several hosts, the bytes are those of one host.
+    """
+    names = hvd.allgather_object(host_name())
+    hosts = list(dict.fromkeys(names))
+    case = {"framework": job["framework"], "model": model, "link": job["link"], "ranks": len(names)}
+    if spread := len(hosts) > 1:
+        case["hosts"] = str(Layout(tuple(map(hosts.index, names))))
 
     def say(text: str) -> None:
         if hvd.rank() == 0:
-            print(
-                f"{job['framework']} {model}, {hvd.size()} ranks, {job['link']}: {text}", flush=True
-            )
+            print(f"{title(case)}: {text}", flush=True)
 
     def sent_once_all_are_here() -> int:
         hvd.allgather_object(None)
-        sent = bytes_sent()
+        sent = link_bytes() if spread else bytes_sent()
         hvd.allgather_object(None)
         return sent
 
@@ -61,11 +71,12 @@ def take_turns(
     for method, contender in contenders.items():
         own = {k: (v - before[method][k]) / steps for k, v in contender.counters().items()}
         own["step_seconds"] = statistics.median(times[method])
-        own["counted_bytes"] = sent[method] / steps / hvd.local_size()
+        own["counted_bytes"] = sent[method] / steps / names.count(host_name())
         everyone = hvd.allgather_object(own)
-        row = {"framework": job["framework"], "model": model, "link": job["link"]}
-        row.update(ranks=hvd.size(), method=method)
+        row = {**case, "method": method}
         row.update({name: statistics.mean(theirs[name] for theirs in everyone) for name in own})
+        for name in own.keys() & {*_BYTES, "counted_bytes"} if spread else ():
+            row[name] *= len(names) / len(hosts)
         if row.get("codec_seconds"):
             row["break_even_gbit"] = break_even_gbit(
                 row["dense_bytes"], row["wire_bytes"], row["codec_seconds"]
