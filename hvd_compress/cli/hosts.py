@@ -87,7 +87,8 @@ def command(
     if launcher == "horovodrun" and not layout.in_blocks:
         raise CommandError("horovodrun numbers ranks host by host; give a layout such as 2x4")
     user = ["--map-root-user"] if os.geteuid() else []
-    prefix = ["unshare", *user, "--net", "--pid", "--mount-proc", "--kill-child"]
+    prefix = ["setpriv", "--pdeathsig", "KILL"]  # The hosts end if their caller is killed.
+    prefix += ["unshare", *user, "--net", "--pid", "--mount-proc", "--kill-child"]
     trial = [*prefix, "ip", "link", "add", DEVICE, "type", "bridge"]
     try:
         done = subprocess.run(trial, env=_with_path(), capture_output=True, text=True)
@@ -100,7 +101,7 @@ def command(
             "iproute2 and util-linux. Or run under horovodrun on real hosts."
         )
     job = [layout.hosts, list(map(str, arguments)), launcher, bits_a_second, str(python)]
-    return [*prefix, sys.executable, "-m", __name__, json.dumps(job)]
+    return [*prefix, sys.executable, "-c", f"import {__name__} as h; h._main()", json.dumps(job)]
 
 
 def link_bytes() -> int:
@@ -147,7 +148,8 @@ def _make_hosts(count: int, bits_a_second: int, folder: Path) -> list[list[str]]
     """Gives each host's prefix, and puts an `ssh` that uses them in `folder`."""
     names = [f"{_NETWORK}.{number + 1} host{number}" for number in range(count)]
     bridge = f"{_NETWORK}.254"
-    lines = ["127.0.0.1 localhost", f"{bridge} {os.uname().nodename}", *names, ""]
+    lines = ["127.0.0.1 localhost", f"{bridge} {os.uname().nodename}", *names]
+    lines += [f"::ffff:{line}" for line in names] + [""]  # PyTorch looks its peers up in this form.
     (folder / "hosts").write_text("\n".join(lines))
     _shell(
         f"mount --bind {shlex.quote(str(folder / 'hosts'))} /etc/hosts",
@@ -157,11 +159,16 @@ def _make_hosts(count: int, bits_a_second: int, folder: Path) -> list[list[str]]
         f"ip link set {DEVICE} up",
     )
     prefixes = [_make_host(number, bits_a_second) for number in range(count)]
-    cases = [
-        f'  host{number}) shift; exec {shlex.join(prefix)} sh -c "$*";;'
-        for number, prefix in enumerate(prefixes)
+    # Options may stand on either side of the host's name. The first other word begins the command.
+    script = [
+        "#!/bin/sh",
+        'while [ $# -gt 0 ]; do case "$1" in',
+        *(f"  host{n}) enter={shlex.quote(' '.join(words))};;" for n, words in enumerate(prefixes)),
+        "  -[oip]) shift;;",
+        "  -*) ;;",
+        '  *) [ -n "$enter" ] && exec $enter sh -c "$*"; break;;',
+        "esac; shift; done",
     ]
-    script = ["#!/bin/sh", 'while [ $# -gt 0 ]; do case "$1" in', *cases, "esac; shift; done"]
     (folder / "ssh").write_text("\n".join([*script, "exit 255", ""]))
     (folder / "ssh").chmod(0o755)
     return prefixes
@@ -218,7 +225,7 @@ def _launch(
         return _wait([subprocess.Popen(arguments, env=env)])
 
 
-if __name__ == "__main__":
+def _main() -> None:
     if os.getpid() != 1:  # Elsewhere it would change the machine's own network.
         sys.exit("this runs only in the namespaces that hosts.command() makes")
     sys.exit(_launch(*json.loads(sys.argv[1])))

@@ -52,6 +52,8 @@ def test_it_is_the_plain_model_on_the_hosts_means(seed):
     plain, weights = model.Model(config, hosts.max() + 1), job.draw(99)[0]
     for step, rate in enumerate([1, 0.5, 0.5, 2, 1]):
         gradients = job.draw(step)
+        if config["compressor"] == "bf16":  # Exact sums let both sides round the same numbers.
+            gradients = [{n: np.round(8 * g) / 8 for n, g in own.items()} for own in gradients]
         orders = [rng.permutation(len(shapes)) for _ in hosts]
         got = job.step(gradients, weights, rate=rate, orders=orders)
         members = [[g for g, h in zip(gradients, hosts) if h == host] for host in set(hosts)]
