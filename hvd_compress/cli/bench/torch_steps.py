@@ -65,7 +65,7 @@ def _start_distributed(device: torch.device, scratch: str) -> None:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         host = hvd.broadcast_object(socket.gethostname())
         store = None if rank else dist.TCPStore(host, 0, size, True, wait_for_workers=False)
-        port = hvd.broadcast_object(store and store.port)
+        port = hvd.broadcast_object(store and store.port, name="port")  # Or its type names it.
         store = store or dist.TCPStore(host, port, size)
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size)
