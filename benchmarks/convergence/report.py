@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import statistics
 from collections.abc import Mapping
 from pathlib import Path
@@ -40,7 +41,7 @@ def table(runs: Runs) -> str:
                 dense = recipe.startswith("dense")
                 cells = (
                     *(("", "") if number else (TASKS[task].title, str(ranks))),
-                    f"`{recipe}`" if RECIPES[recipe].config else recipe,
+                    re.sub(r"^\w+\(.*\)", r"`\g<0>`", recipe),
                     "" if dense else f"{_mean(own, 'ratio'):.1f}",
                     f"{_mean(own):.{digits}f}",
                     f"{scores[0]} to {scores[-1]}" if len(own) > 1 else "one seed",

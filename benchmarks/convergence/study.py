@@ -14,6 +14,7 @@ from .train import Recipe, train
 SGD_RECIPE = 'OneBit(momentum=0.9, exchange="sharded")'
 SAFE_RECIPE = 'Quantize(bits=4, exchange="sharded")'
 STRONG_RECIPE = 'OneBit(exchange="sharded")'
+ON_HOSTS = "OneBit(ef=True) on 2 hosts of 8"
 PEER = "PyTorch's PowerSGD hook, rank 4"
 RECIPES = {
     "dense": Recipe(),
@@ -27,16 +28,17 @@ RECIPES = {
     "TopK(0.01, momentum=0.9)": Recipe({"compressor": "topk", "k": 0.01, "momentum": 0.9}),
     "PowerSGD(rank=4)": Recipe({"compressor": "powersgd", "rank": 4}),
     PEER: Recipe(hook_rank=4),
+    ON_HOSTS: Recipe({"compressor": "onebit", "ef": True}, hosts=2),
 }
 _SGD = ["dense", "OneBit(ef=True)", "dense, Nesterov", SGD_RECIPE]
 _ADAMW = ["dense", SAFE_RECIPE, STRONG_RECIPE]
 _OTHERS = ["OneBit(rotate=False)", "TopK(0.01)", "TopK(0.01, momentum=0.9)", "PowerSGD(rank=4)"]
-#: Recipes by task and number of ranks. Above 4 ranks every 1-bit exchange is sharded.
+#: Recipes by task and number of ranks. Above 4 ranks every flat 1-bit exchange is sharded.
 STUDY = {
     ("text", 4): [*_ADAMW, PEER, "OneBit(rotate=False)"],
     ("mlp", 4): [*_SGD, *_OTHERS, PEER],
-    ("mlp", 16): [*_SGD, PEER],
-    ("text", 16): _ADAMW,
+    ("mlp", 16): [*_SGD, ON_HOSTS, PEER],
+    ("text", 16): [*_ADAMW, ON_HOSTS],
     ("cnn", 4): [*_SGD, PEER],
     ("distilgpt2", 4): [*_ADAMW, PEER],
     ("cnn", 16): _SGD,

@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 
 import hvd_compress
-from benchmarks.inprocess import Cluster
+from benchmarks.inprocess import Cluster, World
 from hvd_compress.state import TensorSpec
 
 from .tasks import Task
@@ -28,6 +28,8 @@ class Recipe:
     config: dict[str, Any] | None = None
     nesterov: bool = False
     hook_rank: int = 0
+    #: The ranks are divided among this many hosts.
+    hosts: int = 1
 
     @property
     def baseline(self) -> str:
@@ -48,7 +50,7 @@ def train(
     torch.manual_seed(seed)
     model = task.model()
     if recipe.config:
-        backward, ratio = _engine(task, model, recipe.config, ranks, seed)
+        backward, ratio = _engine(task, model, recipe.config, ranks, recipe.hosts, seed)
     elif recipe.hook_rank:
         backward, ratio = _hook(task, model, recipe.hook_rank, ranks, seed)
     else:
@@ -86,13 +88,13 @@ def _hook(
 
 
 def _engine(
-    task: Task, model: nn.Module, config: dict[str, Any], ranks: int, seed: int
+    task: Task, model: nn.Module, config: dict[str, Any], ranks: int, hosts: int, seed: int
 ) -> tuple[Backward, Callable[[], float]]:
     names, parameters = zip(*reversed(list(model.named_parameters())))
     specs = [TensorSpec(name, tuple(p.shape)) for name, p in zip(names, parameters)]
-    cluster = Cluster(
-        [hvd_compress.from_config({**config, "seed": seed}) for _ in range(ranks)], specs
-    )
+    compressors = [hvd_compress.from_config({**config, "seed": seed}) for _ in range(ranks)]
+    world = World(ranks, hosts=[rank * hosts // ranks for rank in range(ranks)])
+    cluster = Cluster(compressors, specs, world)
 
     def backward(step: int) -> None:
         losses = (task.loss(model, *task.batch(seed, step, rank)) for rank in range(ranks))

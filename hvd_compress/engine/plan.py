@@ -84,7 +84,8 @@ def make_plan(
         )
 
     divider = Divider(topology, rank, flat) if topology.two_levels else None
-    capacity = min(capacity, divider.capacity) if divider else capacity
+    if divider:  # Each part is as large as a flat bucket, since every round costs all ranks a hop.
+        capacity = min(capacity * len(topology.columns), divider.capacity)
 
     def bucket(kind: str, codec: Codec, group: list[Piece]) -> BucketPlan:
         if divider:

@@ -7,6 +7,7 @@ import torch
 
 from ..groups import Collective
 from ..kernels import Array
+from ..kernels.arrays import Arrays
 
 HOST = torch.device("cpu")
 
@@ -26,7 +27,10 @@ class Buffers:
             size = sum(collective.splits[1])
         else:
             size = len(data) * (collective.group.size if collective.kind == "allgather" else 1)
-        self.received = torch.empty(size, dtype=torch.uint8, device=self._device)
+        if self._device.type == "cpu":  # NumPy asks for huge pages, which are quicker to fill.
+            self.received = torch.from_numpy(Arrays().empty(size, "uint8"))
+        else:
+            self.received = torch.empty(size, dtype=torch.uint8, device=self._device)
 
     def outgoing(self) -> torch.Tensor:
         return self._data.to(self._device)
