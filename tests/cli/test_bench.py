@@ -39,6 +39,27 @@ def test_on_its_own_link_the_system_counts_the_bytes_that_stats_does(tmp_path):
     assert dense["counted_bytes"] == pytest.approx(counted[0]["dense_bytes"], rel=0.05)
 
 
+def test_on_hosts_it_counts_what_leaves_each_host(tmp_path):
+    require_program("ip", "iproute2")
+    if os.geteuid() and run(["unshare", "-rn", "true"], check=False).returncode:
+        pytest.skip("a network namespace needs root")
+    methods = "--methods", "hvd-none", "onebit", "ddp:onebit", "onebit,hierarchical=false"
+    done = run(["hvd-compress", "bench", *SHORT, *methods, "--hosts", "2x2"], cwd=tmp_path)
+    dense, *ours = json.loads((tmp_path / "bench.json").read_text())["steps"]
+    assert dense["hosts"] == "2x2" and "hosts 2x2" in done.stdout
+    for row, ratio in zip(ours, (41, 41, 14.5)):
+        assert dense["counted_bytes"] == pytest.approx(row["dense_bytes"], rel=0.05)
+        assert row["dense_bytes"] / row["wire_bytes"] == pytest.approx(ratio, rel=0.03)
+        assert 0 <= row["counted_bytes"] - row["wire_bytes"] < 0.1 * row["wire_bytes"] + 3e5
+
+
+@pytest.mark.parametrize("layout", ["4", "1x4", "0,1,0,1"])
+def test_a_layout_that_horovodrun_cannot_make_is_refused(layout, capsys):
+    with pytest.raises(SystemExit):
+        main(["bench", "--hosts", layout])
+    assert "such as 2x4" in capsys.readouterr().err
+
+
 def test_under_horovodrun_it_uses_those_ranks(tmp_path):
     horovodrun(3, "-m", "hvd_compress.cli", "bench", *SHORT, "--methods", "onebit", cwd=tmp_path)
     (row,) = json.loads((tmp_path / "bench.json").read_text())["steps"]

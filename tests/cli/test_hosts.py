@@ -35,6 +35,7 @@ pathlib.Path(sys.argv[1], str(rank)).write_text(json.dumps(seen))
 )
 def test_layouts(text, hosts):
     assert Layout.parse(text).hosts == hosts
+    assert str(Layout(hosts)) == text.replace(" ", "").lower()
 
 
 @pytest.mark.parametrize("text", ["", "4", "0x2", "2x0", "2+0", "0,2", "two"])

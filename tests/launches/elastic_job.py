@@ -1,4 +1,7 @@
-"""Grows from 2 ranks to 3, and goes back to 2 when the new worker is killed within a step."""
+"""Grows from 2 ranks to 3, and goes back to 2 when the new worker is killed within a step.
+
+The new worker's host has another name, so the exchange goes from flat to two levels and back.
+"""
 
 import os
 import signal
@@ -80,6 +83,7 @@ def train(state):
             die_after_sending()
         gradients = [normal(SHAPE, len(state.sizes), rank) for rank in range(hvd.size())]
         step(gradients[hvd.rank()])
+        assert ("two levels" in str(compression.stats())) == (hvd.size() == 3)
         state.owed = state.owed + np.mean(gradients, 0)
         state.sizes = [*state.sizes, hvd.size()]
         if hvd.size() == 2 and 3 in state.sizes:  # The dead worker's residual is gone, once.

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from hvd_compress.cli.hosts import DEVICE
 from hvd_compress.torch import ddp_hook
 
 hvd.init()
@@ -21,7 +22,7 @@ torch.set_num_threads(1)
 
 @functools.cache
 def start_distributed():
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if hvd.local_size() == hvd.size() else DEVICE
     folder = hvd.broadcast_object(tempfile.mkdtemp() if hvd.rank() == 0 else "")
     dist.init_process_group(
         "gloo", f"file://{folder}/store", rank=hvd.rank(), world_size=hvd.size()
