@@ -15,7 +15,7 @@ LAUNCHES = [
     ("current", "torch", "2x2", "hosts"),
     ("current", "torch", "2+1", "loops"),
     ("current", "tensorflow", "1+2", "hosts"),
-    ("legacy", "torch", "0,1,0", "hosts"),
+    ("legacy", "torch", "0,1,0,1", "hosts"),
     ("legacy", "tensorflow", "0,1,0", "hosts"),
 ]
 
@@ -26,7 +26,8 @@ LAUNCHES = [
     ids=["-".join(launch[:3]) for launch in LAUNCHES],
 )
 def test_cases(name, framework, layout, files):
-    env = {"CASES_FRAMEWORK": framework, "HOROVOD_DYNAMIC_PROCESS_SETS": int(layout == "2x2")}
+    # On Gloo, Horovod itself cannot add a process set whose hosts are unequal.
+    env = {"CASES_FRAMEWORK": framework, "HOROVOD_DYNAMIC_PROCESS_SETS": int(layout == "0,1,0,1")}
     if framework == "tensorflow":  # Tracing is slow.
         env["CASES_ROUTES"] = "graph-keras" if name == "legacy" else "tape graph-keras"
     launcher = "mpirun" if name == "legacy" else "horovodrun"

@@ -60,7 +60,7 @@ def pending(compression, name, kind="residual"):
         if kind == "residual":
             values = pending_share({"tensors": {name: tensor}}, name)
         else:
-            values = tensor["arrays"][kind].astype(float) / tensor["ranks"]
+            values = tensor["arrays"].get(kind, np.zeros(0)).astype(float) / tensor["ranks"]
         shards[number] = shards.get(number, 0) + values.reshape(tensor["shape"])
     parts = [shards[number] for number in sorted(shards)]
     return np.concatenate(parts, int(name == "first.weight" and parts[0].shape[1] < 48))
