@@ -1,5 +1,7 @@
 """Bytes and messages at 2 to 16 ranks, a cost model fitted to them, and its projection.
 
+Each rank has a link of its own here. scale_hosts.py does the same for hosts of several ranks.
+
 python -m benchmarks.scale [--json FILE]      An existing file is read in place of a new run.
 """
 

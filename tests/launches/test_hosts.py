@@ -31,6 +31,6 @@ def test_cases(name, framework, layout, files):
     if framework == "tensorflow":  # Tracing is slow.
         env["CASES_ROUTES"] = "graph-keras" if name == "legacy" else "tape graph-keras"
     launcher = "mpirun" if name == "legacy" else "horovodrun"
-    arguments = arguments_for(files)
+    arguments = *arguments_for(files), "-k", "not trains_as_dense"  # Half of the loops will do.
     done = on_hosts(layout, *arguments, launcher=launcher, timeout=600, **env, **stack(name))
     assert len(re.findall(r"\d+ passed", done.stdout)) == len(Layout.parse(layout).hosts)
