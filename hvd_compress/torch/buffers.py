@@ -27,7 +27,7 @@ class Buffers:
             size = sum(collective.splits[1])
         else:
             size = len(data) * (collective.group.size if collective.kind == "allgather" else 1)
-        if self._device.type == "cpu":  # NumPy asks for huge pages, which are quicker to fill.
+        if str(self._device) == "cpu":  # NumPy asks for huge pages, which are quicker to fill.
             self.received = torch.from_numpy(Arrays().empty(size, "uint8"))
         else:
             self.received = torch.empty(size, dtype=torch.uint8, device=self._device)
