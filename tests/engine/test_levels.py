@@ -15,6 +15,7 @@ from hvd_compress.cli.hosts import Layout
 from hvd_compress.engine import parts
 from hvd_compress.torch.kernels import TorchKernels
 from tests import model
+from tests.kernels.on_device import TRITON
 from tests.support import CONFIGS, FIXTURES, MAIN, assert_same_bits, make, normal, relative_error
 
 from .job import SHAPES, Job, assert_same_means, mean_of
@@ -328,3 +329,14 @@ def test_format_2_opens_whole():
     given = {"weight": normal((30, 40)), "bias": np.ones(5)}
     assert manifest["version"] == 2
     assert_same_bits(same.step([given] * 5)["weight"], wanted["next"])
+
+
+@pytest.mark.parametrize("name", ["onebit", "topk", "powersgd"])
+def test_the_triton_kernels_give_the_same_means(name):
+    options = {"momentum": 0.5, **({} if name == "powersgd" else {"exchange": "sharded"})}
+    host, device = (
+        on("2+1", lambda: make(name, **options), {"w": (30, 40)}, ordered=True, kernels=kernels)
+        for kernels in (None, TRITON)
+    )
+    got, wanted = device.train(range(2))["w"], host.train(range(2))["w"]
+    assert relative_error(got, wanted) <= (1e-4 if name == "powersgd" else 0)
