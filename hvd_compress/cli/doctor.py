@@ -55,7 +55,7 @@ def _library() -> Iterator[Finding]:
 
 def _gpu(self_test: bool) -> Iterator[Finding]:
     if "torch" not in environment.frameworks():
-        yield Finding("FAIL", "the GPU kernels need PyTorch", "pip install torch triton")
+        yield Finding("FAIL", "the GPU kernels need PyTorch", "pip install torch")
         return
     from . import doctor_gpu
 

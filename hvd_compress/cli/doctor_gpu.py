@@ -31,7 +31,7 @@ def findings(self_test: bool) -> Iterator[Finding]:
         kernels = triton_kernels(torch.device("cpu" if interpreted else "cuda"))
     except Exception as error:  # Triton starts its driver here, for which it needs a C compiler.
         fix = "install the Triton that this torch names in its requirements, and a C compiler"
-        yield Finding("FAIL", _last_line(error), fix)
+        yield Finding("FAIL", _gist(error), fix)
         return
     versions = f"torch {torch.__version__}, Triton {sys.modules['triton'].__version__}"
     if interpreted:
@@ -44,9 +44,7 @@ def findings(self_test: bool) -> Iterator[Finding]:
     if self_test:
         yield _train(kernels.device)
     if sound:
-        size = _INTERPRETED_VALUES if interpreted else _TIMED_VALUES
-        rows = bench.measure_on(kernels, sound, size)
-        yield Finding("ok", f"times\n\n{report.table('kernels', rows)}")
+        yield _time(kernels, sound, _INTERPRETED_VALUES if interpreted else _TIMED_VALUES)
 
 
 def _compare(kernels: TorchKernels, sound: list[str]) -> Iterator[Finding]:
@@ -61,7 +59,7 @@ def _compare(kernels: TorchKernels, sound: list[str]) -> Iterator[Finding]:
                 wrong = checks.failures(kernels, {subject: trials[subject]})
                 faults[subject] = f"{wrong[0]} differs from the C library" if wrong else ""
             except Exception as error:
-                faults[subject] = f"{subject}: {_last_line(error)}"
+                faults[subject] = f"{subject}: {_gist(error)}"
         if fault := next(filter(None, map(faults.get, trials)), ""):
             yield Finding("FAIL", f"{method}: {fault}", _OTHERWISE)
         else:
@@ -86,5 +84,16 @@ def _train(device: torch.device) -> Finding:
     return Finding("FAIL", f"training: {lines[-1] if lines else 'no output'}", fix)
 
 
-def _last_line(error: Exception) -> str:
-    return (str(error).strip() or repr(error)).splitlines()[-1]
+def _time(kernels: TorchKernels, sound: list[str], size: int) -> Finding:
+    try:
+        rows = bench.measure_on(kernels, sound, size)
+    except RuntimeError as error:  # Such as a GPU whose memory another job has filled.
+        fix = "free the GPU, or run `hvd-compress bench kernels --device cuda --sizes 1M`"
+        return Finding("FAIL", f"times: {_gist(error)}", fix)
+    return Finding("ok", f"times\n\n{report.table('kernels', rows)}")
+
+
+def _gist(error: Exception) -> str:
+    """CUDA gives the cause in the first line of its messages, and Triton's compiler in the last."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: " + " ... ".join(dict.fromkeys(lines[:1] + lines[-1:]))

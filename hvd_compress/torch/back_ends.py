@@ -16,6 +16,11 @@ from .kernels import TorchKernels
 _VARIABLE = "HVD_COMPRESS_BACKEND"
 _SLOW = "Gradients are coded in torch operations, which is slow."
 OLDEST_TRITON = (3, 4)
+# Each build of torch names one Triton, and installing another breaks torch.compile.
+_UPGRADE = (
+    "install a CUDA or ROCm build of torch 2.8 or later, which brings its own. Under Horovod, "
+    "then run `hvd-compress install-horovod` again."
+)
 
 
 def choose(runtime: Runtime, devices: set[torch.device]) -> TorchKernels | None:
@@ -50,13 +55,12 @@ def triton_kernels(
     device: torch.device, codec: Codec | None = None, check: bool = False
 ) -> TorchKernels:
     """With `check`, the codec's kernels must first give the C library's results on this device."""
-    oldest = ".".join(map(str, OLDEST_TRITON))
     try:
         import triton
     except ImportError as error:
-        raise ImportError(f"Triton is missing: install triton {oldest} or later.") from error
+        raise ImportError(f"Triton is missing: {_UPGRADE}") from error
     if tuple(map(int, re.findall(r"\d+", triton.__version__)[:2])) < OLDEST_TRITON:
-        raise ImportError(f"Triton {triton.__version__} is too old: install {oldest} or later.")
+        raise ImportError(f"Triton {triton.__version__} is too old: {_UPGRADE}")
     from .triton import TritonKernels, checks
 
     kernels = TritonKernels(device)

@@ -28,7 +28,7 @@ def attach_fsdp(
     compression: Compressor, root: torch.nn.Module, optimizer: torch.optim.Optimizer | None
 ) -> None:
     runtime, model = compression._runtime, ShardedModel(root)
-    mesh = Mesh(model.ranks, model.replicate_group, model.shard_group)
+    mesh = Mesh(model.ranks, model.replicate_group, model.shard_group, model.device)
     aliases = {parameter: name for name, parameter in root.named_parameters()}
     plain = dict(zip(aliases, user_names(list(aliases.values()))))
     position = {parameter: number for number, parameter in enumerate(aliases)}

@@ -10,6 +10,7 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
+import torch
 import torch.distributed as dist
 
 from ..engine import handshake
@@ -31,14 +32,15 @@ class Mesh:
         ranks: Sequence[Sequence[int]],
         replicate_group: dist.ProcessGroup,
         shard_group: dist.ProcessGroup,
+        device: torch.device,
     ) -> None:
         self._members = sorted(rank for row in ranks for rank in row)
         whole = None
         if len(self._members) < dist.get_world_size():
             whole = dist.new_group(self._members, use_local_synchronization=True)
         #: The ranks that hold this shard, those of this replica, and all of the mesh.
-        self.replicas, self.shards = connect(replicate_group), connect(shard_group)
-        self.everyone = connect(whole)
+        self.replicas, self.shards = connect(replicate_group, device), connect(shard_group, device)
+        self.everyone = connect(whole, device)
         #: The ranks of this one's host, if each of several hosts is one replica.
         self._sharers = 0
         self._split = False

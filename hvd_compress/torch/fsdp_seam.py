@@ -113,6 +113,8 @@ class ShardedModel:
         #: The ranks that hold the same shards, and those that make up this replica.
         self.replicate_group: dist.ProcessGroup = info.replicate_process_group
         self.shard_group: dist.ProcessGroup = info.shard_process_group
+        #: Where FSDP runs its collectives, which is the current device of this kind.
+        self.device = torch.device(info.mesh.device_type)
         #: The job's ranks, with a row for each replica.
         self.ranks: list[list[int]] = info.mesh.mesh.tolist()
         if any(group.mesh_info.mesh.mesh.tolist() != self.ranks for group in self._groups):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable
+from functools import partial
 
 import horovod.torch as hvd
 import numpy as np
@@ -40,10 +41,11 @@ class HorovodGroup(Group):
         # The public calls would allocate, and so page in, a new output every step.
         if collective.kind == "allgather":
             handle = mpi_ops._allgather_async(buffers.outgoing(), buffers.received, *where)
-            return handle, buffers.result
+            return handle, partial(_received, buffers)
         splits = collective.splits and collective.splits[0]
-        outputs = buffers.received, torch.empty(self.size, dtype=torch.int32)
-        return mpi_ops._alltoall_async(buffers.outgoing(), splits, *outputs, *where), buffers.result
+        outputs = buffers.received, torch.empty(self.size, dtype=torch.int32, device=HOST)
+        handle = mpi_ops._alltoall_async(buffers.outgoing(), splits, *outputs, *where)
+        return handle, partial(_received, buffers)
 
     def _start_as_sum(self, collective: Collective) -> _Handle:
         rows = collective.addends()
@@ -66,6 +68,15 @@ class HorovodGroup(Group):
 
     def expired(self) -> bool:
         return self._generation is not generation()
+
+
+def _received(buffers: Buffers) -> Array:
+    # With asynchronous completion, Horovod holds up only the default stream until NCCL is done.
+    if (device := buffers.received.device).type == "cuda":
+        current, default = torch.cuda.current_stream(device), torch.cuda.default_stream(device)
+        if current != default:
+            current.wait_stream(default)
+    return buffers.result()
 
 
 def _detour() -> str:

@@ -38,7 +38,7 @@ class TorchKernels(Kernels):
     def upload(self, values: np.ndarray) -> Array:
         # Only a copy from pinned memory does not wait. PyTorch keeps that until the copy is done.
         queued = self.device.type == "cuda"
-        staged = torch.empty(values.nbytes, dtype=torch.uint8, pin_memory=queued)
+        staged = torch.empty(values.nbytes, dtype=torch.uint8, device="cpu", pin_memory=queued)
         staged.numpy()[:] = values.reshape(-1).view(np.uint8)
         arrived = staged.to(self.device, non_blocking=queued)
         return arrived.view(getattr(torch, values.dtype.name)).view(values.shape)

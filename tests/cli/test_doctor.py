@@ -47,3 +47,22 @@ def test_the_gpu_check_fails_without_a_gpu():
     for command in ("doctor --gpu", "bench kernels --device cuda", "bench --device CUDA"):
         done = run(["hvd-compress", *command.split()], check=False, **hidden)
         assert done.returncode == 1 and "sees no GPU" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("placing", "why"), [("--ranks 2 4", "4 ranks need a GPU each"), ("--hosts 2x1", "same GPUs")]
+)
+def test_bench_counts_the_gpus_before_it_starts_ranks(placing, why, monkeypatch, capsys):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    assert main(["bench", "--device", "cuda", *placing.split()]) == 1
+    assert why in capsys.readouterr().err
+
+
+def test_a_gpu_that_fails_while_it_is_timed_is_reported_with_the_cause(monkeypatch, capsys):
+    def fail(*arguments):
+        raise RuntimeError("CUDA error: out of memory\nIt may be reported late.\nCompile with DSA.")
+
+    monkeypatch.setattr(methods, "KERNELS", ["fp16"])
+    monkeypatch.setattr("hvd_compress.cli.bench.kernels.measure_on", fail)
+    assert main(["doctor", "--gpu", "--no-self-test"]) == 1
+    assert "times: RuntimeError: CUDA error: out of memory" in capsys.readouterr().out

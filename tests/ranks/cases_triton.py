@@ -1,5 +1,7 @@
 """The Triton kernels under Horovod's optimizer and the DDP hook."""
 
+import types
+
 import pytest
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -56,6 +58,28 @@ def test_training_gives_the_bits_of_the_c_library(name, dtype, front_end, monkey
         weights.append(torch.stack([trainer.step(change) for change in changes]).float().cpu())
     assert weights[0].equal(weights[1]) and not weights[0][1].equal(weights[0][2])
     assert_equal_on_all_ranks([weights[0]])
+
+
+@front_ends
+@pytest.mark.parametrize("back_end", ["triton", "torch", "host"])
+def test_torchs_default_device_changes_nothing(back_end, front_end, monkeypatch):
+    monkeypatch.setenv("HVD_COMPRESS_BACKEND", back_end)
+    weights = []
+    for default in ("cpu", "meta"):
+        trainer = Trainer(front_end, make("onebit", exchange="sharded"))
+        with torch.device(default):
+            weights.append([trainer.step() for _ in range(2)][-1])
+    assert weights[0].equal(weights[1])
+
+
+def test_a_side_stream_follows_the_one_that_horovod_holds_up(monkeypatch):
+    waits, fake = [], types.SimpleNamespace
+    side, default = (fake(name=name, wait_stream=waits.append) for name in ("side", "default"))
+    streams = iter([default, side])
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: next(streams))
+    monkeypatch.setattr(torch.cuda, "default_stream", lambda device: default)
+    buffers = fake(received=fake(device=torch.device("cuda")), result=waits.copy)
+    assert [horovod_group._received(buffers) for _ in range(2)] == [[], [default]]
 
 
 @front_ends

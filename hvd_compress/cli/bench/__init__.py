@@ -56,6 +56,7 @@ def run(args: argparse.Namespace) -> int:
     for method in args.methods or ():
         methods.check(method, args.what)
     args.frameworks = args.frameworks or [_default_framework(args.what)]
+    args.device = args.device or ("cpu" if args.hosts else None)
     _check(args)
     if args.what == "kernels":
         from . import kernels
@@ -85,8 +86,8 @@ def _check(args: argparse.Namespace) -> None:
             raise CommandError(f"this needs {package}: run `pip install {package}`")
         if missing := set(args.models) - set(_MODELS[framework]):
             raise CommandError(f"{framework} has no model {min(missing)}; leave it out of --models")
-        if args.device == "cuda" and not _sees_a_gpu(package):
-            raise CommandError(f"{package} sees no GPU; use --device cpu, or check its driver")
+        if args.device == "cuda":
+            _check_gpus(args, package)
     if launch.is_a_rank():
         placed = args.links or args.ranks or args.hosts
         if placed or len(args.frameworks) > 1 or args.what == "kernels":
@@ -101,11 +102,23 @@ def _check(args: argparse.Namespace) -> None:
             raise CommandError(f"cannot write {path}; give a file in a folder that exists")
 
 
-def _sees_a_gpu(package: str) -> bool:
+def _check_gpus(args: argparse.Namespace, package: str) -> None:
     framework = importlib.import_module(package)
     if package == "torch":
-        return bool(framework.cuda.is_available())
-    return bool(framework.config.list_physical_devices("GPU"))
+        seen = framework.cuda.device_count()
+    else:
+        seen = len(framework.config.list_physical_devices("GPU"))
+    if not seen:
+        raise CommandError(f"{package} sees no GPU; use --device cpu, or check its driver")
+    if args.what == "kernels" or launch.is_a_rank():
+        return
+    if args.hosts:
+        raise CommandError("--hosts would give each host the same GPUs; use --device cpu with it")
+    if seen < (wanted := max(args.ranks or [2])):
+        raise CommandError(
+            f"{wanted} ranks need a GPU each, and {package} sees {seen}; give fewer --ranks, or "
+            "run `hvd-compress bench kernels --device cuda`"
+        )
 
 
 def _default_framework(what: str) -> str:

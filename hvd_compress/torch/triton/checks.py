@@ -46,7 +46,7 @@ def _name(form: Format) -> str:
 
 
 def _bits(value: Any) -> np.ndarray:
-    tensor = torch.as_tensor(value).cpu().reshape(-1)
+    tensor = torch.as_tensor(value, device="cpu").reshape(-1)
     bits: np.ndarray = tensor.view(torch.uint8).numpy()
     return bits
 
