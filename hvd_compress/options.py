@@ -18,7 +18,6 @@ from .kernels import BLOCK
 DEFAULT_BUCKET_BYTES = 16 << 20
 #: What a stored config means if it is older than one of these options.
 STORED_DEFAULTS = {"hierarchical": False}
-_SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,8 +132,11 @@ def _hierarchy(typed: Any) -> bool | int | str:
     value = typed
     if isinstance(typed, str):
         text = typed.strip().lower()
-        value = int(text) if text.isdecimal() else _SWITCHES.get(text, text)
-    if isinstance(value, (bool, np.bool_)):
+        value = (
+            int(text) if text.isdecimal() else {**validation.SWITCHES, "none": 0}.get(text, text)
+        )
+    # 1 is refused, since it may mean True, or groups of one rank and so the opposite.
+    if isinstance(value, (bool, np.bool_)) or (isinstance(value, numbers.Real) and not value):
         return bool(value)
     if isinstance(value, numbers.Real) and float(value).is_integer() and float(value) > 1:
         return int(float(value))

@@ -30,8 +30,7 @@ REGISTRY: dict[str, tuple[type[Codec], type[Compressor]]] = {
 }
 _BUILT_IN = frozenset(REGISTRY)
 _WORDS = {
-    **dict.fromkeys(("true", "yes", "on"), True),
-    **dict.fromkeys(("false", "no", "off"), False),
+    **validation.SWITCHES,
     **dict.fromkeys(("none", "null", ""), None),
     **{"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"},
 }
@@ -131,7 +130,7 @@ def _read(key: str, value: Any) -> Any:
             value = float(match[1]) / (100 if match[2] else 1)
             if match[2] and value >= 1:
                 raise ValueError(f"{key} must be below 100%, not {text!r}")
-        elif key == "ef" and text in ("none", ""):
+        elif (key, text) in (("ef", "none"), ("ef", ""), ("hierarchical", "none")):
             value = False
     return bool(value) if key in _FLAGS and value in (0, 1) else value
 

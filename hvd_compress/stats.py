@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import SupportsFloat
 
 ALONE = "There is one rank, so nothing is sent or saved."
 _QUEUED = (
     "The time in codecs is the host's, and the device's counts as waiting. "
     "`hvd-compress doctor --gpu` gives the link speed at which coding breaks even."
+)
+_IDLE = (
+    "Each backward pass sends the whole model, and some left weights without a gradient. If a step "
+    "has several passes, set_requires_all_reduce(False) on the whole model until the last."
 )
 _MOST_ROWS = 20
 
@@ -114,6 +118,14 @@ class Ledger:
         self._overhead += account.overhead + sum(t.wire_bytes for t in account.tensors.values())
         self._local_bytes += account.local_bytes
         self.messages += account.messages
+
+    def count_idle(self, keys: Iterable[str]) -> None:
+        """The step that was just counted sent zeros for these tensors, and dense would not have."""
+        account = next(reversed(self._unsettled))
+        for key in keys:
+            counted = account.tensors[key]
+            self.add(key, TensorStats(counted.method, -counted.dense_bytes))
+        self.notes["idle"] = _IDLE
 
     def count_alone(self) -> None:
         """Count a step of a single rank, which needed no engine."""

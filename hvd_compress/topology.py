@@ -12,6 +12,11 @@ from typing import NamedTuple
 
 _ONE_HOST = "all ranks are on one host"
 _NO_HOST_SHARED = "each rank has a host of its own"
+_GROUPS_WITHIN_HOSTS = " These figures count each group as a host."
+_GROUPS_SPAN_HOSTS = (
+    " Groups span hosts, so uncompressed gradients cross those hosts' links. These figures count "
+    "each group as a host, and so leave that out."
+)
 
 
 def host_name() -> str:
@@ -73,25 +78,30 @@ def arrange(
     for rank, name in enumerate(names):
         by_name.setdefault(name, []).append(rank)
     hosts, noun = list(by_name.values()), "hosts"
+    real, counted = tuple(map(tuple, hosts)), ""
     if sized := type(wanted) is int:
         hosts, noun = _cut(hosts, int(wanted)), "fast groups"
+        if any(len({names[rank] for rank in group}) > 1 for group in hosts):
+            counted = _GROUPS_SPAN_HOSTS
+        elif len(hosts) > len(real):
+            counted = _GROUPS_WITHIN_HOSTS
     sizes, fixed = list(map(len, hosts)), tuple(tuple(sorted(host)) for host in hosts)
     if len(hosts) == 1:
         why = f"hierarchical={wanted} puts all ranks in one group" if sized else _ONE_HOST
         asked = len(names) > 1 and wanted not in ("auto", False)
-        return Topology(fixed, note=f"The exchange is flat: {why}." * asked)
+        return Topology(real, note=f"The exchange is flat: {why}." * asked)
     spread = f"{min(sizes)} to " * (min(sizes) < max(sizes)) + str(max(sizes))
     layout = f"{len(hosts)} {noun} of {spread} rank{'s' * (max(sizes) > 1)}"
     if wanted is False:
         why = "hierarchical=False"
     elif not (why := _NO_HOST_SHARED if max(sizes) == 1 else obstacle):
-        return Topology(fixed, True, f"The exchange has two levels, on {layout}.")
+        return Topology(fixed, True, f"The exchange has two levels, on {layout}.{counted}")
     elif wanted is True and not elastic:
         raise ValueError(
             f"hierarchical=True cannot be met: {why}. Use hierarchical='auto' to stay flat"
             + (", or give the number of ranks in a fast group." if max(sizes) == 1 else ".")
         )
-    return Topology(fixed, note=f"The exchange is flat, on {layout}: {why}.")
+    return Topology(real, note=f"The exchange is flat, on {layout}: {why}.")
 
 
 def _cut(hosts: list[list[int]], size: int) -> list[list[int]]:

@@ -12,6 +12,8 @@ import numpy as np
 
 T = TypeVar("T")
 
+SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
 
 def nearest(word: object, known: Iterable[str]) -> str:
     """The end of a message about an unknown name."""

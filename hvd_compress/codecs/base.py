@@ -65,6 +65,11 @@ class Codec:
     threads: int | None = None
     _feeds_back: bool | None = None
 
+    @property
+    def _proportional(self) -> bool | None:
+        """Whether scaling the input scales the decoded values alike, or None if that is unknown."""
+        return self.wire_dtype != "float16" if self.on_device else None
+
     def packed_size(self, size: int, ctx: Context) -> int:
         """How many bytes `pack` gives for `size` values. It cannot depend on step or rank."""
         raise NotImplementedError(f"{type(self).__name__} must define packed_size(size, ctx)")

@@ -29,6 +29,10 @@ class OneBitCodec(KernelCodec):
         self._release = _UNBIASED_RELEASE if self.rotate else 1.0
 
     @property
+    def _proportional(self) -> bool:
+        return self.scaling
+
+    @property
     def _format(self) -> BlockFormat:
         scale = "unbiased" if self.rotate else "mean" if self.scaling else "unit"
         return BlockFormat("sign", scale, 1, rotate=self.rotate)

@@ -88,11 +88,22 @@ class Engine:
             self._step.abort()
 
     def close_step(self) -> None:
+        self._end_step()
+        self._step = None
+
+    def _end_step(self) -> None:
         """End the last step, and send what it still owes."""
         if self._step is not None:
             self._step.settle()
             self._step.drain()
-            self._step = None
+
+    def prepare(self, scale: float = 1.0) -> Pipeline:
+        """The part of `begin` that may fail on one rank alone. It starts no step."""
+        if not 0 < scale < math.inf:
+            raise ValueError(f"the loss scale must be positive and finite, not {scale}")
+        self._end_step()
+        self.kernels.follow()
+        return self._choose_pipeline(self.progress()[0])
 
     def begin(
         self,
@@ -108,14 +119,10 @@ class Engine:
         With `renew` the step only tells the other ranks that this one needs a new engine.
         `basis` is a digest of what the caller has taken from the gradients, to add to the means.
         """
-        if not 0 < scale < math.inf:
-            raise ValueError(f"the loss scale must be positive and finite, not {scale}")
-        runtime, last = self._runtime, self._step
-        self.close_step()
-        self.kernels.follow()
+        runtime, pipeline = self._runtime, self.prepare(scale)
+        last, self._step = self._step, None
         bound = last is None or last.is_binding
         number, own_state = self.progress()
-        pipeline = self._choose_pipeline(number)
         corrected = runtime.options.ef == "corrected"
         amplify = not (corrected and runtime.optimizer_has_memory)
         units = self._arenas.open(number, scale, rates if corrected else None, amplify)
@@ -128,9 +135,12 @@ class Engine:
         wanted, elastic = options.hierarchical, self.group.elastic
         if self.group.fast_group is not None and wanted:  # The front end has met the option.
             wanted = "auto"
-        widest = max(map(len, arrange(hosts, wanted, elastic).hosts))
+        sizes = list(map(len, arrange(hosts, wanted, elastic).hosts))
         coded = [spec for spec in self.specs if not exact_reason(spec, options)]
-        topology = arrange(hosts, wanted, elastic, parts.obstacle(runtime.codec, coded, widest))
+        why_flat = parts.obstacle(runtime.codec, coded, sizes)
+        if options.hierarchical == "auto":
+            why_flat = why_flat or parts.drawback(runtime.codec, coded, sizes, options.bucket_bytes)
+        topology = arrange(hosts, wanted, elastic, why_flat)
         runtime.ledger.note_layout(topology.note, link_sharers(topology, self.group.rank))
         return topology
 

@@ -17,18 +17,45 @@ from .layout import Piece, deal
 LayOut = Callable[[str, Codec, list[Piece], int, int], BucketPlan]
 # MPI counts a message's bytes in a C int, and a rank may get one bucket from each on its host.
 _MOST_MESSAGE_BYTES = (1 << 31) - (1 << 24)
+# How many times the gradients a rank may be sent inside its host, unless that is little anyway.
+_MOST_COPIES, _HARMLESS_BYTES = 2, 1 << 28
 # Each piece starts on a cache line.
 _LINE_BYTES = 64
 
 
-def obstacle(codec: Codec, coded: Sequence[TensorSpec], ranks_a_host: int) -> str:
-    """Why these tensors cannot go through two levels, if they cannot."""
+def obstacle(codec: Codec, coded: Sequence[TensorSpec], sizes: Sequence[int]) -> str:
+    """Why these tensors cannot go through two levels on hosts of these sizes, if they cannot."""
+    # A host's weight in the mean is applied before its values are coded.
+    if min(sizes) < max(sizes) and codec._proportional is False:
+        return f"{codec!r} has a fixed range, so it cannot weigh hosts of unequal size"
     for spec in () if codec.splittable else coded:
-        if 4 * spec.size * ranks_a_host > _MOST_MESSAGE_BYTES:
+        if 4 * spec.size * max(sizes) > _MOST_MESSAGE_BYTES:
             return (
                 f"{codec.name} takes {spec.key!r} whole, and a host's copies of it exceed the "
                 "2 GB of a message unless it is in `exclude`"
             )
+    return ""
+
+
+def drawback(
+    codec: Codec, coded: Sequence[TensorSpec], sizes: Sequence[int], bucket_bytes: int
+) -> str:
+    """Why "auto" does better to stay flat, if it does."""
+    if min(sizes) < max(sizes) and codec._proportional is None:
+        return (
+            f"the hosts are of unequal size, and {codec.name} may have a fixed range. If its "
+            "result scales with its input, set hierarchical=True"
+        )
+    total = 4 * sum(spec.size for spec in coded)
+    whole = 0 if codec.splittable else max((4 * spec.size for spec in coded), default=0)
+    if isinstance(codec, PowerSGDCodec) and codec.batched:
+        whole = max(whole, min(total, bucket_bytes * min(sizes)))
+    received = max(sizes) * max(total / min(sizes), whole)
+    if received > max(_MOST_COPIES * total, _HARMLESS_BYTES):
+        return (
+            f"one rank would need room for {received / total:.1f} times the gradients. If it has "
+            "that, set hierarchical=True"
+        )
     return ""
 
 

@@ -12,6 +12,7 @@ from ..groups import Group
 from ..state import TensorSpec, check_dtype
 from . import back_ends, optimizers
 from .buffers import HOST
+from .kernels import TorchKernels
 from .staging import staged
 from .watch import Watch
 
@@ -44,8 +45,9 @@ class GradientExchange:
         group: Group,
         optimizer: torch.optim.Optimizer | None,
         summed: bool = False,
+        kernels: TorchKernels | None = None,
     ) -> None:
-        kernels = back_ends.choose(runtime, {parameter.device for parameter in parameters})
+        kernels = kernels or back_ends.choose(runtime, {p.device for p in parameters})
         self.engine = Engine(runtime, specs, group, kernels, summed)
         self._device = kernels.device if kernels else HOST
         if self._device != HOST and group.detour and group.size > 1:

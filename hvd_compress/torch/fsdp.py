@@ -18,7 +18,7 @@ from .._version import __version__
 from ..compressors import Compressor
 from ..engine import Outcome, Runtime, rules
 from ..state import Sharding, TensorSpec, check_dtype, user_names
-from . import optimizers
+from . import back_ends, optimizers
 from .fsdp_exchange import ShardExchange
 from .fsdp_mesh import Mesh
 from .fsdp_seam import Shard, ShardedModel, local
@@ -125,10 +125,11 @@ class _Averager:
         if not used:
             return
         trained = used.union(itertools.compress(shards, flags[len(shards) :]))
+        exchange, gradients = self._prepare(trained, used)
 
         finite = False
         try:
-            finite = self._exchange_means(self._exchange_for(trained), used, spoiled)
+            finite = self._exchange_means(exchange, gradients, used, spoiled)
         except Exception as failure:
             error = failure
         try:
@@ -158,25 +159,42 @@ class _Averager:
                 raise ValueError(
                     "the compressor's momentum and weight_decay would count twice in a second "
                     "exchange of gradients that already hold a mean. Accumulate under "
-                    "set_requires_all_reduce(False) or set_requires_gradient_sync(False)."
+                    "the whole model's set_requires_all_reduce(False) or "
+                    "set_requires_gradient_sync(False)."
                 )
 
-    def _exchange_for(self, trained: set[Shard]) -> ShardExchange:
-        """A weight joins the engine once it is thawed, so frozen ones cost nothing until then."""
-        known = self._exchange.shards if self._exchange else ()
-        if self._exchange is None or not trained.issubset(known):
-            wanted = trained.union(known)
-            shards = [shard for shard in self._names if shard in wanted][::-1]
-            specs = list(map(self._describe, shards))
-            self._exchange = ShardExchange(
-                self._runtime, shards, specs, self._mesh.replicas, self._optimizer
-            )
-            self._mesh.note_layout(self._runtime.ledger)
-        return self._exchange
+    def _prepare(
+        self, trained: set[Shard], used: set[Shard]
+    ) -> tuple[ShardExchange, list[torch.Tensor]]:
+        """The mesh must hear of a failure here, or its other ranks would send to one that has left.
 
-    def _exchange_means(self, exchange: ShardExchange, used: set[Shard], spoiled: bool) -> bool:
+        A weight joins the engine once it is thawed, so frozen ones cost nothing until then.
+        """
+        runtime, mesh, exchange = self._runtime, self._mesh, self._exchange
+        wanted = trained.union(exchange.shards if exchange else ())
+        if renew := exchange is None or len(wanted) > len(exchange.shards):
+            with mesh.together():
+                shards = [shard for shard in self._names if shard in wanted][::-1]
+                runtime.declare(specs := list(map(self._describe, shards)))
+                kernels = back_ends.choose(runtime, {s.parameter.device for s in shards})
+        with mesh.together():
+            if renew or exchange is None:
+                how = mesh.replicas, self._optimizer, kernels
+                exchange = ShardExchange(runtime, shards, specs, *how)
+                mesh.note_layout(runtime.ledger)
+            exchange.prepare()
+            gradients = [self._offer(shard, shard in used) for shard in exchange.shards]
+        self._exchange = exchange
+        return exchange, gradients
+
+    def _exchange_means(
+        self,
+        exchange: ShardExchange,
+        gradients: list[torch.Tensor],
+        used: set[Shard],
+        spoiled: bool,
+    ) -> bool:
         """Put the means in place of the pending gradients, and say whether they are finite."""
-        gradients = [self._offer(shard, shard in used) for shard in exchange.shards]
         idle = [i for i, shard in enumerate(exchange.shards) if shard not in used]
         while True:
             exchange.begin()
@@ -184,7 +202,10 @@ class _Averager:
             exchange.submit(range(len(gradients)), gradients)
             outcome = exchange.finish(lambda: not spoiled, {})
             if outcome.has_means:
-                return outcome is Outcome.FINITE
+                break
+        if idle:  # FSDP itself would have sent nothing for these.
+            self._runtime.ledger.count_idle(exchange.engine.specs[i].key for i in idle)
+        return outcome is Outcome.FINITE
 
     def _offer(self, shard: Shard, used: bool) -> torch.Tensor:
         """This replica's gradient, which is zero for a weight that it has not used."""

@@ -12,6 +12,7 @@ from ..state import TensorSpec
 from . import optimizers
 from .exchange import GradientExchange
 from .fsdp_seam import Shard, local
+from .kernels import TorchKernels
 from .watch import Watch, is_blank
 
 
@@ -23,15 +24,20 @@ class ShardExchange(GradientExchange):
         specs: Sequence[TensorSpec],
         group: Group,
         optimizer: torch.optim.Optimizer | None,
+        kernels: TorchKernels | None,
     ) -> None:
         self.shards, self._weights = shards, list(map(_weight_of, shards))
-        super().__init__(runtime, self._weights, specs, group, optimizer)
+        super().__init__(runtime, self._weights, specs, group, optimizer, kernels=kernels)
         self.watch = _ShardWatch(self._weights, shards, optimizer is not None)
 
-    def begin(self, speculative: bool = False) -> Step:
+    def prepare(self) -> None:
+        """Do all that may fail on this rank alone before the step's first message."""
         if self._optimizer is not None:
             parameters = [shard.parameter for shard in self.shards]
             self._numbers = optimizers.group_numbers(self._optimizer, parameters)
+        self.engine.prepare(self._settings()[0])
+
+    def begin(self, speculative: bool = False) -> Step:
         step = super().begin(speculative)
         self._weights[:] = map(_weight_of, self.shards)  # Loading a model may have moved them.
         return step

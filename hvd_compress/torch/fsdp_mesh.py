@@ -17,6 +17,7 @@ from ..engine import handshake
 from ..groups import Collective
 from ..stats import Ledger
 from ..topology import arrange
+from .fsdp_group import MeshGroup
 from .process_group import connect
 
 _NAME = "hvd_compress.mesh"
@@ -35,12 +36,12 @@ class Mesh:
         device: torch.device,
     ) -> None:
         self._members = sorted(rank for row in ranks for rank in row)
-        whole = None
-        if len(self._members) < dist.get_world_size():
-            whole = dist.new_group(self._members, use_local_synchronization=True)
         #: The ranks that hold this shard, those of this replica, and all of the mesh.
         self.replicas, self.shards = connect(replicate_group, device), connect(shard_group, device)
-        self.everyone = connect(whole, device)
+        whole_job = len(self._members) == dist.get_world_size()
+        self.everyone = (
+            connect(None, device) if whole_job else MeshGroup(self.shards, self.replicas)
+        )
         #: The ranks of this one's host, if each of several hosts is one replica.
         self._sharers = 0
         self._split = False
@@ -86,7 +87,7 @@ class Mesh:
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
-        """If the block raises on any rank, it raises on all. It must hold no collective."""
+        """If the block raises on any rank, it raises on all. No rank may leave a peer waiting."""
         error = None
         try:
             yield

@@ -27,11 +27,16 @@ _NOT_ROOT = (
     "the outermost module that fully_shard was called on, and call that module, or a method that "
     "register_fsdp_forward_method knows."
 )
-_STATE = "_fsdp_param_groups _is_root _root_post_backward_final_callback"
+_CUT_SHORT = (
+    "a backward pass was cut short by an error, and FSDP will end no later one, so no gradient "
+    "would reach the optimizer. Call the root's reset_iter_state() on all ranks after the error."
+)
+_STATE = "_fsdp_param_groups _is_root _state_ctx _root_post_backward_final_callback"
 _QUEUE = "_register_root_post_backward_final_callback"
 _GROUP = (
     "fsdp_params mesh_info mp_policy reduce_grads all_reduce_grads gradient_divide_factor "
-    "post_backward finalize_backward _reset_iter_state _all_reduce_hook _partial_reduce_output"
+    "pre_forward post_backward finalize_backward _reset_iter_state _all_reduce_hook "
+    "_partial_reduce_output"
 )
 _PARAMETER = "sharded_param sharded_size fsdp_placement _module_info"
 
@@ -100,6 +105,7 @@ class ShardedModel:
         self._states = list(dict.fromkeys(module._get_fsdp_state() for module in modules))
         for state in self._states:
             _require(state, _STATE)
+            _require(state._state_ctx, "post_backward_final_callback_queued")
             _require_use(state, _QUEUE, "_root_post_backward_final_callback")
         self._groups = [group for state in self._states for group in state._fsdp_param_groups]
         if self._states[0]._is_root is False:
@@ -157,6 +163,11 @@ class ShardedModel:
         for group in self._groups:
             group.finalize_backward()
 
+    def _check_last_pass(self) -> None:
+        within_backward = torch._C._current_graph_task_id() >= 0  # Activations may be recomputed.
+        if self._states[0]._state_ctx.post_backward_final_callback_queued and not within_backward:
+            raise RuntimeError(_CUT_SHORT)
+
     def _check_pass(self) -> None:
         if not self._states[0]._is_root:
             raise ValueError(_NOT_ROOT)
@@ -172,6 +183,11 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
 def _without_replicas(base: type) -> type:
     class ReplicaParamGroup(base):
         _all_reduce_process_group = None
+
+        @torch.compiler.disable
+        def pre_forward(self, *args: object, **kwargs: object) -> Any:
+            self._hvd_compress[0]._check_last_pass()
+            return super().pre_forward(*args, **kwargs)
 
         @torch.compiler.disable
         def post_backward(self, *unused: object) -> None:

@@ -79,6 +79,7 @@ def test_every_rank_counts_alike_whatever_its_host(layout, summed):
 def test_what_was_sent_plus_what_is_pending_is_the_input(name, layout):
     options = {"ef": True, "bucket_bytes": 8000, "min_bytes": 0}
     custom = name == "ternary"
+    options["hierarchical"] = True if custom else "auto"
     job = on(
         layout, lambda: hc.Compressor(Ternary(), **options) if custom else make(name, **options)
     )
@@ -120,10 +121,10 @@ def test_the_device_back_end_gives_the_same_bits(name):
 
 
 @pytest.mark.parametrize("value", [np.inf, np.nan])
-@pytest.mark.parametrize("name", [*MAIN, "ternary"])
+@pytest.mark.parametrize("name", [*MAIN[1:], "bf16", "ternary"])
 def test_an_overflow_on_a_rank_that_codes_nothing_reaches_all_and_leaves_nothing(name, value):
     def compressor():
-        options = {"momentum": 0.5, "min_bytes": 0}
+        options = {"momentum": 0.5, "min_bytes": 0, "hierarchical": True}
         return hc.Compressor(Ternary(), **options) if name == "ternary" else make(name, **options)
 
     def after(dropped):
@@ -152,7 +153,7 @@ def test_state_follows_the_loss_scale_and_rests_at_a_rate_of_zero():
 @pytest.mark.parametrize("ordered", [False, True])
 @pytest.mark.parametrize("stage", [0, 1])
 def test_a_codec_that_fails_on_one_host_raises_on_all_and_the_next_step_trains(stage, ordered):
-    options = {"min_bytes": 0, "exchange": "sharded", "bucket_bytes": 8000}
+    options = {"min_bytes": 0, "exchange": "sharded", "bucket_bytes": 8000, "hierarchical": True}
     job = on("3+2", lambda: hc.Compressor(Halves([1, 1, stage]), **options), ordered=ordered)
     job.train([0])
 
@@ -173,6 +174,7 @@ def test_a_codec_that_fails_on_one_host_raises_on_all_and_the_next_step_trains(s
 @pytest.mark.parametrize("layout", ["2x2", "2x4", "3x2", "3+2"])
 @pytest.mark.parametrize("name", MAIN)
 def test_stats_count_what_left_the_host_apart_from_what_stayed(name, layout, hierarchical):
+    name = "bf16" if (name, layout) == ("fp16", "3+2") else name
     job = on(layout, lambda: make(name, hierarchical=hierarchical), {"w": (512, 512), "b": (9,)})
     world = job.cluster.world
     host = [rank for rank in range(job.ranks) if world.hosts[rank] == 0]
@@ -234,6 +236,48 @@ def test_true_is_refused_where_it_cannot_be_met_unless_the_job_is_elastic():
     assert "is flat" in layout_note(job)
 
 
+@pytest.mark.parametrize(
+    ("compressor", "values", "mean"),
+    [
+        (lambda: make("onebit-unscaled", ef=False), [1, 1, 1, -1, -1], 1),
+        (lambda: make("fp16"), [40000] * 5, 40000),
+        (lambda: make("fp16"), [2**-24] * 5, 2**-24),
+        (lambda: make("topk-half", k=10**6), [65504] * 5, 65504),
+        (lambda: hc.Compressor(Halves(), min_bytes=0), [65504] * 5, 65504),
+    ],
+)
+def test_a_codec_of_fixed_range_stays_flat_on_unequal_hosts(compressor, values, mean):
+    job = on("3+1+1", compressor, {"w": (600,)})
+    got = job.step([{"w": np.full(600, value, np.float32)} for value in values])
+    assert (got["w"] == mean).all() and "fixed range" in layout_note(job)
+    assert "two levels" in layout_note(on("2x2", compressor))
+
+
+@pytest.mark.parametrize(
+    ("layout", "name", "flat"),
+    [
+        *(("2+1", "onebit", False), ("3+1", "onebit", True)),
+        *(("2x2", "powersgd-batched", False), ("2x4", "powersgd-batched", True)),
+    ],
+)
+def test_auto_stays_flat_where_one_rank_would_need_much_memory(layout, name, flat, monkeypatch):
+    monkeypatch.setattr(parts, "_HARMLESS_BYTES", 0)
+    assert ("would need room" in layout_note(on(layout, lambda: make(name)))) == flat
+    assert "two levels" in layout_note(on(layout, lambda: make(name, hierarchical=True)))
+
+
+def test_stats_say_when_fast_groups_are_not_the_hosts():
+    def stats(layout, wanted):
+        job = on(layout, lambda: make("onebit", hierarchical=wanted))
+        job.train([0])
+        return job.compressors[0].stats()
+
+    assert "uncompressed gradients cross" in str(stats("4x2", 3))
+    assert "each group as a host" in str(stats("2x4", 2))
+    assert "each group as a host" not in str(stats("2x4", 4))
+    assert stats("2x4", 8).wire_bytes == stats("2x4", False).wire_bytes
+
+
 def test_a_matrix_that_is_too_large_for_a_message_keeps_the_exchange_flat(monkeypatch):
     monkeypatch.setattr(parts, "_MOST_MESSAGE_BYTES", 40_000)
     job = on("2x2", lambda: make("powersgd"))
@@ -243,7 +287,10 @@ def test_a_matrix_that_is_too_large_for_a_message_keeps_the_exchange_flat(monkey
 
 @pytest.mark.parametrize(
     ("typed", "meant"),
-    [("True", True), (" auto", "auto"), ("4", 4), ("off", False), (np.int64(8), 8), (2.0, 2)],
+    [
+        *(("True", True), (" auto", "auto"), ("4", 4), (np.int64(8), 8), (2.0, 2)),
+        *(("off", False), ("None", False), ("0", False), (0, False)),
+    ],
 )
 def test_the_option_is_read_as_people_type_it(typed, meant):
     config = {"compressor": "onebit", "hierarchical": typed}
@@ -254,7 +301,7 @@ def test_the_option_is_read_as_people_type_it(typed, meant):
             assert (type(got), got) == (type(meant), meant)
 
 
-@pytest.mark.parametrize("typed", [0, 1, -2, 2.5, "2x4", "²", [2], float("inf")])
+@pytest.mark.parametrize("typed", [1, -2, 2.5, "2x4", "²", [2], float("inf")])
 def test_a_wrong_option_is_shown_the_right_ones(typed):
     with pytest.raises(ValueError, match="'auto', True, False or the ranks in a fast group"):
         hc.OneBit(hierarchical=typed)

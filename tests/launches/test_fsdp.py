@@ -18,6 +18,7 @@ def test_cases(env):
     # After one rank fails the others are out of step, so the first failure ends the launch.
     options = "-x -q --tb=short --disable-warnings -p no:cacheprovider -p no:xdist -o addopts="
     arguments = "-m", "pytest", "--noconftest", *options.split(), "tests/ranks/cases_fsdp.py"
+    env["TRITON_INTERPRET"] = 1  # The mesh is on the CPU, even where there is a GPU.
     done = on_hosts("2x2", *arguments, launcher="torch", timeout=600, **env)
     assert len(re.findall(r"\d+ passed", done.stdout)) == 4
 

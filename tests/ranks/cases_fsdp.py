@@ -21,7 +21,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 import hvd_compress as hc
 from hvd_compress.cli.hosts import link_bytes
-from hvd_compress.torch import attach, ddp_hook
+from hvd_compress.groups import Collective
+from hvd_compress.options import Options
+from hvd_compress.state import Arenas
+from hvd_compress.torch import attach, back_ends, ddp_hook
+from hvd_compress.torch.fsdp_group import MeshGroup
+from hvd_compress.torch.process_group import connect
 from tests.model import pending as pending_share
 from tests.support import FIXTURES, MAIN, ROOT, make, normal, relative_error
 
@@ -365,9 +370,10 @@ def test_corrected_feedback_takes_each_weights_own_rate():
     assert [tensors[f"{layer}.weight"]["unit"] for layer in ("first", "second")] == [0.25, 0.5]
 
 
-def test_the_device_path_gives_the_same_bits(monkeypatch):
+@pytest.mark.parametrize("back_end", ["torch", "triton"])
+def test_the_device_path_gives_the_same_bits(back_end, monkeypatch):
     wanted = train(*job(make("onebit")), range(2))
-    monkeypatch.setenv("HVD_COMPRESS_BACKEND", "torch")
+    monkeypatch.setenv("HVD_COMPRESS_BACKEND", back_end)
     assert_identical(train(*job(make("onebit")), range(2)), wanted)
 
 
@@ -406,6 +412,7 @@ def test_on_ddp_it_is_the_hook():
 def test_a_mesh_may_hold_only_some_ranks_or_number_them_across_replicas(path):
     across = DeviceMesh("cpu", [[0, 2], [1, 3]], mesh_dim_names=("replicate", "shard"))
     stages = init_device_mesh("cpu", (2, 2, 1), mesh_dim_names=("stage", "replicate", "shard"))
+    dist.new_group([0, 2])  # Now the ranks of a stage belong to different numbers of groups.
     for on in (across, stages["replicate", "shard"]):
         compression = make("none")
         assert_close(train(*job(compression, on=on), range(2)), train(*job(on=on), range(2)))
@@ -413,6 +420,22 @@ def test_a_mesh_may_hold_only_some_ranks_or_number_them_across_replicas(path):
         hc.save(compression, own)
         hc.load(compression, own)
         assert compression.state_dict()["tensors"]["head.weight"]["step"] == 2
+
+
+@pytest.mark.parametrize("grid", [[[0, 1], [2, 3]], [[0, 2], [1, 3]], [[0], [1], [2], [3]]])
+def test_the_meshs_two_groups_carry_what_one_of_all_its_ranks_does(grid):
+    on = DeviceMesh("cpu", grid)
+    ours, whole = MeshGroup(connect(on.get_group(1)), connect(on.get_group(0))), connect()
+    sizes = np.random.default_rng(0).integers(3, size=(4, 4)) * 5
+    splits = sizes[RANK].tolist(), sizes[:, RANK].tolist()
+    data = np.arange(40, dtype=np.uint8) + 40 * RANK
+    for kind, *what in (
+        ("allgather", data),
+        ("alltoall", data),
+        ("alltoall", data[: sum(splits[0])], splits),
+    ):
+        got, wanted = (group.run(Collective(group, kind, "name", *what)) for group in (ours, whole))
+        assert (ours.rank, got.tolist()) == (RANK, wanted.tolist())
 
 
 @pytest.mark.parametrize(
@@ -440,11 +463,12 @@ def test_a_resumed_run_is_bit_equal(name, options, route, path):
 
 def test_auto_resumes_with_the_choice_of_its_own_shard(path):
     first, second = make("auto"), make("auto")
-    train(*job(first), range(2))
+    train(*job(first), range(10))  # The first trial has ended, and each shard has its own times.
     job(second)
     hc.save(first, path)
     hc.load(second, path)
-    assert second.state_dict()["decisions"] == first.state_dict()["decisions"] != {}
+    decisions = everyones(first.state_dict()["decisions"])
+    assert second.state_dict()["decisions"] == decisions[RANK] != decisions[RANK ^ 1]
 
 
 @pytest.mark.parametrize("name", ["onebit", "powersgd"])
@@ -581,6 +605,55 @@ def test_a_codec_that_fails_on_one_rank_raises_on_all_and_training_goes_on(dense
         loss(model, 9).backward()
     failing = False
     assert_close(train(model, optimizer, range(3)), dense)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "steps_before"),
+    [
+        (back_ends, "choose", 0),
+        (Arenas, "__init__", 0),
+        (Arenas, "fit", 0),
+        (Options, "current_scale", 1),
+    ],
+)
+def test_a_failure_before_the_first_message_raises_on_all_and_training_goes_on(
+    owner, name, steps_before, dense, monkeypatch
+):
+    def fail(*arguments):
+        raise MemoryError("no room")
+
+    model, optimizer = job(make("none"))
+    train(model, optimizer, range(steps_before))
+    with monkeypatch.context() as patch, pytest.raises((MemoryError, RuntimeError), match="room"):
+        if RANK == 1:
+            patch.setattr(owner, name, fail)
+        train(model, optimizer, [9])
+    assert_close(train(model, optimizer, range(steps_before, 3)), dense)
+
+
+def test_after_an_error_in_backward_it_asks_for_a_reset():
+    def after_an_error(compression):
+        model, optimizer = job(compression)
+        handle = model.second.register_full_backward_hook(lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            loss(model, 9).backward()
+        handle.remove()
+        if compression:
+            with pytest.raises(RuntimeError, match="reset_iter_state"):
+                loss(model, 9)
+        model.reset_iter_state()
+        return train(model, optimizer, range(3))
+
+    assert_close(after_an_error(make("none")), after_an_error(None))
+
+
+def test_weights_that_a_pass_left_out_count_as_no_dense_bytes():
+    train(*job(compression := make("onebit")), range(2))
+    stats = compression.stats()
+    assert (
+        stats.tensors["spare.weight"].dense_bytes == 0 < stats.tensors["first.weight"].dense_bytes
+    )
+    assert "sends the whole model" in str(stats)
 
 
 @pytest.mark.parametrize(
