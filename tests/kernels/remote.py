@@ -39,8 +39,8 @@ def _bytes_of(array):
 class _RemoteKernels(Native):
     """Tells its library of the memory that a call reaches through tables."""
 
-    def _table(self, table, needed):
-        made, tensors = super()._table(table, needed), table.tensors
+    def _table(self, table, *others):
+        made, tensors = super()._table(table, *others), table.tensors
         self.lib.holders += [
             ffi.buffer(made),
             _bytes_of(tensors.rows),
