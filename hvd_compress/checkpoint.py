@@ -14,7 +14,7 @@ import zipfile
 from collections.abc import Callable, Iterator
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -23,7 +23,7 @@ from .compressors import Compressor, state_version
 from .groups import Collective, Group, Solo
 from .kernels.arrays import Arrays
 from .state import Store, TensorState
-from .state.archive import ArrayStream, Index, Reader, Writer, data_bytes
+from .state.archive import ArrayStream, Index, Place, Reader, Writer, data_bytes
 from .state.reshard import ShardReader
 
 _NAME = "hvd_compress.checkpoint"
@@ -39,7 +39,7 @@ def save(compression: Compressor, path: str | os.PathLike[str]) -> None:
 
     The file appears whole or not at all, so a kill leaves the previous one.
     """
-    _run(_save, "save", compression, path)
+    _run(_save, "save", compression, Path(path), path)
 
 
 def load(compression: Compressor, path: str | os.PathLike[str]) -> None:
@@ -47,7 +47,16 @@ def load(compression: Compressor, path: str | os.PathLike[str]) -> None:
 
     On another number of ranks, each takes the pending mean residual and the mean momentum.
     """
-    _run(_load, "load", compression, path)
+    _run(_load, "load", compression, Path(path), path)
+
+
+def save_to(compression: Compressor, stream: IO[bytes]) -> None:
+    """As `save`, for a trainer that keeps the file within its own checkpoint."""
+    _run(_save, "save", compression, stream, "the compressor's state")
+
+
+def load_from(compression: Compressor, stream: IO[bytes], name: object) -> None:
+    _run(_load, "load", compression, stream, f"the compressor's state in {name}")
 
 
 class _Transfer(contextlib.ExitStack):
@@ -113,29 +122,30 @@ class _Transfer(contextlib.ExitStack):
 
 
 def _run(
-    work: Callable[[Compressor, Path, _Transfer], None],
+    work: Callable[[Compressor, Place, _Transfer], None],
     verb: str,
     compression: Compressor,
-    path: str | os.PathLike[str],
+    place: Place,
+    name: object,
 ) -> None:
     if not isinstance(compression, Compressor):
         raise TypeError(f"the first argument must be the compressor, not {compression!r}")
     group = (compression._runtime.connect or seams.default_group)()
     if group is None:  # This rank is outside the compressor's process set.
         return
-    with signals.deferred(), _Transfer(group if group.size > 1 else Solo(), verb, path) as transfer:
+    with signals.deferred(), _Transfer(group if group.size > 1 else Solo(), verb, name) as transfer:
         transfer.callback(group.release)
         transfer.attempt(transfer.reserve)
-        work(compression, Path(path), transfer)
+        work(compression, place, transfer)
 
 
-def _save(compression: Compressor, path: Path, transfer: _Transfer) -> None:
+def _save(compression: Compressor, place: Place, transfer: _Transfer) -> None:
     store, me, attempt = compression._runtime.store, transfer.group.rank, transfer.attempt
     attempt(store.require_whole)
     index = {key: state.describe() for key, state in store.tensors.items()}
     text = json.dumps(index).encode()
     own = ArrayStream(store.tensors.values(), index)
-    writer = attempt(lambda: transfer.enter_context(Writer(path))) if me == 0 else None
+    writer = attempt(lambda: transfer.enter_context(Writer(place))) if me == 0 else None
     indices = []
     for rank, (text_bytes, size) in enumerate(transfer.share([len(text), data_bytes(index)])):
         indices.append(io.BytesIO())
@@ -158,12 +168,12 @@ def _save(compression: Compressor, path: Path, transfer: _Transfer) -> None:
     transfer.share()
 
 
-def _load(compression: Compressor, path: Path, transfer: _Transfer) -> None:
+def _load(compression: Compressor, place: Place, transfer: _Transfer) -> None:
     store, group, attempt = compression._runtime.store, transfer.group, transfer.attempt
 
     def open_file() -> tuple[Reader | ShardReader, list[bytes]]:
         """With what each rank must know before its values come."""
-        reader = _reader_for(compression, transfer.enter_context(zipfile.ZipFile(path)))
+        reader = _reader_for(compression, transfer.enter_context(zipfile.ZipFile(place)))
         manifest = reader.manifest
         compression._check_stored(manifest["version"], manifest["config"], manifest["decisions"])
         indices = reader.indices(group.size)

@@ -11,7 +11,7 @@ from . import codecs, seams
 from .codecs import AutoCodec, Codec
 from .engine import Runtime
 from .options import STORED_DEFAULTS, check_own_options, resolve
-from .state import WHOLE, read_snapshot
+from .state import WHOLE, dcp, read_snapshot
 from .stats import Stats
 
 CONFIG_VERSION = 1
@@ -45,9 +45,11 @@ class Compressor:
         """Encodes and decodes NumPy arrays, with no Horovod."""
         return self._runtime.codec
 
-    def stats(self) -> Stats:
-        """Bytes, times and errors on this rank so far."""
-        return self._runtime.ledger.report()
+    def stats(self, since: Stats | None = None) -> Stats:
+        """Bytes, times and errors on this rank so far, or `since` an earlier reading."""
+        if not (since is None or isinstance(since, Stats)):
+            raise TypeError(f"since must be what an earlier stats() gave, not {since!r}")
+        return self._runtime.ledger.report(since)
 
     def get_config(self) -> dict[str, Any]:
         """Every option but `loss_scale`, resolved, in JSON's types. `from_config` reads it."""
@@ -55,6 +57,9 @@ class Compressor:
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of this rank's state, in plain Python types and NumPy arrays."""
+        return dcp.boxed_if_asked(self._state())
+
+    def _state(self) -> dict[str, Any]:
         state = self._runtime.store.snapshot()
         version = state_version(state["tensors"].values(), "shard" in state)
         return {"version": version, "config": self.get_config(), **state}
@@ -62,6 +67,7 @@ class Compressor:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take back this rank's own state. If it does not fit, raise and change nothing."""
         try:
+            state = dcp.unboxed(state)
             self._check_stored(state["version"], state["config"], state["decisions"])
             tensors, decisions = read_snapshot(state), dict(state["decisions"])
             shard, shards = state.get("shard", WHOLE)
@@ -110,7 +116,7 @@ class Compressor:
     def __reduce__(self) -> tuple[Any, ...]:
         """Copies and pickles hold the options and the state, and belong to no optimizer."""
         options = {**self._runtime.options.config(), "loss_scale": self._runtime.options.loss_scale}
-        return _rebuild, (type(self), self.codec, options, self.state_dict())
+        return _rebuild, (type(self), self.codec, options, self._state())
 
     def __repr__(self) -> str:
         codec = self.codec

@@ -80,6 +80,8 @@ class Group:
     local_size = 1
     #: Whether every rank must start its collectives in the same order.
     ordered = False
+    #: Whether the bytes cross a real link, which is worth timing.
+    has_link = False
     #: Whether ranks may come and go, so that differing state is merged and not refused.
     elastic = False
     #: Why payloads on the model's device go through host memory, if they do.

@@ -16,6 +16,8 @@ from .codecs import Codec
 from .kernels import BLOCK
 
 DEFAULT_BUCKET_BYTES = 16 << 20
+#: `min_bytes="auto"` never comes to more than this.
+SMALL_BYTES = 65536
 #: What a stored config means if it is older than one of these options.
 STORED_DEFAULTS = {"hierarchical": False}
 
@@ -26,7 +28,7 @@ class Options:
     momentum: float
     weight_decay: float
     warmup_steps: int
-    min_bytes: int
+    min_bytes: int | str  # a number or "auto"
     exclude: tuple[str, ...]
     wire_dtype: str
     exchange: str
@@ -84,7 +86,7 @@ def resolve(codec: Codec, given: Mapping[str, Any]) -> Options:
         momentum=validation.number("momentum", get("momentum", 0), below=1),
         weight_decay=validation.number("weight_decay", get("weight_decay", 0)),
         warmup_steps=validation.integer("warmup_steps", get("warmup_steps", 0)),
-        min_bytes=validation.integer("min_bytes", get("min_bytes", codec.default_min_bytes)),
+        min_bytes=_min_bytes(get("min_bytes", codec.default_min_bytes)),
         exclude=_patterns(get("exclude", ())),
         wire_dtype=validation.choice(
             f"wire_dtype of {codec.name}", get("wire_dtype", codec.wire_dtype), codec.wire_dtypes
@@ -125,6 +127,12 @@ def exchanges_of(codec: Codec) -> tuple[str, ...]:
             f"{codec.name} allows no exchange; one that is not splittable needs gather"
         )
     return usable
+
+
+def _min_bytes(value: Any) -> int | str:
+    if isinstance(value, str) and value.strip().lower() == "auto":
+        return "auto"
+    return validation.integer("min_bytes", value)
 
 
 def _hierarchy(typed: Any) -> bool | int | str:

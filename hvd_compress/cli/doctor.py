@@ -7,6 +7,7 @@ import platform
 import re
 import subprocess
 from collections.abc import Iterator
+from typing import Any
 
 from .._version import __version__
 from ..kernels import Native, default_threads, has_openmp, instruction_sets
@@ -65,8 +66,15 @@ def _gpu(self_test: bool) -> Iterator[Finding]:
 def _frameworks(self_test: bool) -> Iterator[Finding]:
     installed = environment.frameworks()
     if not installed:
-        fix = "pip install torch, or tensorflow, then run `hvd-compress install-horovod`"
+        fix = "pip install torch; or for TensorFlow, that and `hvd-compress install-horovod`"
         yield Finding("FAIL", "neither PyTorch nor TensorFlow is installed", fix)
+    if "torch" in installed and not environment.has_horovod():
+        yield Finding("ok", f"torch {installed['torch']}")
+        text = "Horovod is not installed. DDP, FSDP2 and the trainers do not need it"
+        yield Finding("note", text, "to use Horovod, run `hvd-compress install-horovod`")
+        if self_test:
+            yield _self_test(selftest.DDP)
+        return
     keras = environment.version_of("keras") or ""
     for name, version in installed.items():
         yield Finding("ok", f"{name} {version}")
@@ -94,11 +102,12 @@ def _horovod(framework: str) -> Finding:
 
 def _self_test(framework: str) -> Finding:
     name, arguments = f"2 ranks of {framework}", ["-m", selftest.__name__, framework]
-    fix = f"see why in the output of `horovodrun -np 2 --verbose python {' '.join(arguments)}`"
+    horovod = framework != selftest.DDP
+    launcher = "horovodrun -np 2 --verbose python" if horovod else "torchrun --nproc-per-node 2"
+    fix = f"see why in the output of `{launcher} {' '.join(arguments)}`"
+    output: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     try:
-        done = launch.run_ranks(
-            2, arguments, None, _SELF_TEST_SECONDS, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
-        )
+        done = launch.run_ranks(2, arguments, None, _SELF_TEST_SECONDS, horovod, **output)
     except subprocess.TimeoutExpired:
         return Finding("FAIL", f"{name}: no result in {_SELF_TEST_SECONDS} s", fix)
     except CommandError as error:
@@ -107,6 +116,6 @@ def _self_test(framework: str) -> Finding:
         return Finding("ok", f"{name}: {line[0]}")
     if "run as root" in done.stdout:
         fix = "run as another user, or set OMPI_ALLOW_RUN_AS_ROOT=1 and ..._ROOT_CONFIRM=1"
-    of_ranks = re.findall(r"<stderr>:\s*(\S.*)", done.stdout)
+    of_ranks = re.findall(r"(?:<stderr>|\[rank\d\]):\s*(\S.*)", done.stdout)
     causes = [line for line in of_ranks if "Error" in line] or of_ranks or done.stdout.splitlines()
     return Finding("FAIL", f"{name}: {causes[-1] if causes else 'no output'}", fix)

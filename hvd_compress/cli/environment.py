@@ -51,6 +51,10 @@ def frameworks() -> dict[str, str]:
     return {name: version for name, version in found.items() if version}
 
 
+def has_horovod() -> bool:
+    return version_of("horovod") is not None
+
+
 def probe_horovod(framework: str) -> HorovodProbe:
     """Import `horovod.<framework>` in a child, since a stale build can crash its importer."""
     command = [sys.executable, "-c", _PROBE.format(framework=framework)]

@@ -10,6 +10,7 @@ import numpy as np
 from ..compressors import Compressor, OneBit
 
 PASSED = "the self-test passed"
+DDP = "DDP"
 _SIZE = 1 << 16
 # Each of two ranks adds an independent error of 0.76 of its gradient.
 _MOST_ERROR = 0.85
@@ -31,6 +32,18 @@ def _through_torch(compression: Compressor) -> tuple[Any, np.ndarray]:
     return hvd, weight.grad.numpy()
 
 
+def _through_ddp(compression: Compressor) -> tuple[Any, np.ndarray]:
+    import torch
+
+    from ..torch import attach
+    from .torch_ranks import TorchRanks
+
+    ranks, layer = TorchRanks(), torch.nn.Linear(_SIZE, 1, bias=False)
+    attach(compression, model := torch.nn.parallel.DistributedDataParallel(layer))
+    model(torch.from_numpy(_gradient(ranks.rank()))).backward()
+    return ranks, layer.weight.grad.numpy().ravel()
+
+
 def _through_tensorflow(compression: Compressor) -> tuple[Any, np.ndarray]:
     import horovod.tensorflow as hvd
     import tensorflow as tf
@@ -45,7 +58,8 @@ def _through_tensorflow(compression: Compressor) -> tuple[Any, np.ndarray]:
 
 def main(framework: str) -> None:
     compression = OneBit(ef=True)
-    hvd, got = (_through_torch if framework == "torch" else _through_tensorflow)(compression)
+    routes = {"torch": _through_torch, "tensorflow": _through_tensorflow, DDP: _through_ddp}
+    hvd, got = routes[framework](compression)
     if hvd.size() != 2:
         sys.exit(f"the two ranks did not meet: each sees a job of {hvd.size()}")
     if len(set(hvd.allgather_object(got.tobytes()))) > 1:
@@ -54,6 +68,7 @@ def main(framework: str) -> None:
     error = np.linalg.norm(got - wanted) / np.linalg.norm(wanted)
     if not error < _MOST_ERROR:
         sys.exit(f"the mean is wrong: its relative error is {error:.2f}")
+    hvd.shutdown()
     print(f"{PASSED}, with {compression.stats().ratio:.0f} times fewer bytes")
 
 

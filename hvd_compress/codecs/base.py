@@ -53,7 +53,7 @@ class Codec:
     splittable = True
 
     # Only the built-in codecs change these.
-    default_min_bytes = 65536
+    default_min_bytes: int | str = "auto"
     wire_dtypes: tuple[str, ...] = ("float32",)
     on_device = False
     #: The share of the residual that is offered to each encoding.

@@ -9,7 +9,7 @@ from .kernel import KernelCodec
 class CastCodec(KernelCodec):
     biased = False
     exchanges: tuple[str, ...] = ("allreduce", "gather", "sharded")
-    default_min_bytes = 0
+    default_min_bytes: int | str = 0
 
     @property
     def _format(self) -> CastFormat:

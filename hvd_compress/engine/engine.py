@@ -11,9 +11,10 @@ from ..kernels import Kernels
 from ..state import Arenas, TensorSpec
 from ..stats import ALONE
 from ..topology import Topology, arrange
-from . import handshake, parts
+from . import handshake, link, parts
+from .exact import exact_reasons
 from .pipeline import Pipeline
-from .plan import exact_reason, make_plan
+from .plan import make_plan
 from .runtime import Runtime
 from .step import Step
 from .traffic import link_sharers
@@ -41,10 +42,15 @@ class Engine:
         runtime.store.settle()
         self.kernels = kernels or runtime.host_kernels(group)
         setting = {"op": "Sum" if summed else "Average", "the back end": self.kernels.place}
+        self._reasons = reasons = exact_reasons(specs, runtime.options, runtime.codec)
         try:
-            keys, serial, hosts = handshake.agree(runtime, specs, group, setting, Engine._serial)
+            agreed = handshake.agree(runtime, specs, reasons, group, setting, Engine._serial)
+            if group.has_link and group.size > 1 and not runtime.ledger.ring_speed:
+                dense_bytes = sum(spec.nbytes for spec in specs)
+                runtime.ledger.ring_speed = link.measure(group, self.kernels, dense_bytes)
         finally:
             group.release()
+        keys, serial, hosts = agreed
         Engine._serial = serial + 1
         self.specs, self.group, self.name = specs, group, f"hvd_compress.{serial}"
         indices = {spec.key: index for index, spec in enumerate(specs)}
@@ -136,7 +142,7 @@ class Engine:
         if self.group.fast_group is not None and wanted:  # The front end has met the option.
             wanted = "auto"
         sizes = list(map(len, arrange(hosts, wanted, elastic).hosts))
-        coded = [spec for spec in self.specs if not exact_reason(spec, options)]
+        coded = [spec for spec, reason in zip(self.specs, self._reasons) if not reason]
         why_flat = parts.obstacle(runtime.codec, coded, sizes)
         if options.hierarchical == "auto":
             why_flat = why_flat or parts.drawback(runtime.codec, coded, sizes, options.bucket_bytes)
@@ -162,10 +168,12 @@ class Engine:
             return pipeline
         if pipeline is None or pipeline.plan.codec is not codec:
             pipeline = self._pipeline = None  # Free its buffers first.
-            place = group.rank, group.size
-            plan = make_plan(self.specs, self._order, options, codec, *place, why, self._topology)
+            place = group.rank, group.size, [why or reason for reason in self._reasons]
+            plan = make_plan(self.specs, self._order, options, codec, *place, self._topology)
             wire = group if group.size > 1 else Solo()
             pipeline = Pipeline(plan, self.specs, wire, self.kernels, self._arenas, self.name)
+            if group.rank == 0 and codec.name != EXACT.name:
+                runtime.check_ratio(pipeline.account)
         pipeline.fit_state(feedback=bool(options.ef) and codec.name != EXACT.name)
         self._pipeline = pipeline
         return pipeline

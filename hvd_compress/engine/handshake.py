@@ -13,11 +13,10 @@ from ..groups import Group, complete
 from ..kernels import Native
 from ..reducers import Allreduce
 from ..state import Merge, TensorSpec, TensorState, in_place
-from .plan import exact_reason
 from .runtime import Runtime
 
 # Ranks compare this before they exchange. Raise it when any payload or message changes.
-WIRE_VERSION = 3
+WIRE_VERSION = 4
 NAME = "hvd_compress.handshake"
 STATE_DIFFERS = (
     "Each rank needs its own state of the same step: restore it with "
@@ -41,6 +40,7 @@ def digest(value: object) -> str:
 def agree(
     runtime: Runtime,
     specs: Sequence[TensorSpec],
+    reasons: Sequence[str | None],
     group: Group,
     setting: Mapping[str, str],
     serial: int,
@@ -55,11 +55,9 @@ def agree(
         **setting,
         **{f"the option {k}": v for k, v in runtime.config.items() if k != "threads"},
     }
-    for spec in specs:
-        reason = exact_reason(spec, runtime.options)
-        facts[f"the tensor {spec.key!r}"] = (
-            f"{spec.dtype} {spec.shape}" + bool(reason) * f", {reason}"
-        )
+    facts.update({f"the tensor {spec.key!r}": f"{spec.dtype} {spec.shape}" for spec in specs})
+    # These come last, since one tensor that differs may change how the others are sent.
+    facts.update({f"how {s.key!r} is sent": why or "coded" for s, why in zip(specs, reasons)})
     keys = [spec.key for spec in specs]
     states = [runtime.store.tensors[key] for key in sorted(keys)]
     mine = all(not s.ranks or (s.rank, s.ranks) == (group.rank, group.size) for s in states)
@@ -70,6 +68,7 @@ def agree(
         "mine": mine,
         "serial": serial,
         "host": digest(group.host()),
+        "link": [runtime.ledger.ring_speed, runtime.timed_ranks],
     }
     everyone = group.gather_json(NAME, summary)
 
@@ -82,6 +81,8 @@ def agree(
         keys = group.gather_json(f"{NAME}.order", keys)[0]
     if differ("steps") or not all(other["mine"] for other in everyone):
         _merge_state(runtime, keys, group)
+    if differ("link") or runtime.timed_ranks != group.size:
+        runtime.ledger.ring_speed, runtime.timed_ranks = 0.0, group.size
     hosts = [other["host"] for other in everyone]
     return keys, max(other["serial"] for other in everyone), hosts
 

@@ -6,7 +6,6 @@ It is plain data, made by a pure function that needs neither ranks nor kernels.
 from __future__ import annotations
 
 import dataclasses
-import fnmatch
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -45,14 +44,6 @@ def choose_exchange(codec: Codec, wanted: str, ranks: int, coders: int) -> str:
     return next(name for name in order if name in allowed)
 
 
-def exact_reason(spec: TensorSpec, options: Options) -> str | None:
-    """Why the options keep a tensor from the codec. Its dtype plays no part."""
-    names = spec.key, spec.alias or spec.key
-    if any(fnmatch.fnmatchcase(name, pattern) for pattern in options.exclude for name in names):
-        return "excluded"
-    return "small" if 4 * (spec.whole_size or spec.size) < options.min_bytes else None
-
-
 def make_plan(
     specs: Sequence[TensorSpec],
     order: Sequence[int],
@@ -60,20 +51,19 @@ def make_plan(
     codec: Codec,
     rank: int,
     ranks: int,
-    why_exact: str | None = None,
+    reasons: Sequence[str | None],
     topology: Topology | None = None,
 ) -> Plan:
     """`order` lists the tensors' indices in the order that their gradients are expected.
 
-    All ranks get the same plan, but for the seeds of codecs that draw for each rank. Without a
-    `topology` they share one host.
+    `reasons` says why each tensor is sent exactly, if it is. All ranks get the same plan, but for
+    the seeds of codecs that draw for each rank. Without a `topology` they share one host.
     """
     topology = topology or Topology((tuple(range(ranks)),))
     coders = len(topology.hosts) if topology.two_levels else ranks
     exchange = choose_exchange(codec, options.exchange, ranks, coders)
     gathering = coders if exchange == "gather" else 2
     capacity = min(options.bucket_bytes, _MOST_GATHERED_BYTES // gathering) // 4
-    reasons = [why_exact or exact_reason(spec, options) for spec in specs]
 
     def tensors(exact: bool) -> list[Piece]:
         return [Piece(i, 0, specs[i].size) for i in order if bool(reasons[i]) == exact]

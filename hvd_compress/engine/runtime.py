@@ -12,7 +12,7 @@ from ..kernels import Kernels, Native, default_threads
 from ..options import Options
 from ..state import Names, Store, TensorSpec
 from ..state.names import unwrapped
-from ..stats import Ledger
+from ..stats import Account, Ledger, shortfall
 from .rules import OptimizerTraits, advice, refuse_doubling
 
 _CARRY_NOTE = (
@@ -31,9 +31,11 @@ class Runtime:
         self.front_end: object = None
         #: Whether the optimizer would keep an enlarged residual, and replay it at a higher rate.
         self.optimizer_has_memory = False
+        #: How many ranks there were when the link was timed.
+        self.timed_ranks = 0
         self._group_name: Hashable = None
         self._unmatched = list(options.exclude)
-        self._advised = False
+        self._advised = self._warned_of_ratio = False
 
     def join(self, name: Hashable, connect: Callable[[], Group | None]) -> None:
         """Tie this compressor to one group of ranks, which is then the one that saves it."""
@@ -78,6 +80,12 @@ class Runtime:
                 f"match a whole name: {hint}.",
                 stacklevel=2,
             )
+
+    def check_ratio(self, account: Account) -> None:
+        """Warn once of a plan that saves far less than its codec does."""
+        if not self._warned_of_ratio and (text := shortfall(account.tensors)):
+            self._warned_of_ratio = True
+            warnings.warn(f"{self.codec.name} saves far less than it can. {text}", stacklevel=2)
 
     def check_optimizer(self, traits: OptimizerTraits, warn: bool) -> None:
         """Refuse a wrong pair, and warn once of a poor one."""

@@ -33,8 +33,8 @@ def shared_variables(model: tf.keras.Model) -> list[tf.Variable]:
     return [variable for variable in variables if id(underlying(variable)) not in local]
 
 
-def broadcast(variables: Sequence[tf.Variable], process_set: hvd.ProcessSet) -> None:
-    root, where = process_set.ranks[0], {"process_set": process_set}
+def broadcast(variables: Sequence[tf.Variable], process_set: hvd.ProcessSet, root: int) -> None:
+    where = {"process_set": process_set}
     for variable in variables:
         if hasattr(variable, "get_tensors"):  # Keras 2 lists a lookup table among the weights.
             own = [tensor.numpy() for tensor in variable.get_tensors()]

@@ -110,7 +110,7 @@ class CompressionCallback(tf.keras.callbacks.Callback):
             raise ValueError(f"ranks have different numbers of variables: {sorted(counts)}")
         if len(counts) > 1 or counts == {unless}:
             return -1
-        broadcast(variables, self._process_set)
+        broadcast(variables, self._process_set, self._process_set.ranks[0])
         return len(variables)
 
 

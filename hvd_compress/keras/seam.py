@@ -13,6 +13,7 @@ import horovod.tensorflow as hvd
 from .. import seams, validation
 from ..compressors import compressor_of, is_ours
 from ..engine.rules import OP_REFUSAL
+from . import horovod_callbacks
 from .distribution import Settings
 from .optimizer import copy_of, distribute, distribution_of, prepare
 
@@ -29,6 +30,7 @@ def install() -> None:
     for name in ("keras", "tf_keras"):
         if name in sys.modules:
             prepare(sys.modules[name])
+    horovod_callbacks.install()
 
     @seams.wrap(shared, "create_distributed_optimizer", _SETTINGS)
     def create(original: seams.Original, *args: object, **kwargs: object) -> Any:

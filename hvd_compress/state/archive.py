@@ -12,7 +12,7 @@ import os
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Union
 
 import numpy as np
 
@@ -23,6 +23,8 @@ from .store import Description, TensorState
 
 #: One rank's tensors by name, in the order of their arrays in the file.
 Index = Mapping[str, Description]
+#: A file, or a stream that is or becomes a part of another checkpoint.
+Place = Union[Path, IO[bytes]]
 _MANIFEST = "manifest.json"
 _READ_BYTES = 1 << 22
 
@@ -63,9 +65,11 @@ class ArrayStream(io.RawIOBase):
 class Writer(contextlib.AbstractContextManager["Writer"]):
     """The file takes its name in `finish`, so it appears whole or not at all."""
 
-    def __init__(self, path: Path) -> None:
-        self._path, self._partial = path, path.with_name(path.name + ".partial")
-        path.parent.mkdir(parents=True, exist_ok=True)
+    def __init__(self, place: Place) -> None:
+        self._place = self._partial = place
+        if isinstance(place, Path):
+            self._partial = place.with_name(place.name + ".partial")
+            place.parent.mkdir(parents=True, exist_ok=True)
         self._archive = zipfile.ZipFile(self._partial, "w")
         self._member: IO[bytes] | None = None
 
@@ -78,9 +82,10 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
         self._close_member()
         self._archive.writestr(_MANIFEST, json.dumps(manifest), zipfile.ZIP_DEFLATED)
         self._archive.close()
-        _sync(self._partial)
-        self._partial.replace(self._path)
-        _sync(self._path.parent)
+        if isinstance(self._partial, Path) and isinstance(self._place, Path):
+            _sync(self._partial)
+            self._partial.replace(self._place)
+            _sync(self._place.parent)
 
     def __exit__(self, *failure: object) -> None:
         for close in (self._close_member, self._archive.close):
@@ -88,7 +93,8 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
                 OSError, ValueError
             ):  # The first failure is the one to report.
                 close()
-        self._partial.unlink(missing_ok=True)
+        if isinstance(self._partial, Path):
+            self._partial.unlink(missing_ok=True)
 
     def _close_member(self) -> None:
         member, self._member = self._member, None

@@ -25,7 +25,7 @@ def share(tensor: tf.Tensor) -> np.ndarray:
 
 
 class HorovodGroup(Group):
-    ordered = True
+    ordered = has_link = True
 
     def __init__(self, process_set: hvd.ProcessSet) -> None:
         self.rank, self.size = process_set.rank(), process_set.size()

@@ -5,7 +5,6 @@ DDP compares a hook's annotations with its own types, so they must not be postpo
 
 import dataclasses
 import functools
-import weakref
 from collections.abc import Callable
 from typing import Any, Optional
 
@@ -49,7 +48,7 @@ def attach_ddp(
     compression: Compressor,
     model: DistributedDataParallel,
     optimizer: Optional[torch.optim.Optimizer],
-) -> None:
+) -> Callable[[torch.optim.Optimizer], None]:
     if model._get_ddp_logging_data().get("comm_hook"):
         raise ValueError(
             "this model already has a compressor or another communication hook, and DDP takes "
@@ -57,7 +56,10 @@ def attach_ddp(
         )
     if optimizer is None:
         rules.require_rate(compression._runtime.options, "attach", "pass it optimizer=")
-    model.register_comm_hook(*ddp_hook(compression, model, optimizer))
+    state, hook = ddp_hook(compression, model, optimizer)
+    model.register_comm_hook(state, hook)
+    assert isinstance(state, _State)
+    return state.follow
 
 
 def _hook(state: "_State", bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
@@ -92,12 +94,13 @@ class _State:
         coded = [p for p, is_sparse in zip(parameters, sparse) if not is_sparse][::-1]
         self._indices = {id(parameter): index for index, parameter in enumerate(coded)}
         specs = [self._specs[parameter] for parameter in coded]
-        self._exchange = GradientExchange(runtime, coded, specs, reconnect(), optimizer)
-        # A wrapper that skips `Optimizer.__init__` takes no hooks. The weights show its steps.
-        if optimizer is not None and hasattr(optimizer, "_optimizer_step_post_hooks"):
-            applied = weakref.WeakMethod(self._exchange.watch.applied)
-            optimizer.register_step_post_hook(lambda *_: (call := applied()) and call())
+        self._exchange_for = lambda used: GradientExchange(runtime, coded, specs, reconnect(), used)
         self._pass: Optional[_Pass] = None
+        self.follow(optimizer)
+
+    def follow(self, optimizer: Optional[torch.optim.Optimizer]) -> None:
+        self._exchange = self._exchange_for(optimizer)
+        optimizers.after_each_step(optimizer, self._exchange.watch.applied)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """DDP registers no hook on a copy of itself, so the copy needs nothing of ours."""

@@ -9,6 +9,7 @@ import dataclasses
 import itertools
 import math
 import weakref
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
@@ -26,7 +27,7 @@ from .fsdp_seam import Shard, ShardedModel, local
 
 def attach_fsdp(
     compression: Compressor, root: torch.nn.Module, optimizer: torch.optim.Optimizer | None
-) -> None:
+) -> Callable[[torch.optim.Optimizer], None]:
     runtime, model = compression._runtime, ShardedModel(root)
     mesh = Mesh(model.ranks, model.replicate_group, model.shard_group, model.device)
     aliases = {parameter: name for name, parameter in root.named_parameters()}
@@ -48,10 +49,9 @@ def attach_fsdp(
     with mesh.together():
         averager.declare()
     model.install(averager.after_backward)
-    # A wrapper that skips `Optimizer.__init__` takes no hooks. The weights show its steps.
-    if optimizer is not None and hasattr(optimizer, "_optimizer_step_post_hooks"):
-        applied = weakref.WeakMethod(averager.applied)
-        optimizer.register_step_post_hook(lambda *_: (call := applied()) and call())
+    averager.follow(optimizer)
+    follow = weakref.WeakMethod(averager.follow)  # The averager would keep the model alive.
+    return lambda other: follow()(other)  # type: ignore[misc]
 
 
 class _Averager:
@@ -92,6 +92,10 @@ class _Averager:
             self._sharding.weights.setdefault(name, (shard.whole_shape, shard.dim))
         runtime.note_names(itertools.chain(*self._names.values()))
         runtime.declare([self._describe(s) for s in self._names if s.parameter.requires_grad])
+
+    def follow(self, optimizer: torch.optim.Optimizer | None) -> None:
+        self._optimizer, self._exchange = optimizer, None
+        optimizers.after_each_step(optimizer, self.applied)
 
     def applied(self) -> None:
         if self._exchange is not None:

@@ -63,7 +63,7 @@ class Mesh:
             ledger.notes["mesh"] = _SPLIT_REPLICA
         elif self._sharers:
             note = f"Each of the {self.replicas.size} hosts is one replica of the sharded model."
-            ledger.note_layout(note, self._sharers)
+            ledger.note_layout(note, self._sharers, rings=self._sharers)
 
     def places(self) -> list[tuple[int, int]]:
         """The replica and the shard of each rank."""

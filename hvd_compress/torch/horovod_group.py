@@ -26,6 +26,8 @@ def generation() -> object:
 
 
 class HorovodGroup(Group):
+    has_link = True
+
     def __init__(self, process_set: hvd.ProcessSet) -> None:
         self.rank, self.size = process_set.rank(), process_set.size()
         self.local_size, self.elastic = hvd.local_size(), is_elastic()

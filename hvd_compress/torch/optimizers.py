@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -23,6 +24,13 @@ def check(runtime: Runtime, optimizer: torch.optim.Optimizer, warn: bool = False
     runtime.check_optimizer(traits, warn)
     if any(group.get("lr") is None for group in groups):
         rules.require_rate(runtime.options, type(optimizer).__name__, "use ef=True")
+
+
+def after_each_step(optimizer: torch.optim.Optimizer | None, method: Callable[[], None]) -> None:
+    """A wrapper that skips `Optimizer.__init__` takes no hooks. The weights show its steps."""
+    if optimizer is not None and hasattr(optimizer, "_optimizer_step_post_hooks"):
+        reference = weakref.WeakMethod(method)
+        optimizer.register_step_post_hook(lambda *_: (call := reference()) and call())
 
 
 def group_numbers(

@@ -33,7 +33,7 @@ class DistributedGroup(Group):
     such as those of SyncBatchNorm. With NCCL, waiting holds up the current stream and not the host.
     """
 
-    ordered = True
+    ordered = has_link = True
 
     def __init__(self, group: dist.ProcessGroup | None, device: torch.device | None) -> None:
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)

@@ -193,7 +193,7 @@ def test_two_reducers_chain_into_the_mean_over_rows_and_then_columns():
         arenas = Arenas(runtime.store, specs, Native(), 0)
         arenas.tensors.bind("gradient", [0], [gradient])
         for group in (rows[rank // 3].groups[rank % 3], columns[rank % 3].groups[rank // 3]):
-            plan = make_plan(specs, [0], options, compression.codec, group.rank, group.size)
+            plan = make_plan(specs, [0], options, compression.codec, group.rank, group.size, [None])
             (bucket,) = plan.buckets
             reducer = REDUCERS[bucket.exchange](bucket, group, Native(), arenas, "chain")
             assert complete(reducer.reduce(StepNotes()))()

@@ -14,7 +14,7 @@ from typing import Any
 
 from ..._version import __version__
 from ...kernels import Native
-from .. import environment, launch
+from .. import environment, launch, links
 from ..errors import CommandError
 from ..hosts import Layout
 from . import methods, report
@@ -23,6 +23,10 @@ _MODELS = {
     "torch": ["wide", "deep", "resnet50", "gpt2", "small"],
     "keras": ["wide", "deep", "small"],
 }
+_MODELS_HELP = (
+    f"{', '.join(_MODELS['torch'])}, or MODULE:FUNCTION, where the function gives a torch model, a "
+    "batch and, if need be, a function from the model's output to the loss; default: wide"
+)
 _UNITS = {"": 1, "k": 10**3, "m": 10**6}
 
 
@@ -39,9 +43,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--json", type=Path, default=Path("bench.json"), help="default: bench.json")
     add("--plot", type=Path, help="default: the JSON file's name with .png")
     add = parser.add_argument_group("steps").add_argument
-    add("--models", nargs="+", choices=_MODELS["torch"], default=["wide"], help="default: wide")
+    add("--models", nargs="+", metavar="MODEL", default=["wide"], help=_MODELS_HELP)
     add("--frameworks", nargs="+", choices=list(_MODELS), help="default: the first installed")
-    add("--links", nargs="+", choices=list(launch.LINKS), help="default: loopback")
+    add("--links", nargs="+", type=_link, help="such as 100mbit or 2.5gbit; default: loopback")
     add("--ranks", nargs="+", type=_count, help="on one host, each with a link; default: 2")
     add("--hosts", nargs="+", type=_layout, help="such as 2x4 or 3+1, each host with a link")
     add("--rounds", type=_count, default=4, help="turns of each method; default: 4")
@@ -56,6 +60,7 @@ def run(args: argparse.Namespace) -> int:
     for method in args.methods or ():
         methods.check(method, args.what)
     args.frameworks = args.frameworks or [_default_framework(args.what)]
+    args.horovod = environment.has_horovod() and not launch.under_torchrun()
     args.device = args.device or ("cpu" if args.hosts else None)
     _check(args)
     if args.what == "kernels":
@@ -84,15 +89,23 @@ def _check(args: argparse.Namespace) -> None:
         package = "tensorflow" if framework == "keras" else framework
         if package not in environment.frameworks():
             raise CommandError(f"this needs {package}: run `pip install {package}`")
-        if missing := set(args.models) - set(_MODELS[framework]):
-            raise CommandError(f"{framework} has no model {min(missing)}; leave it out of --models")
+        for name in args.models:
+            if framework == "torch" and ":" in name:
+                importlib.import_module(f"{__name__}.workload").find(name)
+            elif name not in _MODELS[framework]:
+                known = _MODELS_HELP if framework == "torch" else ", ".join(_MODELS[framework])
+                raise CommandError(f"{framework} has no model {name}; --models takes {known}")
         if args.device == "cuda":
             _check_gpus(args, package)
+    wanted = [*args.frameworks, *(args.methods or ())] if args.what == "steps" else []
+    if not args.horovod and (unmet := [w for w in wanted if w == "keras" or w.startswith("hvd-")]):
+        fix = "start it with horovodrun" if environment.has_horovod() else "run install-horovod"
+        raise CommandError(f"{unmet[0]} needs Horovod; {fix}, or leave it out")
     if launch.is_a_rank():
         placed = args.links or args.ranks or args.hosts
         if placed or len(args.frameworks) > 1 or args.what == "kernels":
             raise CommandError(
-                "under horovodrun this times the steps of one framework, on those ranks and their "
+                "under a launcher this times the steps of one framework, on those ranks and their "
                 "network; run it directly for kernels, --links, --ranks, --hosts or several "
                 "frameworks"
             )
@@ -127,11 +140,13 @@ def _default_framework(what: str) -> str:
 
 
 def _job(args: argparse.Namespace, framework: str, link: str) -> dict[str, Any]:
-    chosen = {name: getattr(args, name) for name in ("models", "rounds", "steps", "device")}
+    chosen = {
+        name: getattr(args, name) for name in ("models", "rounds", "steps", "device", "horovod")
+    }
     return {
         "framework": framework,
         "link": link,
-        "methods": args.methods or methods.STEPS,
+        "methods": args.methods or (methods.STEPS if args.horovod else methods.WITHOUT_HOROVOD),
         **chosen,
     }
 
@@ -144,7 +159,7 @@ def _launch(ranks: int | Layout, job: dict[str, Any]) -> list[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as scratch:
         result = Path(scratch, "rows.json")
         arguments = ["-m", f"{__name__}.rank", json.dumps(job), str(result)]
-        if launch.run_ranks(ranks, arguments, job["link"]).returncode:
+        if launch.run_ranks(ranks, arguments, job["link"], horovod=job["horovod"]).returncode:
             raise CommandError("a rank failed; see its message above, and `hvd-compress doctor`")
         rows: list[dict[str, Any]] = json.loads(result.read_text())
         return rows
@@ -164,6 +179,13 @@ def _machine(args: argparse.Namespace) -> dict[str, Any]:
         "hvd_compress": __version__,
         **environment.frameworks(),
     }
+
+
+def _link(text: str) -> str:
+    try:
+        return links.name_of(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _layout(text: str) -> Layout:

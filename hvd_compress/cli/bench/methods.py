@@ -11,6 +11,7 @@ PEERS = (ALONE, DENSE, "hvd-fp16", "ddp", "ddp-fp16", "ddp-powersgd")
 #: Ahead of a codec, sends it through `ddp_hook` in place of Horovod.
 HOOK = "ddp:"
 STEPS = [*PEERS, "onebit", "quantize", "fp16", "powersgd", "topk,k=0.01"]
+WITHOUT_HOROVOD = [method for method in STEPS if not method.startswith("hvd-")]
 KERNELS = [
     *("fp16", "bf16", "onebit,rotate=false", "onebit"),
     *("quantize,bits=2,rotate=true", "quantize,bits=4", "quantize,bits=8"),

@@ -4,9 +4,14 @@ import json
 import sys
 from pathlib import Path
 
+from ..errors import CommandError
 from . import _timer
 
 if __name__ == "__main__":
     job = json.loads(sys.argv[1])
-    if rows := _timer(job["framework"]).measure(job):
+    try:
+        rows = _timer(job["framework"]).measure(job)
+    except CommandError as error:
+        sys.exit(str(error))
+    if rows:
         Path(sys.argv[2]).write_text(json.dumps(rows))

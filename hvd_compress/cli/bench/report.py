@@ -13,7 +13,8 @@ from .methods import ALONE, DENSE, PEERS
 Rows = Sequence[Mapping[str, Any]]
 
 _LEGEND = (
-    f"'x {ALONE}' is the step over one with no exchange, and 'speed-up' is against {DENSE}.\n"
+    f"'x {ALONE}' is the step over one with no exchange, and 'speed-up' is against {DENSE},\n"
+    "or where that was not timed, against ddp.\n"
     "Bytes are for one rank and step, as the operating system and as stats() counted them.\n"
     "On several hosts they are what leaves one host.\n"
     "On a link faster than 'break-even', coding takes longer than the bytes it saves."
@@ -69,6 +70,7 @@ def _cases(rows: Rows) -> dict[str, list[Mapping[str, Any]]]:
 
 def _step_table(rows: Rows) -> str:
     steps = {row["method"]: row["step_seconds"] for row in rows}
+    dense = steps.get(DENSE) or steps.get("ddp")
     lines = [
         (
             *("method", "step ms", f"x {ALONE}", "speed-up", "bytes", "stats()", "messages"),
@@ -82,7 +84,7 @@ def _step_table(rows: Rows) -> str:
                 row["method"],
                 f"{step * 1e3:.0f}",
                 f"{step / steps[ALONE]:.2f}" if ALONE in steps else "",
-                f"{steps[DENSE] / step:.2f}" if DENSE in steps else "",
+                f"{dense / step:.2f}" if dense else "",
                 format_bytes(row["counted_bytes"]),
                 format_bytes(row["wire_bytes"]) if ours else "",
                 f"{row['messages']:.0f}" if ours else "",

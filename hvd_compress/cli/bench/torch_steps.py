@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import gc
+import importlib
 import os
 import socket
 import tempfile
@@ -12,7 +13,6 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-import horovod.torch as hvd
 import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
@@ -20,17 +20,20 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_
 from ...kernels import default_threads
 from ...torch import ddp_hook
 from ..errors import CommandError
+from ..torch_ranks import TorchRanks
 from . import methods
-from .torch_models import MODELS
 from .turns import Contender, take_turns
+from .workload import Workload, make
 
-_STOCK = {methods.DENSE: hvd.Compression.none, "hvd-fp16": hvd.Compression.fp16}
+_STOCK = {methods.DENSE: "none", "hvd-fp16": "fp16"}
 # The weights barely move, so that every method meets gradients of the same kind.
 _RATE = 1e-6
 
 
 def measure(job: Mapping[str, Any]) -> list[dict[str, Any]]:
-    hvd.init()
+    hvd: Any = importlib.import_module("horovod.torch") if job["horovod"] else TorchRanks()
+    if job["horovod"]:
+        hvd.init()
     torch.set_num_threads(default_threads(hvd.local_size()))
     device, enough = torch.device("cpu"), torch.cuda.device_count() >= hvd.local_size()
     if job["device"] == "cuda" and not enough:
@@ -40,22 +43,23 @@ def measure(job: Mapping[str, Any]) -> list[dict[str, Any]]:
         torch.cuda.set_device(device)
     rows = []
     with tempfile.TemporaryDirectory() as scratch:
-        if any(method.startswith("ddp") for method in job["methods"]):
-            _start_distributed(device, scratch)
+        if job["horovod"] and any(method.startswith("ddp") for method in job["methods"]):
+            _start_distributed(hvd, device, scratch)
         for name in job["models"]:
             torch.manual_seed(hvd.rank())
-            model, batch = (part.to(device) for part in MODELS[name]())
-            contenders = {method: _contender(method, model, batch) for method in job["methods"]}
+            workload, through = make(name, device), hvd if job["horovod"] else None
+            contenders = {m: _contender(m, workload, through) for m in job["methods"]}
             rows += take_turns(hvd, job, name, contenders)
             del contenders
             gc.collect()
         if dist.is_initialized():
             dist.destroy_process_group()
-        hvd.barrier()
+        if job["horovod"]:
+            hvd.barrier()
     return rows
 
 
-def _start_distributed(device: torch.device, scratch: str) -> None:
+def _start_distributed(hvd: Any, device: torch.device, scratch: str) -> None:
     rank, size = hvd.rank(), hvd.size()
     if size == hvd.local_size():
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -71,13 +75,16 @@ def _start_distributed(device: torch.device, scratch: str) -> None:
     dist.init_process_group(backend, store=store, rank=rank, world_size=size)
 
 
-def _contender(method: str, shared: torch.nn.Module, batch: torch.Tensor) -> Contender:
+def _contender(method: str, workload: Workload, hvd: Any) -> Contender:
+    """Without Horovod, every codec goes through DDP's hook."""
     # Hooks need parameters of their own, but these can share their memory.
-    twins = {id(p): torch.nn.Parameter(p.data) for p in shared.parameters()}
-    model = copy.deepcopy(shared, twins)
+    twins = {
+        id(p): torch.nn.Parameter(p.data, p.requires_grad) for p in workload.model.parameters()
+    }
+    model = copy.deepcopy(workload.model, twins)
     optimizer = torch.optim.SGD(model.parameters(), _RATE)
     compression = None if method in methods.PEERS else methods.compressor(method)
-    if method.startswith("ddp"):
+    if method.startswith("ddp") or (compression and hvd is None):
         # On Gloo, PyTorch's PowerSGD hook can hang with more than one bucket.
         one_bucket = {"bucket_cap_mb": 1 << 11} if method == "ddp-powersgd" else {}
         model = torch.nn.parallel.DistributedDataParallel(
@@ -92,18 +99,19 @@ def _contender(method: str, shared: torch.nn.Module, batch: torch.Tensor) -> Con
             model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
     elif method != methods.ALONE:
         named = [(f"{method}.{name}", p) for name, p in model.named_parameters()]
-        optimizer = hvd.DistributedOptimizer(optimizer, named, compression or _STOCK[method])
-    return Contender(functools.partial(_train, model, optimizer, batch), compression)
+        sent_as = compression or getattr(hvd.Compression, _STOCK[method])
+        optimizer = hvd.DistributedOptimizer(optimizer, named, sent_as)
+    return Contender(functools.partial(_train, model, optimizer, workload), compression)
 
 
-def _train(model: torch.nn.Module, optimizer: Any, batch: torch.Tensor, steps: int) -> list[float]:
+def _train(model: torch.nn.Module, optimizer: Any, workload: Workload, steps: int) -> list[float]:
     times = []
     for _ in range(steps):
         started = time.perf_counter()
-        model(batch).logsumexp(-1).mean().backward()
+        workload.loss(model).backward()
         optimizer.step()
         optimizer.zero_grad()
-        if batch.is_cuda:
+        if workload.device.type == "cuda":
             torch.cuda.synchronize()
         times.append(time.perf_counter() - started)
     return times

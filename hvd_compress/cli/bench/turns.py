@@ -11,7 +11,7 @@ from ...compressors import Auto, Compressor
 from ...stats import break_even_gbit
 from ...topology import host_name
 from ..hosts import Layout, link_bytes
-from ..launch import bytes_sent
+from ..links import bytes_sent
 from .report import title
 
 # DDP rebuilds its buckets after one step, and its PowerSGD hook starts after two.

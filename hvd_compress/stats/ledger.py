@@ -1,10 +1,12 @@
-"""Counters, and the report that `compression.stats()` gives."""
+"""The counters behind `compression.stats()`."""
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import SupportsFloat
+
+from . import verdict
+from .report import Stats, TensorStats
 
 ALONE = "There is one rank, so nothing is sent or saved."
 _QUEUED = (
@@ -15,69 +17,6 @@ _IDLE = (
     "Each backward pass sends the whole model, and some left weights without a gradient. If a step "
     "has several passes, set_requires_all_reduce(False) on the whole model until the last."
 )
-_MOST_ROWS = 20
-
-
-@dataclasses.dataclass
-class TensorStats:
-    """One tensor's totals on this rank."""
-
-    method: str = ""  # how it was last sent
-    dense_bytes: float = 0
-    wire_bytes: float = 0
-    #: |sent - offered| / |offered| on this rank, when it was last sampled.
-    relative_error: float = 0.0
-
-    @property
-    def ratio(self) -> float:
-        return _ratio(self.dense_bytes, self.wire_bytes)
-
-
-@dataclasses.dataclass
-class Stats:
-    """Totals on this rank since the compressor was made. It prints as a table.
-
-    On several hosts, `dense_bytes` and `wire_bytes` are this rank's share of what leaves its host.
-    """
-
-    steps: int
-    skipped_steps: int  # of those, the ones with a gradient that was not finite
-    dense_bytes: int  # what a ring allreduce of the same gradients would have sent
-    wire_bytes: int
-    messages: int  # collective operations
-    codec_seconds: float
-    wait_seconds: float
-    relative_error: float
-    tensors: dict[str, TensorStats]
-    notes: list[str]
-    local_bytes: int = 0  # on several hosts, its share of what stays inside its host
-
-    @property
-    def ratio(self) -> float:
-        return _ratio(self.dense_bytes, self.wire_bytes)
-
-    def __str__(self) -> str:
-        largest = sorted(self.tensors.items(), key=lambda item: -item[1].dense_bytes)
-        rows: list[tuple[str, TensorStats | Stats]] = [*largest[:_MOST_ROWS], ("total", self)]
-        table = [("tensor", "sent as", "dense", "wire", "ratio", "error")]
-        for name, row in rows:
-            sizes = format_bytes(row.dense_bytes), format_bytes(row.wire_bytes)
-            figures = f"{row.ratio:.1f}x", f"{row.relative_error:.3f}"
-            table.append((name, getattr(row, "method", ""), *sizes, *figures))
-        if len(largest) > _MOST_ROWS:
-            table.insert(-1, (f"({len(largest) - _MOST_ROWS} more)", "", "", "", "", ""))
-        each = 1000 / max(self.steps, 1)
-        times = (
-            f"{self.steps} steps ({self.skipped_steps} not finite); a step took "
-            f"{self.codec_seconds * each:.1f} ms in codecs and "
-            f"{self.wait_seconds * each:.1f} ms waiting"
-        )
-        if self.local_bytes:
-            times += (
-                f"\nThe table has this rank's share of what left its host. Its share of what "
-                f"stayed inside is {format_bytes(self.local_bytes)}."
-            )
-        return "\n".join([format_table(table, left=2), times, *self.notes])
 
 
 class Account:
@@ -97,7 +36,10 @@ class Ledger:
         self.steps = self.skipped_steps = self.messages = 0
         self.codec_seconds = self.wait_seconds = self._overhead = self._local_bytes = 0.0
         self._sharers = 1  # the ranks that share this one's slow link
+        self._rings = 1  # how many engines of this host were timing the link together
         self._layout = ""
+        #: The bytes a second at which a ring of the ranks turned, or 0 until that is known.
+        self.ring_speed = 0.0
         self.notes: dict[str, str] = {}
         #: Whether coding is only queued for a device, so that its time there counts as waiting.
         self.queued = False
@@ -132,8 +74,8 @@ class Ledger:
         self.steps += 1
         self.notes["ranks"] = ALONE
 
-    def note_layout(self, note: str, sharers: int) -> None:
-        self._layout, self._sharers = note, sharers
+    def note_layout(self, note: str, sharers: int, rings: int = 1) -> None:
+        self._layout, self._sharers, self._rings = note, sharers, rings
 
     def note_host_memory(self) -> None:
         self.notes["host"] = "Gradients on a device go through host memory to be coded."
@@ -162,7 +104,7 @@ class Ledger:
                 self.add(key, sent, times)
         self._unsettled.clear()
 
-    def report(self) -> Stats:
+    def report(self, since: Stats | None = None) -> Stats:
         self._settle()
         squares = {key: (float(error), float(size)) for key, (error, size) in self.errors.items()}
         tensors = {
@@ -186,39 +128,22 @@ class Ledger:
             )
         elif dense:
             notes.append("No bytes were saved: see how each tensor is sent.")
-        return Stats(
+        stats = Stats(
             self.steps, self.skipped_steps, dense, wire, self.messages, self.codec_seconds,
             self.wait_seconds, _relative(list(squares.values())), tensors, notes,
-            round(self._local_bytes),
+            round(self._local_bytes), link_gbit=8 * self.ring_speed * self._rings / 1e9,
         )  # fmt: skip
+        stats = stats._since(since) if since else stats
+        if "ranks" in self.notes:
+            stats.verdict = "Compression changes nothing until the job has a second rank."
+        else:
+            stats.saved_seconds, stats.verdict = verdict.judge(stats, self._sharers, self.queued)
+        return stats
 
 
 def break_even_gbit(dense_bytes: float, wire_bytes: float, codec_seconds: float) -> float:
     """The link speed at which the bytes saved would have taken as long as coding did."""
     return 8 * (dense_bytes - wire_bytes) / codec_seconds / 1e9
-
-
-def format_bytes(count: float) -> str:
-    for power, unit in ((9, "GB"), (6, "MB"), (3, "kB")):
-        if count >= 10**power:
-            return f"{count / 10**power:.1f} {unit}"
-    return f"{count:.0f} B"
-
-
-def format_table(rows: Sequence[Sequence[str]], left: int = 1) -> str:
-    """Rows of text in columns, the first `left` flush left and the others flush right."""
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    return "\n".join(
-        "  ".join(
-            cell.ljust(width) if index < left else cell.rjust(width)
-            for index, (cell, width) in enumerate(zip(row, widths))
-        ).rstrip()
-        for row in rows
-    )
-
-
-def _ratio(dense: float, wire: float) -> float:
-    return dense / wire if wire else 1.0
 
 
 def _relative(squares: list[tuple[float, float]]) -> float:

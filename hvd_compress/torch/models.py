@@ -1,0 +1,69 @@
+"""Finds out how a model is distributed, and gives it to that front end."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from ..compressors import Compressor
+from .ddp import attach_ddp
+
+#: Gives an attached model another optimizer. Call it on all ranks, between steps.
+Follower = Callable[[torch.optim.Optimizer], None]
+# The attributes under which torch.compile and activation checkpointing keep what they wrap.
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
+
+
+def attach_model(
+    compression: Compressor, model: object, optimizer: torch.optim.Optimizer | None
+) -> Follower:
+    inner = unwrapped(model)
+    if isinstance(inner, DistributedDataParallel):
+        return attach_ddp(compression, inner, optimizer)
+    if _is_sharded(inner):
+        from .fsdp import attach_fsdp  # Older releases of PyTorch lack what this imports.
+
+        return attach_fsdp(compression, inner, optimizer)
+    raise TypeError(
+        "model must be a DistributedDataParallel or sharded by fully_shard, not "
+        f"{type(inner).__name__}. {_advice(inner)}"
+    )
+
+
+def is_replicated(model: object) -> bool:
+    inner = unwrapped(model)
+    return isinstance(inner, DistributedDataParallel) or _is_sharded(inner)
+
+
+def replicated_parts(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """The outermost modules in `model` that are DDP or sharded."""
+    if is_replicated(model):
+        return [unwrapped(model)]
+    return list(dict.fromkeys(p for child in model.children() for p in replicated_parts(child)))
+
+
+def unwrapped(model: Any) -> Any:
+    while isinstance(model, torch.nn.Module) and not _is_sharded(model):
+        inner = [child for name, child in model.named_children() if name in _WRAPPED]
+        if not inner:
+            break
+        model = inner[0]
+    return model
+
+
+def _is_sharded(model: object) -> bool:
+    """No model can be sharded unless FSDP has been imported."""
+    homes = ("torch.distributed.fsdp", "torch.distributed._composable.fsdp")
+    return any(isinstance(model, getattr(sys.modules.get(h), "FSDPModule", ())) for h in homes)
+
+
+def _advice(model: object) -> str:
+    if type(model).__name__ == "FullyShardedDataParallel":
+        return "That is the first FSDP: shard the model with torch.distributed.fsdp.fully_shard."
+    if isinstance(model, torch.nn.Module) and any(map(_is_sharded, model.modules())):
+        return "Parts of it are sharded: call fully_shard on the whole model too."
+    return "Wrap or shard it first. Under Horovod, give compression to hvd.DistributedOptimizer."

@@ -1,0 +1,146 @@
+"""What a compressor needs from any trainer, and what it gives back."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from ...compressors import Compressor
+from ...engine import rules
+from ...stats import ALONE, Stats
+from ..models import Follower, attach_model, unwrapped
+
+_MARK = "_hvd_compress"
+
+
+class Attachment:
+    """Making it claims the trainer, which may have only one."""
+
+    def __init__(self, compression: Compressor, trainer: object) -> None:
+        if hasattr(trainer, _MARK):
+            raise ValueError(
+                f"this {type(trainer).__name__} already has a compressor; call attach once"
+            )
+        setattr(trainer, _MARK, True)
+        self.compression = compression
+        self._reset()
+
+    def _reset(self) -> None:
+        #: For each model that is served, how to give it an optimizer, and the ids of those it has.
+        self._served: weakref.WeakKeyDictionary[torch.nn.Module, tuple[Follower, list[int]]] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._reading: Stats | None = None
+        #: Whether this process has met other ranks, and so has state to save.
+        self.distributed = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Lightning pickles its trainer for the processes that it spawns."""
+        return {"compression": self.compression}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.compression = state["compression"]
+        self._reset()
+
+    def stay_alone(self) -> None:
+        """For a job of one process, whose model has no replicas."""
+        runtime = self.compression._runtime
+        rules.refuse_bypass(runtime.options, "the gradients of a single process")
+        runtime.ledger.notes["ranks"] = ALONE
+
+    def serve(self, model: torch.nn.Module, optimizers: Iterable[Any], scaler: object) -> None:
+        """On all ranks, before each run. Of the optimizers it takes those of this model."""
+        runtime, model = self.compression._runtime, unwrapped(model)
+        if scaler is not None and runtime.options.loss_scale is None:
+            runtime.options = dataclasses.replace(runtime.options, loss_scale=scaler)
+        weights = set(model.parameters())
+        own = [
+            optimizer
+            for optimizer in map(_innermost, optimizers)
+            if any(not weights.isdisjoint(group["params"]) for group in optimizer.param_groups)
+        ]
+        optimizer, ids = _Optimizers(own) if own else None, list(map(id, own))
+        if model not in self._served:
+            self._served[model] = attach_model(self.compression, model, optimizer), ids
+        elif optimizer and ids != self._served[model][1]:
+            follow, _ = self._served[model]
+            follow(optimizer)
+            self._served[model] = follow, ids
+        self.distributed = True
+
+    def logs(self) -> dict[str, float]:
+        """The figures of the steps since the last logs, or the same again if there were none."""
+        reading = self.compression.stats(since=self._reading)
+        if reading.steps or self._reading is None:
+            self._reading = reading
+        return {
+            "compression_ratio": self._reading.ratio,
+            "compression_error": self._reading.relative_error,
+        }
+
+    def start_afresh(self, checkpoint: object) -> None:
+        """For a checkpoint that was made without compression."""
+        runtime = self.compression._runtime
+        runtime.store.replace({}, {})
+        runtime.ledger.notes["resumed"] = (
+            f"{checkpoint} had no state of a compressor, so the residuals started from zero."
+        )
+
+
+class _Optimizers:
+    """All optimizers of one model, as one."""
+
+    _optimizer_step_post_hooks = True
+
+    def __init__(self, optimizers: Sequence[torch.optim.Optimizer]) -> None:
+        self._optimizers = optimizers
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self._optimizers for group in optimizer.param_groups]
+
+    def register_step_post_hook(self, hook: Callable[..., object]) -> None:
+        for optimizer in self._optimizers:
+            if hasattr(optimizer, "_optimizer_step_post_hooks"):
+                optimizer.register_step_post_hook(hook)
+
+
+def _innermost(optimizer: Any) -> torch.optim.Optimizer:
+    """Accelerate's wrapper takes no hooks, and steps the real one only when gradients are whole."""
+    while type(optimizer).__name__ == "AcceleratedOptimizer":
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
+def method_of(trainer: object, name: str) -> Callable[..., Any]:
+    if not callable(method := getattr(trainer, name, None)):
+        raise RuntimeError(
+            f"hvd_compress does not know this release of {type(trainer).__name__}: {name} is "
+            "missing. Install the release that docs/trainers.md names."
+        )
+    return method
+
+
+def after(trainer: object, name: str, then: Callable[..., None]) -> None:
+    """Call `then` after each call of this one trainer's method, with the same arguments."""
+    method = method_of(trainer, name)
+
+    @functools.wraps(method)
+    def both(*args: object, **kwargs: object) -> Any:
+        result = method(*args, **kwargs)
+        then(*args, **kwargs)
+        return result
+
+    setattr(trainer, name, both)
+
+
+def refuse(engine: str) -> ValueError:
+    return ValueError(
+        f"{engine} exchanges gradients by itself, so they cannot be compressed. Train with DDP, or "
+        "with FSDP2 on a mesh that has replicas."
+    )

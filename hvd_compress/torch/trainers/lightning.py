@@ -1,0 +1,111 @@
+"""Lightning's `Trainer`, under either of its package names.
+
+Its checkpoint is one dictionary that rank 0 writes, so every rank's state is gathered into that.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import io
+from typing import Any
+
+import torch
+
+from ... import checkpoint
+from ...compressors import Compressor
+from ..models import replicated_parts
+from .attachment import Attachment, refuse
+
+KEY = "hvd_compress"
+_ENGINES = {
+    "DeepSpeedStrategy": "DeepSpeed",
+    "FSDPStrategy": "FSDPStrategy, which is the first FSDP,",
+    "XLAStrategy": "XLA",
+}
+
+
+def attach(compression: Compressor, trainer: Any) -> None:
+    for kind in type(trainer.strategy).__mro__:
+        if kind.__name__ in _ENGINES:
+            raise refuse(_ENGINES[kind.__name__])
+    if getattr(trainer.strategy, "_ddp_comm_hook", None) is not None:
+        raise ValueError(
+            "DDP takes only one communication hook, and the strategy's ddp_comm_hook is already "
+            "in place. Leave it out."
+        )
+    package = type(trainer._logger_connector).__module__.partition(".trainer.")[0]
+    trainer.callbacks.insert(0, _make(package, Attachment(compression, trainer)))
+
+
+def _make(package: str, attachment: Attachment) -> _Hooks:
+    hooks: _Hooks = _callback_class(package)(package, attachment)
+    return hooks
+
+
+@functools.cache
+def _callback_class(package: str) -> type:
+    return type("CompressionCallback", (_Hooks, importlib.import_module(package).Callback), {})
+
+
+class _Hooks:
+    def __init__(self, package: str, attachment: Attachment) -> None:
+        self._package, self._attachment = package, attachment
+        self._started = False
+        self._sharded: list[Any] = []
+        #: Some strategies restore a checkpoint before they distribute the model, and some after.
+        self._restored: dict[str, Any] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _make, (self._package, self._attachment)
+
+    def setup(self, trainer: Any, pl_module: object, stage: str) -> None:
+        self._started, self._restored = False, None
+
+    def on_fit_start(self, trainer: Any, pl_module: object) -> None:
+        if trainer.world_size == 1:
+            self._attachment.stay_alone()
+            return
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        # Under FSDP2 the LightningModule is not sharded itself, but holds modules that are.
+        parts = replicated_parts(trainer.strategy.model) or [trainer.strategy.model]
+        trained = [part for part in parts if any(p.requires_grad for p in part.parameters())]
+        for part in trained:
+            self._attachment.serve(part, trainer.optimizers, scaler)
+        self._sharded = [part for part in trained if hasattr(part, "set_requires_all_reduce")]
+        self._started = True
+        self._load(trainer)
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, *args: object) -> None:
+        """Lightning holds the exchange back while it accumulates under DDP, but not under FSDP2."""
+        for part in self._sharded if pl_module.automatic_optimization else ():
+            part.set_requires_all_reduce(not trainer.fit_loop._should_accumulate())
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, *args: object) -> None:
+        if trainer._logger_connector.should_update_logs:
+            pl_module.log_dict(self._attachment.logs(), batch_size=1)
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: object, stored: dict[str, Any]) -> None:
+        if self._attachment.distributed:
+            checkpoint.save_to(self._attachment.compression, archive := io.BytesIO())
+            if archive.tell():  # Only rank 0 has it. `weights_only` loads tensors, but no bytes.
+                stored[KEY] = torch.frombuffer(archive.getbuffer(), dtype=torch.uint8)
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: object, stored: dict[str, Any]) -> None:
+        if trainer.state.fn == "fit" and trainer.world_size > 1:
+            self._restored = {KEY: stored.get(KEY)}
+            self._load(trainer)
+
+    def _load(self, trainer: Any) -> None:
+        if not (self._started and self._restored):
+            return
+        archive, self._restored = self._restored[KEY], None
+        if archive is None:
+            self._attachment.start_afresh(trainer.ckpt_path)
+            return
+        try:
+            source = io.BytesIO(archive.cpu().numpy() if trainer.is_global_zero else b"")
+            checkpoint.load_from(self._attachment.compression, source, trainer.ckpt_path)
+        except ValueError as error:
+            way_out = f"To resume without that state, delete the checkpoint's key {KEY!r}."
+            raise ValueError(f"{error} {way_out}") from error

@@ -1,0 +1,192 @@
+"""`attach` on the real trainers, under torchrun. The same job without it gives the right values."""
+
+import itertools
+import shutil
+
+import accelerate
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.nn.parallel import DistributedDataParallel
+
+import hvd_compress as hc
+from hvd_compress.torch import attach
+from tests import trainers
+from tests.support import assert_same_bits, make, normal, relative_error
+from tests.trainers import STEPS, TRAINERS, Job, Network, fresh_accelerate, optimizer_for
+
+from .fsdp_world import RANK, assert_equal_on_all_ranks, everyones
+
+each_trainer = pytest.mark.parametrize("run", TRAINERS.values(), ids=TRAINERS)
+each_layout = pytest.mark.parametrize("sharded", [False, True], ids=["ddp", "fsdp"])
+
+
+@pytest.fixture
+def folder(tmp_path):
+    shared, numbers = everyones(tmp_path)[0], itertools.count()
+    return lambda: shared / str(next(numbers))
+
+
+def passes(model, step):
+    model.zero_grad()
+    model(torch.from_numpy(normal((4, 48), step, RANK)))["loss"].backward()
+    return [p.grad.numpy().copy() for p in model.parameters()]
+
+
+@each_trainer
+@pytest.mark.parametrize(
+    ("precision", "sharded"), [("no", False), ("bf16", False), ("scaled", False), ("no", True)]
+)
+def test_a_lossless_codec_gives_what_the_trainer_gives(run, precision, sharded, folder):
+    how = {"precision": precision, "sharded": sharded}
+    compression, dense = make("none"), run(Job(folder(), **how))
+    ours = run(Job(folder(), compression, **how))
+    np.testing.assert_allclose(ours.weights, dense.weights, atol=1e-6 if precision == "no" else 1e-3)
+    assert compression.stats().steps == STEPS
+
+
+@each_trainer
+@each_layout
+def test_it_compresses_logs_and_resumes_bit_equal(run, sharded, folder):
+    whole = run(Job(folder(), hc.OneBit(ef=True), sharded=sharded))
+    assert_equal_on_all_ranks([whole.weights])
+    if RANK == 0:
+        assert whole.logs and all(log["compression_ratio"] > 10 for log in whole.logs)
+        assert all(0.3 < log["compression_error"] < 1 for log in whole.logs)
+    again = run(Job(folder(), hc.OneBit(ef=True), whole.checkpoint, sharded=sharded))
+    assert again.compression.stats().steps == STEPS // 2
+    assert_same_bits(again.weights, whole.weights)
+
+
+@each_trainer
+def test_checkpoints_pass_between_dense_and_compressed_runs(run, folder):
+    dense = run(Job(folder()))
+    ours = run(Job(folder(), make("none"), dense.checkpoint))
+    np.testing.assert_allclose(ours.weights, dense.weights, atol=1e-6)
+    assert "started from zero" in str(ours.compression.stats())
+    back = run(Job(folder(), resume=run(Job(folder(), make("none"))).checkpoint))
+    np.testing.assert_allclose(back.weights, dense.weights, atol=1e-6)
+
+
+@each_trainer
+def test_the_state_of_another_codec_is_refused_with_the_way_out(run, folder):
+    checkpoint = run(Job(folder(), hc.OneBit())).checkpoint
+    with pytest.raises(ValueError, match=r"compressor='onebit'.*To resume without that state"):
+        run(Job(folder(), hc.Quantize(), checkpoint))
+
+
+@each_trainer
+def test_residuals_follow_the_trainers_loss_scale(run, folder):
+    found = run(Job(folder(), hc.OneBit(), precision="scaled"))
+    blind = run(Job(folder(), hc.OneBit(loss_scale=lambda: 1), precision="scaled"))
+    scales = [
+        {tensor["scale"] for tensor in job.compression.state_dict()["tensors"].values()}
+        for job in (found, blind)
+    ]
+    assert scales == [{4 * 2 ** (STEPS - 1)}, {1}]
+    assert relative_error(found.weights, blind.weights) > 1e-3
+
+
+@each_trainer
+def test_it_finds_the_optimizer(run, folder):
+    with pytest.raises(ValueError, match="momentum would be applied twice"):
+        run(Job(folder(), hc.OneBit(momentum=0.9)))
+    assert run(Job(folder(), hc.OneBit(ef="corrected"))).compression.stats().steps == STEPS
+
+
+def test_hugging_faces_history_has_the_figures_and_it_may_train_again(folder):
+    with fresh_accelerate():
+        job = trainers.hugging_face.__wrapped__(Job(folder(), hc.OneBit()))
+        assert job.trainer.state.log_history[0]["compression_ratio"] > 10
+        job.trainer.train()
+    assert job.compression.stats().steps == 2 * STEPS
+
+
+def test_lightning_may_fit_again(folder):
+    job = Job(folder(), hc.OneBit())
+    trainer, model = trainers.lightning_trainer(job, max_epochs=1), trainers.Module()
+    job.attach(trainer)
+    for epochs in (1, 2):
+        trainer.fit_loop.max_epochs = epochs
+        trainer.fit(model, torch.utils.data.DataLoader(job.data, trainers.BATCH))
+    assert job.compression.stats().steps == STEPS
+    assert_equal_on_all_ranks([job.end(model, None).weights])
+
+
+@fresh_accelerate()
+def test_accelerate_may_prepare_models_and_optimizers_one_at_a_time():
+    trainer, compression = accelerate.Accelerator(cpu=True), hc.OneBit(momentum=0.9)
+    attach(compression, trainer)
+    trainer.prepare_model(Network(), evaluation_mode=True)
+    models = trainer.prepare_model(Network()), trainer.prepare(Network())
+    trainer.prepare(torch.optim.SGD(models[0].parameters(), 0.1))
+    for model in models:
+        assert_equal_on_all_ranks(passes(model, 0))
+    assert compression.stats().steps == 2
+    with pytest.raises(ValueError, match="momentum would be applied twice"):
+        trainer.prepare_optimizer(optimizer_for(models[1]))
+        passes(models[1], 1)
+
+
+@fresh_accelerate()
+def test_accelerate_may_save_on_the_main_process_alone(folder, recwarn):
+    trainer, compression, path = accelerate.Accelerator(cpu=True), hc.OneBit(), folder()
+    attach(compression, trainer)
+    model = trainer.prepare(Network())
+    first = passes(model, 0)
+    if trainer.is_main_process:
+        trainer.save_state(path)
+    dist.barrier()
+    trainer.load_state(path)
+    assert any("save_state on all ranks" in str(w.message) for w in recwarn) == (RANK == 0)
+    assert_same_bits(passes(model, 0)[0], first[0])
+
+
+@each_trainer
+def test_a_damaged_state_raises_on_all_ranks(run, folder):
+    checkpoint = run(Job(folder(), hc.OneBit())).checkpoint
+    if RANK == 0 and checkpoint.is_dir():
+        max(checkpoint.glob("compression*")).write_bytes(b"rubbish")
+    elif RANK == 0:
+        stored = torch.load(checkpoint)
+        torch.save({**stored, "hvd_compress": stored["hvd_compress"][:100]}, checkpoint)
+    dist.barrier()
+    with pytest.raises(ValueError, match="To resume without that state"):
+        run(Job(folder(), hc.OneBit(), checkpoint))
+
+
+class Wrapper:
+    """The usual way to hand a job's state to `torch.distributed.checkpoint`."""
+
+    def __init__(self, compression):
+        self.compression = compression
+
+    def state_dict(self):
+        return {"ours": self.compression.state_dict()}
+
+    def load_state_dict(self, state):
+        self.compression.load_state_dict(state["ours"])
+
+
+@pytest.mark.parametrize("wrap", [lambda compression: compression, Wrapper])
+@pytest.mark.parametrize("save", [dcp.save, lambda *a, **k: dcp.async_save(*a, **k).result()])
+def test_distributed_checkpoint_gives_each_rank_its_own_state(save, wrap, folder):
+    def start():
+        attach(compression := hc.OneBit(momentum=0.5), model := DistributedDataParallel(Network()))
+        return model, {"compression": wrap(compression)}
+
+    (model, state), path = start(), folder()
+    passes(model, 0)
+    save(state, checkpoint_id=path)
+    wanted = passes(model, 1)
+    model, state = start()
+    dcp.load(state, checkpoint_id=path)
+    assert_same_bits(passes(model, 1)[0], wanted[0])
+    dist.barrier()
+    shutil.rmtree(path, ignore_errors=True)
+    dist.barrier()
+    dcp.save({"step": 1}, checkpoint_id=path)
+    dcp.load(state, checkpoint_id=path, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
+    assert_equal_on_all_ranks(passes(model, 2))
