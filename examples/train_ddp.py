@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import nn
 
 from hvd_compress import OneBit
-from hvd_compress.torch import ddp_hook
+from hvd_compress.torch import attach
 
 
 def main() -> None:
@@ -26,7 +26,7 @@ def main() -> None:
     compression = args.compression or OneBit(ef=True)
     model = nn.parallel.DistributedDataParallel(network)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
-    model.register_comm_hook(*ddp_hook(compression, model, optimizer))
+    attach(compression, model, optimizer)
 
     for epoch in range(args.epochs):
         for batch in torch.randperm(len(labels)).split(32):

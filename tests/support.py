@@ -1,6 +1,7 @@
 """What tests of every kind share."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -42,6 +43,7 @@ CONFIGS = {
 }
 #: One for each codec, for the tests that are slow.
 MAIN = ["fp16", "onebit", "quantize-4", "dithering", "topk", "randomk", "powersgd"]
+TRAINER_CODE = r"\b(transformers|accelerate|lightning)\.[A-Z]"
 
 
 def make(name, **options):
@@ -65,6 +67,13 @@ def assert_same_bits(got, wanted):
     np.testing.assert_array_equal(got, wanted)
     numbers = got == got
     assert got[numbers].tobytes() == wanted[numbers].tobytes()
+
+
+def code_blocks(page):
+    """A page's Python. A diff is given as it is after the change."""
+    for kind, code in re.findall(r"^```(python|diff)\n(.*?)^```", page.read_text(), re.M | re.S):
+        lines = code.splitlines()
+        yield "\n".join(line[1:] for line in lines if line[:1] != "-") if kind == "diff" else code
 
 
 def require_program(name, package):
@@ -102,6 +111,14 @@ def horovodrun(ranks, *arguments, python=sys.executable, **how):
     launcher = [Path(python).with_name("horovodrun"), "-np", ranks, "--start-timeout", 120]
     launcher += ["--gloo"] * (python == sys.executable)  # Which spares it a slow search for MPI.
     return run([*launcher, python, *arguments], python=python, **how)
+
+
+def torchrun(ranks, *arguments, python=sys.executable, **how):
+    """Run a script, or `-m module`, on local ranks."""
+    rendezvous = "--rdzv-backend c10d --rdzv-endpoint localhost:0 --local-addr localhost"
+    launcher = [python, "-m", "torch.distributed.run", *rendezvous.split()]
+    how = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": 1, **how}
+    return run([*launcher, "--nproc-per-node", ranks, *arguments], python=python, **how)
 
 
 def on_hosts(layout, *arguments, launcher="horovodrun", python=sys.executable, **how):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from types import ModuleType
+from types import SimpleNamespace
 from typing import Any
 
 import horovod.tensorflow as hvd
@@ -20,6 +20,11 @@ _TRAINS_ALONE = (
     "hvd.DistributedOptimizer a compressor such as OneBit(), or for dense gradients "
     "hvd_compress.tensorflow.Compression.none."
 )
+_BACKEND = SimpleNamespace(
+    get_value=lambda variable: tf.convert_to_tensor(variable).numpy(),
+    set_value=lambda variable, value: variable.assign(value),
+    constant=lambda value, name: tf.cast(value, tf.float32),
+)
 
 
 def install() -> None:
@@ -34,10 +39,10 @@ def install() -> None:
         base.lr = property(lambda optimizer: optimizer.learning_rate)
 
 
-def _backend(callback: object) -> ModuleType:
-    """Horovod passes `keras.backend`, whose old functions Keras 3 keeps only under `tf.keras`."""
-    given: ModuleType = vars(callback)["backend"]
-    return given if hasattr(given, "get_value") else tf.keras.backend
+def _backend(callback: object) -> Any:
+    """Horovod passes `keras.backend`, from which Keras 3 has dropped the functions that it calls."""
+    given = vars(callback)["backend"]
+    return given if hasattr(given, "get_value") else _BACKEND
 
 
 def _register_local_var(original: seams.Original, callback: object, var: tf.Variable) -> None:

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.support import ROOT, on_hosts, run
+from tests.support import ROOT, on_hosts, torchrun
 
 
 @pytest.fixture
@@ -24,9 +24,6 @@ def test_cases(env):
 
 
 def test_the_example_learns_the_digits(env):
-    rendezvous = "--rdzv-backend c10d --rdzv-endpoint localhost:0 --local-addr localhost"
-    example = ROOT / "examples" / "train_fsdp.py", "--epochs", 2
-    command = "torchrun", *rendezvous.split(), "--nproc-per-node", 4, *example
-    done = run(command, GLOO_SOCKET_IFNAME="lo", **env)
+    done = torchrun(4, ROOT / "examples" / "train_fsdp.py", "--epochs", 2, **env)
     accuracy, ratio = re.search(r"accuracy ([\d.]+)%.* ([\d.]+) times", done.stdout).groups()
     assert float(accuracy) > 85 and float(ratio) > 25

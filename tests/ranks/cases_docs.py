@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 
-from tests.support import ROOT, normal
+from tests.support import ROOT, TRAINER_CODE, code_blocks, normal
 
 from .world import RANK, assert_equal_on_all_ranks, hvd
 
@@ -17,10 +17,9 @@ def blocks():
     for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))):
         if page.name == "fsdp.md":  # It needs a mesh, which cases_fsdp.py has.
             continue
-        found = re.findall(r"^```(python|diff)\n(.*?)^```", page.read_text(), re.M | re.S)
-        for number, (kind, code) in enumerate(found):
-            if kind == "diff":
-                code = "\n".join(line[1:] for line in code.splitlines() if line[:1] != "-")
+        for number, code in enumerate(code_blocks(page)):
+            if re.search(TRAINER_CODE, code):  # cases_trainers.py runs it.
+                continue
             if bool(re.search("keras|tensorflow", code)) != TORCH:
                 yield pytest.param(code, id=f"{page.stem}-{number}")
 

@@ -368,3 +368,51 @@ def test_a_saved_model_of_format_1_opens_whole():
     assert model.optimizer.iterations.numpy() == 4
     fit(model)
     assert compression.stats().steps == 2  # It was saved with two backward passes a step.
+
+
+def horovods_callbacks(entry=hvd_keras):
+    own = entry.callbacks
+    return [
+        own.BroadcastGlobalVariablesCallback(1),
+        own.MetricAverageCallback(),
+        own.LearningRateWarmupCallback(0.2, warmup_epochs=1, verbose=1),
+        own.LearningRateScheduleCallback(0.2, 0.1, start_epoch=1),
+    ]
+
+
+def test_horovods_usual_callbacks_work():
+    model, rates = compiled(make("onebit"), keras.optimizers.Adam(0.2), network(RANK)), []
+    note = keras.callbacks.LambdaCallback(
+        on_batch_end=lambda *_: rates.append(float(model.optimizer.learning_rate.numpy()))
+    )
+    history = fit(model, epochs=3, callbacks=[*horovods_callbacks(), note])
+    np.testing.assert_allclose(rates, [0.125, 0.15, 0.175, *[0.2] * 5, *[0.02] * 4], rtol=1e-6)
+    assert_equal_on_all_ranks([np.float32(history["loss"])])
+    np.testing.assert_allclose(history["lr"], [0.2, 0.2, 0.02], rtol=1e-6)
+
+
+def test_horovods_momentum_correction_keeps_the_rate_out_of_the_velocity():
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, None, False, "zeros")])
+    optimizer = keras.optimizers.SGD(0.2, momentum=0.5)
+    optimizer = hvd_keras.DistributedOptimizer(optimizer, compression=make("none"))
+    model.compile(optimizer, lambda y, output: output)  # Every gradient is 1.
+    ones = np.ones((64, 1), np.float32)
+    fit(model, ones, ones, epochs=3, callbacks=horovods_callbacks())
+    rates = np.array([0.125, 0.15, 0.175, *[0.2] * 5, *[0.02] * 4])
+    velocities = 2 - 0.5 ** np.arange(12)
+    assert model.get_weights()[0].item() == pytest.approx(-rates @ velocities, rel=1e-5)
+
+
+def test_horovods_broadcast_leaves_local_variables_and_takes_the_root_given():
+    model = compiled(make("none"), keras.optimizers.SGD(0.0), network(RANK))
+    callback = hvd_keras.callbacks.BroadcastGlobalVariablesCallback(1)
+    callback.register_local_var(model.weights[0])
+    model.fit(X, Y, verbose=0, callbacks=[callback])
+    assert_same_bits(model.get_weights()[0], network(RANK).get_weights()[0])
+    assert_same_bits(model.get_weights()[2], network(1).get_weights()[2])
+
+
+@pytest.mark.skipif(not KERAS_3, reason="Horovod's own Compression reduces on Keras 2")
+def test_the_mended_broadcast_does_not_hide_that_ranks_train_alone():
+    with pytest.raises(RuntimeError, match="each rank trains alone"):
+        fit(compiled(hvd.Compression.none), callbacks=horovods_callbacks()[:1])

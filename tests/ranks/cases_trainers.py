@@ -1,20 +1,32 @@
 """`attach` on the real trainers, under torchrun. The same job without it gives the right values."""
 
+import importlib
 import itertools
+import re
 import shutil
 
 import accelerate
+import lightning
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+import transformers
 from torch.nn.parallel import DistributedDataParallel
 
 import hvd_compress as hc
 from hvd_compress.torch import attach
 from tests import trainers
-from tests.support import assert_same_bits, make, normal, relative_error
+from tests.support import (
+    ROOT,
+    TRAINER_CODE,
+    assert_same_bits,
+    code_blocks,
+    make,
+    normal,
+    relative_error,
+)
 from tests.trainers import STEPS, TRAINERS, Job, Network, fresh_accelerate, optimizer_for
 
 from .fsdp_world import RANK, assert_equal_on_all_ranks, everyones
@@ -43,7 +55,9 @@ def test_a_lossless_codec_gives_what_the_trainer_gives(run, precision, sharded, 
     how = {"precision": precision, "sharded": sharded}
     compression, dense = make("none"), run(Job(folder(), **how))
     ours = run(Job(folder(), compression, **how))
-    np.testing.assert_allclose(ours.weights, dense.weights, atol=1e-6 if precision == "no" else 1e-3)
+    np.testing.assert_allclose(
+        ours.weights, dense.weights, atol=1e-6 if precision == "no" else 1e-3
+    )
     assert compression.stats().steps == STEPS
 
 
@@ -155,6 +169,42 @@ def test_a_damaged_state_raises_on_all_ranks(run, folder):
     dist.barrier()
     with pytest.raises(ValueError, match="To resume without that state"):
         run(Job(folder(), hc.OneBit(), checkpoint))
+
+
+@pytest.mark.parametrize("name", ["trainer", "accelerate", "lightning"])
+@fresh_accelerate()
+def test_the_example_learns_the_digits(name, monkeypatch, capsys, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    monkeypatch.setattr("sys.argv", [name, "--epochs", "2"])
+    importlib.import_module(f"train_{name}").main()
+    printed = everyones(capsys.readouterr().out)[0]
+    accuracy, ratio = re.search(r"accuracy ([\d.]+)%.* ([\d.]+) times", printed).groups()
+    assert float(accuracy) > 80 and float(ratio) > 25
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        pytest.param(code, id=f"{page.stem}-{number}")
+        for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))
+        for number, code in enumerate(code_blocks(page))
+        if re.search(TRAINER_CODE, code)
+    ],
+)
+@fresh_accelerate()
+def test_the_code_of_the_docs_compresses(code, folder, monkeypatch):
+    made, path, one_bit = [], folder(), hc.OneBit
+    path.mkdir(exist_ok=True)
+    monkeypatch.chdir(path)
+    monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
+    monkeypatch.setattr(hc, "OneBit", lambda **how: made.append(one_bit(**how)) or made[0])
+    model, dataset = Network(), Job(path).data
+    names = {"transformers": transformers, "accelerate": accelerate, "lightning": lightning}
+    names.update(model=model, optimizer=optimizer_for(model), module=trainers.Module())
+    names.update(dataset=dataset, loader=torch.utils.data.DataLoader(dataset, 4))
+    exec(code, {**names, "training_arguments": transformers.TrainingArguments(path, use_cpu=True)})
+    assert made[0].stats().ratio > 20
 
 
 class Wrapper:
