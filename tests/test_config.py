@@ -134,7 +134,7 @@ def test_wrong_configs_name_the_fix(typed, message):
 
 def test_a_config_holds_resolved_defaults():
     config = hc.OneBit().get_config()
-    assert (config["rotate"], config["ef"], config["min_bytes"]) == (True, "vanilla", 65536)
+    assert (config["rotate"], config["ef"], config["min_bytes"]) == (True, "vanilla", "auto")
     assert (hc.FP16().get_config()["ef"], hc.FP16().get_config()["min_bytes"]) == (False, 0)
 
 

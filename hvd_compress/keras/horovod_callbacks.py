@@ -40,7 +40,7 @@ def install() -> None:
 
 
 def _backend(callback: object) -> Any:
-    """Horovod passes `keras.backend`, from which Keras 3 has dropped the functions that it calls."""
+    """Horovod passes `keras.backend`, but Keras 3 has dropped the functions that it calls."""
     given = vars(callback)["backend"]
     return given if hasattr(given, "get_value") else _BACKEND
 
