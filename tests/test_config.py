@@ -76,7 +76,8 @@ def test_options_that_may_not_mean_what_they_seem_to_warn_once(build, message):
 
 @pytest.mark.filterwarnings("error")
 def test_their_plain_forms_do_not_warn():
-    job = Job(lambda: hc.TopK(1, bucket_bytes=25 * 2**20, exclude="mat*, vector"))
+    shapes = {"matrix": (20, 30), "vector": (30,)}
+    job = Job(lambda: hc.TopK(1, bucket_bytes=25 * 2**20, exclude="mat*, vector"), 2, shapes)
     job.train([0])
     assert job.compressors[0].stats().tensors["vector"].method == "exact: excluded"
 

@@ -42,6 +42,7 @@ STUDY = {
     ("cnn", 4): [*_SGD, PEER],
     ("distilgpt2", 4): [*_ADAMW, PEER],
     ("cnn", 16): _SGD,
+    ("small", 2): ["dense", "OneBit(ef=True)"],
 }
 
 

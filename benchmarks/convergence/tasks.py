@@ -31,6 +31,7 @@ class Task:
     seeds = 3
     batch_size: int
     warm_share = 0.0
+    min_bytes: int | str = 65536
 
     def model(self) -> nn.Module:
         raise NotImplementedError
@@ -91,6 +92,22 @@ class Cnn(Mlp):
             *(nn.Conv2d(1, 32, 4, stride=2, padding=1), nn.ReLU()),
             *(nn.Conv2d(32, 64, 4, stride=2, padding=1), nn.ReLU()),
             *(nn.Flatten(), nn.Linear(64 * 49, 64), nn.ReLU(), nn.Linear(64, 10)),
+        )
+
+
+class SmallCnn(Mlp):
+    """It has 21,840 weights, and no tensor of 64 KiB."""
+
+    title, min_bytes = "Fashion-MNIST, small CNN", "auto"
+    steps = {2: 2000}  # noqa: RUF012
+    rate = 0.02
+
+    def model(self) -> nn.Module:
+        return nn.Sequential(
+            nn.Unflatten(1, (1, 28, 28)),
+            *(nn.Conv2d(1, 10, 5), nn.MaxPool2d(2), nn.ReLU()),
+            *(nn.Conv2d(10, 20, 5), nn.MaxPool2d(2), nn.ReLU()),
+            *(nn.Flatten(), nn.Linear(320, 50), nn.ReLU(), nn.Linear(50, 10)),
         )
 
 
@@ -174,4 +191,4 @@ class FineTune(Text):
         return _Logits(AutoModelForCausalLM.from_pretrained(self.source).eval())
 
 
-TASKS = {"mlp": Mlp(), "cnn": Cnn(), "text": Text(), "distilgpt2": FineTune()}
+TASKS = {"mlp": Mlp(), "cnn": Cnn(), "small": SmallCnn(), "text": Text(), "distilgpt2": FineTune()}

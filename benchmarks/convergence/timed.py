@@ -25,7 +25,9 @@ def race(name: str, label: str, goal: float) -> torch.nn.Module:
     task, recipe = TASKS[name], RECIPES[label]
     torch.manual_seed(0)
     model = task.model()
-    compression = hvd_compress.from_config(recipe.config) if recipe.config else hvd.Compression.none
+    compression = hvd.Compression.none
+    if recipe.config:
+        compression = hvd_compress.from_config({**recipe.config, "min_bytes": task.min_bytes})
     plain = recipe.optimizer(task, model, task.rate)
     optimizer = hvd.DistributedOptimizer(plain, model.named_parameters(), compression)
     spent, started, reached = 0.0, time.perf_counter(), ""

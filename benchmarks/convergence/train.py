@@ -92,7 +92,8 @@ def _engine(
 ) -> tuple[Backward, Callable[[], float]]:
     names, parameters = zip(*reversed(list(model.named_parameters())))
     specs = [TensorSpec(name, tuple(p.shape)) for name, p in zip(names, parameters)]
-    compressors = [hvd_compress.from_config({**config, "seed": seed}) for _ in range(ranks)]
+    config = {**config, "seed": seed, "min_bytes": task.min_bytes}
+    compressors = [hvd_compress.from_config(config) for _ in range(ranks)]
     world = World(ranks, hosts=[rank * hosts // ranks for rank in range(ranks)])
     cluster = Cluster(compressors, specs, world)
 

@@ -19,6 +19,7 @@ import hvd_compress as hc
 from hvd_compress.torch import attach
 from tests import trainers
 from tests.support import (
+    FIXTURES,
     ROOT,
     TRAINER_CODE,
     assert_same_bits,
@@ -114,6 +115,7 @@ def test_hugging_faces_history_has_the_figures_and_it_may_train_again(folder):
     with fresh_accelerate():
         job = trainers.hugging_face.__wrapped__(Job(folder(), hc.OneBit()))
         assert job.trainer.state.log_history[0]["compression_ratio"] > 10
+        assert (job.checkpoint / "compression.hvdc").is_file()
         job.trainer.train()
     assert job.compression.stats().steps == 2 * STEPS
 
@@ -240,3 +242,27 @@ def test_distributed_checkpoint_gives_each_rank_its_own_state(save, wrap, folder
     dcp.save({"step": 1}, checkpoint_id=path)
     dcp.load(state, checkpoint_id=path, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
     assert_equal_on_all_ranks(passes(model, 2))
+
+
+def assert_is_the_stored_state(compression):
+    wanted = np.load(FIXTURES / "trainers-1" / "residuals.npy")[RANK]
+    assert_same_bits(compression.state_dict()["tensors"]["weight"]["arrays"]["residual"], wanted)
+    assert wanted.any()
+
+
+def test_a_distributed_checkpoint_of_format_1_opens_whole():
+    attach(compression := hc.OneBit(), DistributedDataParallel(torch.nn.Linear(32, 32, False)))
+    dcp.load({"compression": compression}, checkpoint_id=FIXTURES / "trainers-1" / "dcp")
+    assert_is_the_stored_state(compression)
+
+
+@fresh_accelerate()
+def test_accelerates_state_of_format_1_opens_whole(folder):
+    trainer, compression, path = accelerate.Accelerator(cpu=True), hc.OneBit(), folder()
+    attach(compression, trainer)
+    trainer.prepare(torch.nn.Linear(32, 32, False))
+    trainer.save_state(path)
+    shutil.copy(FIXTURES / "trainers-1" / f"compression-{RANK}-of-2.pt", path)
+    dist.barrier()
+    trainer.load_state(path)
+    assert_is_the_stored_state(compression)
