@@ -1,6 +1,6 @@
 """A LoRA fine-tune of distilgpt2 through Hugging Face's Trainer, dense and compressed.
 
-python -m benchmarks.lora [--link 100mbit] [--steps 60] [--seeds 3] [--rank 8]
+python -m benchmarks.lora [--link 100mbit] [--steps 40] [--seeds 3] [--rank 8]
 
 It needs `pip install transformers accelerate peft`, and downloads the model.
 """
@@ -24,14 +24,18 @@ from hvd_compress import OneBit
 from hvd_compress.cli import launch, links
 from hvd_compress.torch import attach
 
-from .convergence.tasks import TASKS
+from .convergence.tasks import FineTune
 
 _BATCH, _RATE = 2, 1e-3
 
 
+class _Task(FineTune):
+    length, held_out = 64, 64
+
+
 def train(args: argparse.Namespace, seed: int, compressed: bool) -> dict[str, object]:
     """Bytes are for one rank and step, as the operating system counted them."""
-    task = TASKS["distilgpt2"]
+    task = _Task()
     torch.manual_seed(seed)
     network = task.model()
     adapters = peft.LoraConfig(r=args.rank, target_modules=["c_attn", "c_proj", "c_fc"])
@@ -76,12 +80,12 @@ def train(args: argparse.Namespace, seed: int, compressed: bool) -> dict[str, ob
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--link", type=links.name_of, default="100mbit")
-    parser.add_argument("--steps", type=int, default=60)
+    parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--rank", type=int, default=8, help="of the adapters")
     args = parser.parse_args()
     if not launch.is_a_rank():
-        task = TASKS["distilgpt2"]
+        task = _Task()
         with torch.no_grad():  # This also fills the cache, since the ranks have no way out.
             print(f"Before training, the held-out loss is {task.score(task.model()):.3f}.")
         os.environ["HF_HUB_OFFLINE"] = "1"

@@ -17,17 +17,18 @@ enum { HVDC_FLOAT32, HVDC_FLOAT16, HVDC_BFLOAT16 };
 enum { HVDC_NOT_FINITE = 1, HVDC_CORRUPT = 2 };
 
 enum {
-    HVDC_SIGN, HVDC_INTEGER, HVDC_LINEAR, HVDC_NATURAL, /* These code blocks. */
-    HVDC_CAST, HVDC_TOP, HVDC_RANDOM, HVDC_LOW_RANK     /* These send floats. */
+    HVDC_SIGN, HVDC_INTEGER, HVDC_LINEAR, HVDC_NATURAL, HVDC_SKETCH, /* These code blocks. */
+    HVDC_CAST, HVDC_TOP, HVDC_RANDOM, HVDC_LOW_RANK                  /* These send floats. */
 };
 enum { HVDC_UNIT, HVDC_MEAN, HVDC_UNBIASED, HVDC_MAX, HVDC_L2 };
 
-/* How a piece becomes bytes. A block becomes a float32 scale and `bits` bits a value. */
+/* How a piece becomes bytes. A block becomes a float32 scale and `bits` bits a value or, as a
+ * sketch, a bfloat16 scale and `levels` bits. */
 typedef struct {
     int scheme;  /* HVDC_SIGN ... HVDC_LOW_RANK */
     int scale;   /* blocks: HVDC_UNIT ... HVDC_L2 */
     int bits;    /* blocks */
-    int levels;  /* dithering */
+    int levels;  /* dithering; for a sketch, the values that it keeps, a multiple of 8 */
     int rotate;  /* signs and integers: transform each block first */
     int shrink;  /* dithering: send the least-squares scale, so that feedback is stable */
     int dtype;   /* floats: their type on the wire */
@@ -74,7 +75,8 @@ typedef struct {
     size_t count;
     float *const *second_residuals; /* for each piece, or NULL */
     uint64_t *checksums;            /* for each piece, or NULL */
-    uint64_t counter;               /* makes a piece's seed into this step's key */
+    uint32_t *peak;                 /* the bits of a float, or NULL */
+    uint64_t counter;               /* twice the step, plus 1 in the second stage */
     float mu, release, loss_scale, factor;
 } hvdc_table;
 
@@ -93,7 +95,12 @@ int hvdc_has_openmp(void);
  *     next_momentum = keep momentum + g,  x = g + mu next_momentum.
  * It also adds the checksum of g to `checksums`. With y a decoded mean, a kernel writes
  *     mean = factor y + d,  with d = decay_rate weight,
- * or if the tensor has a `decay`, factor y + loss_scale (d + mu (mu decay + d)).
+ * or if the tensor has a `decay`, factor y + loss_scale (d + mu (mu decay + d)). It then raises
+ * `peak` to the largest |y|.
+ *
+ * A piece's seed and the counter make the key of its random draws. Both stages of a sketch take
+ * the first one's key. So the mean of the first lies within the values that the second keeps, and
+ * is offered there without the gain that makes up for the others.
  */
 
 /* How many words of `scratch` the next three functions need. */

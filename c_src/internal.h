@@ -47,6 +47,7 @@ typedef struct {
     hvdc_kernel *encode, *decode, *narrow, *mean, *accumulate;
     hvdc_kernel *add, *multiply, *nesterov, *mark, *expand;
     uint64_t (*checksum)(const uint8_t *bytes, size_t size);
+    uint32_t (*peak)(const float *x, size_t size);
 } hvdc_kernels;
 
 extern const hvdc_kernels hvdc_scalar, hvdc_avx2, hvdc_avx512, hvdc_neon;
@@ -119,6 +120,23 @@ INLINE size_t width_of(int dtype) { return dtype == HVDC_FLOAT32 ? 4 : 2; }
 
 INLINE int is_sparse(const hvdc_format *f) {
     return f->scheme == HVDC_TOP || f->scheme == HVDC_RANDOM;
+}
+
+enum { SKETCH_HEAD = 2 }; /* The bytes of a sketch's scale. */
+
+INLINE size_t block_bytes(const hvdc_format *f) {
+    if (f->scheme == HVDC_SKETCH) return SKETCH_HEAD + (size_t)f->levels / 8;
+    return sizeof(float) + HVDC_BLOCK / 8 * (size_t)f->bits;
+}
+
+/* Raise the table's peak to the largest magnitude among these values. */
+INLINE void raise_peak(const hvdc_kernels *kernels, const hvdc_table *t, const float *y, size_t n) {
+    if (!t->peak) return;
+    const uint32_t own = kernels->peak(y, n);
+    uint32_t seen = __atomic_load_n(t->peak, __ATOMIC_RELAXED);
+    while (own > seen &&
+           !__atomic_compare_exchange_n(t->peak, &seen, own, 1, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+    }
 }
 
 /* A tensor that goes without its residual in this step goes without the second one too. */

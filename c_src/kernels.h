@@ -38,5 +38,5 @@ INLINE void prefetch(const void *p) { __builtin_prefetch((const void *)((uintptr
 #include "kernels_stream.h"
 
 const hvdc_kernels KERNELS = {
-    encode, decode, narrow, mean, accumulate, add, multiply, nesterov, mark, expand, checksum,
+    encode, decode, narrow, mean, accumulate, add, multiply, nesterov, mark, expand, checksum, peak,
 };

@@ -13,10 +13,6 @@ typedef struct __attribute__((packed, may_alias)) {
 } wire_block;
 _Static_assert(sizeof(wire_block) == 4, "a block is a float32 followed by its codes");
 
-INLINE size_t block_bytes(const hvdc_format *f) {
-    return sizeof(wire_block) + PLANE * (size_t)f->bits;
-}
-
 /* The sum of `count` vectors by repeated halving. That order is the same at every lane count. */
 INLINE vf halving_sum(vf *v, int count) {
     UNROLL for (int half = count / 2; half; half /= 2)
@@ -235,6 +231,7 @@ INLINE int close_block(const hvdc_format *f, float scale, float *residual, wire_
 }
 
 #include "kernels_onebit.h"
+#include "kernels_sketch.h"
 
 INLINE void encode_block(const hvdc_job *j, int rotate, uint64_t block, size_t filled,
                          const float *x, float *residual, wire_block *out) {
@@ -283,6 +280,10 @@ static void encode_blocks(const hvdc_job *j, size_t at, size_t count, size_t fil
         encode_rotated_signs(j, first, count, x, residual);
         return;
     }
+    if (j->format->scheme == HVDC_SKETCH) {
+        encode_sketch(j, first, count, x, residual);
+        return;
+    }
     for (size_t n = 0; n < count; n++) {
         wire_block *out = (wire_block *)(j->bytes + (first + n) * block_bytes(j->format));
         float *own = residual ? residual + n * HVDC_BLOCK : NULL;
@@ -309,6 +310,7 @@ static int encode(const hvdc_job *j, size_t begin, size_t end) {
 
 static int decode(const hvdc_job *j, size_t begin, size_t end) {
     if (is_rotated_signs(j->format)) return decode_rotated_signs(j, begin, end);
+    if (j->format->scheme == HVDC_SKETCH) return decode_sketch(j, begin, end);
     const hvdc_format f = *j->format;
     const float count = (float)j->count;
     int status = 0;

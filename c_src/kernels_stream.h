@@ -157,6 +157,16 @@ static int expand(const hvdc_job *job, size_t begin, size_t end) {
     return finite_status(top);
 }
 
+/* The bits of the largest magnitude. */
+static uint32_t peak(const float *x, size_t size) {
+    vi top[4] = {0};
+    size_t at = 0;
+    for (; at + 4 * W <= size; at += 4 * W)
+        EACH_OF(4, top[k] = max_int(top[k], magnitude(load(x + at + k * W, W)));)
+    EACH_VECTOR(at, size, top[0] = max_int(top[0], magnitude(load(x + i, m))););
+    return lane_max(max_int(max_int(top[0], top[1]), max_int(top[2], top[3])));
+}
+
 /* A polynomial hash in each lane. Scaling and negation change only the high bits of a float,
  * whose sums could cancel, so those bits are first folded into the low ones. */
 static uint64_t checksum(const uint8_t *bytes, size_t size) {

@@ -141,7 +141,12 @@ static int decode_row(const call *c, size_t row, workspace w) {
     const int plain = t->dtype == HVDC_FLOAT32 && !t->weight && one.factor == 1;
     float *y = plain ? (float *)t->mean + piece.offset : w.dense;
     const int status = scatter(c, c->table->pieces + row, w, y);
-    if (plain) return status;
+    if (plain) {
+        const int sampled = c->format->scheme == HVDC_RANDOM; /* All other values are zero. */
+        raise_peak(hvdc_kernels_of(&c->cpu), &one, sampled ? w.values : y,
+                   sampled ? piece.count : piece.size);
+        return status;
+    }
     return status | hvdc_decode(&c->cpu, &FLOATS, &one, &(hvdc_payloads){(uint8_t *)y, 0, 1}, NULL);
 }
 

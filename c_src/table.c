@@ -110,7 +110,11 @@ static int write_mean(const call *c, const chunk *k, float *y) {
 
 INLINE size_t payload_start(const hvdc_format *f, const chunk *k) {
     if (f->scheme == HVDC_CAST) return k->piece->start + k->at * width_of(f->dtype);
-    return k->piece->start + k->at / HVDC_BLOCK * (4 + HVDC_BLOCK / 8 * (size_t)f->bits);
+    return k->piece->start + k->at / HVDC_BLOCK * block_bytes(f);
+}
+
+INLINE uint64_t key_of(const hvdc_format *f, const chunk *k, uint64_t counter) {
+    return split_mix(k->piece->seed, f->scheme == HVDC_SKETCH ? counter / 2 * 2 : counter);
 }
 
 static void encode_values(const call *c, const chunk *k, const float *x, float *residual,
@@ -118,7 +122,8 @@ static void encode_values(const call *c, const chunk *k, const float *x, float *
     const hvdc_format *f = c->format;
     uint8_t *bytes = c->payload + payload_start(f, k);
     if (f->scheme != HVDC_CAST) {
-        KERNEL(encode, .format = f, .key = split_mix(k->piece->seed, counter),
+        KERNEL(encode, .format = f, .key = key_of(f, k, counter),
+               .gain = counter % 2 ? (float)f->levels / HVDC_BLOCK : 1,
                .first_block = k->piece->first_block + k->at / HVDC_BLOCK, .x = x,
                .residual = residual, .carry = k->tensor->carry, .release = c->table->release,
                .bytes = bytes);
@@ -146,7 +151,7 @@ static int decode_values(const call *c, const chunk *k, float *y) {
     if (f->scheme == HVDC_CAST)
         return KERNEL(mean, .dtype = f->dtype, .rows = rows, .stride = in->stride,
                       .count = in->count, .out = y);
-    return KERNEL(decode, .format = f, .key = split_mix(piece->seed, c->table->counter),
+    return KERNEL(decode, .format = f, .key = key_of(f, k, c->table->counter),
                   .first_block = piece->first_block + k->at / HVDC_BLOCK, .rows = rows,
                   .stride = in->stride, .count = in->count, .out = y);
 }
@@ -170,6 +175,7 @@ static int decode_chunk(const call *c, const chunk *k) {
     if (!k->tensor->mean) return decode_values(c, k, buffer);
     float *y = k->tensor->dtype == HVDC_FLOAT32 ? (float *)k->tensor->mean + k->offset : buffer;
     const int status = decode_values(c, k, y);
+    raise_peak(c->kernels, c->table, y, k->size);
     return status | write_mean(c, k, y);
 }
 

@@ -16,6 +16,7 @@ from .compressors import (
     PowerSGD,
     Quantize,
     RandomK,
+    Sketch,
     TopK,
 )
 from .registry import from_config, register
@@ -33,6 +34,7 @@ __all__ = [
     "PowerSGD",
     "Quantize",
     "RandomK",
+    "Sketch",
     "TopK",
     "__version__",
     "from_config",

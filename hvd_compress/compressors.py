@@ -185,6 +185,16 @@ class OneBit(Compressor):
         super().__init__(codecs.OneBitCodec(scaling, rotate), **options)
 
 
+class Sketch(Compressor):
+    """Rotated 1-bit on a random share of each block: at least `ratio` times fewer bytes.
+
+    `ratio` is from 40 to 400. Under Adam it needs a higher learning rate, which `stats()` gives.
+    """
+
+    def __init__(self, ratio: float = 100, **options: Any) -> None:
+        super().__init__(codecs.SketchCodec(ratio), **options)
+
+
 class Quantize(Compressor):
     """Integers of 2, 4 or 8 bits, with a step for each block of 512, rounded to nearest."""
 
@@ -230,8 +240,8 @@ class PowerSGD(Compressor):
 class Auto(Compressor):
     """Times the first steps, then keeps the mildest codec that hides the exchange.
 
-    It tries dense, 16-bit, 8-bit, 4-bit and 1-bit, as far as their relative error a step (0,
-    0.004, 0.01, 0.12 and 0.8) is at most `max_error`.
+    It tries dense, 16-bit, 8-bit, 4-bit, 1-bit and `Sketch(100)`, as far as their relative error a
+    step (0, 0.004, 0.01, 0.12, 0.8 and 2.2) is at most `max_error`.
     """
 
     def __init__(self, max_error: float = 1.0, **options: Any) -> None:

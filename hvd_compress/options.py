@@ -92,7 +92,9 @@ def resolve(codec: Codec, given: Mapping[str, Any]) -> Options:
             f"wire_dtype of {codec.name}", get("wire_dtype", codec.wire_dtype), codec.wire_dtypes
         ),
         exchange=validation.choice(
-            f"exchange of {codec.name}", get("exchange", "auto"), ("auto", *exchanges_of(codec))
+            f"exchange of {codec.name}",
+            get("exchange", codec._default_exchange),
+            ("auto", "fewest_bytes", *exchanges_of(codec)),
         ),
         hierarchical=_hierarchy(get("hierarchical", "auto")),
         bucket_bytes=bucket_bytes,

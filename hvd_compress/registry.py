@@ -20,6 +20,7 @@ REGISTRY: dict[str, tuple[type[Codec], type[Compressor]]] = {
         (codecs.FP16Codec, compressors.FP16),
         (codecs.BF16Codec, compressors.BF16),
         (codecs.OneBitCodec, compressors.OneBit),
+        (codecs.SketchCodec, compressors.Sketch),
         (codecs.QuantizeCodec, compressors.Quantize),
         (codecs.DitheringCodec, compressors.Dithering),
         (codecs.TopKCodec, compressors.TopK),

@@ -36,6 +36,7 @@ def stand_in(make: Callable[..., Compressor], stock: type | None = None) -> Any:
 class Suite:
     bf16 = stand_in(compressors.BF16)
     onebit = compressors.OneBit
+    sketch = compressors.Sketch
     quantize = compressors.Quantize
     dithering = compressors.Dithering
     topk = compressors.TopK

@@ -27,7 +27,7 @@ if args.timed:
 torch.set_num_threads(1)
 results = Results(args.results)
 runs = {
-    (task, ranks): {recipe: results.tuned(task, ranks, recipe) for recipe in recipes}
+    (task, ranks): {recipe: results.seeds(task, ranks, recipe) for recipe in recipes}
     for (task, ranks), recipes in STUDY.items()
     if task in args.tasks
 }

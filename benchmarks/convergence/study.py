@@ -11,38 +11,67 @@ import torch
 from .tasks import TASKS
 from .train import Recipe, train
 
-SGD_RECIPE = 'OneBit(momentum=0.9, exchange="sharded")'
-SAFE_RECIPE = 'Quantize(bits=4, exchange="sharded")'
-STRONG_RECIPE = 'OneBit(exchange="sharded")'
-ON_HOSTS = "OneBit(ef=True) on 2 hosts of 8"
+
+def _ours(name: str, boost: float = 1, seeds: int = 3, **options: object) -> Recipe:
+    return Recipe({"compressor": name, **options}, boost=boost, seeds=seeds)
+
+
+ONE_BIT = "OneBit(ef=True)"
+RAISED = f"{ONE_BIT}, rate x 1.7"
+ON_HOSTS = f"{ONE_BIT} on 2 hosts of 8"
+GATHERED = 'OneBit(exchange="gather")'
+SGD_RECIPE = "OneBit(momentum=0.9)"
+FOUR_BITS = 'Quantize(bits=4, exchange="sharded")'
+SKETCH, DOUBLED, FULL = "Sketch(100)", "Sketch(100), rate x 2", "Sketch(100), rate x 3.4"
 PEER = "PyTorch's PowerSGD hook, rank 4"
+_HALVES = {"wire_dtype": "bfloat16", "seeds": 1}
 RECIPES = {
     "dense": Recipe(),
     "dense, Nesterov": Recipe(nesterov=True),
-    "OneBit(ef=True)": Recipe({"compressor": "onebit", "ef": True}),
-    "OneBit(rotate=False)": Recipe({"compressor": "onebit", "rotate": False}),
-    SGD_RECIPE: Recipe({"compressor": "onebit", "momentum": 0.9, "exchange": "sharded"}),
-    SAFE_RECIPE: Recipe({"compressor": "quantize", "bits": 4, "exchange": "sharded"}),
-    STRONG_RECIPE: Recipe({"compressor": "onebit", "exchange": "sharded"}),
-    "TopK(0.01)": Recipe({"compressor": "topk", "k": 0.01}),
-    "TopK(0.01, momentum=0.9)": Recipe({"compressor": "topk", "k": 0.01, "momentum": 0.9}),
-    "PowerSGD(rank=4)": Recipe({"compressor": "powersgd", "rank": 4}),
+    ONE_BIT: _ours("onebit"),
+    RAISED: _ours("onebit", 1.7),
+    ON_HOSTS: Recipe({"compressor": "onebit"}, hosts=2),
+    GATHERED: _ours("onebit", exchange="gather"),
+    SGD_RECIPE: _ours("onebit", momentum=0.9),
+    "OneBit(rotate=False)": _ours("onebit", rotate=False),
+    FOUR_BITS: _ours("quantize", seeds=1, bits=4, exchange="sharded"),
+    SKETCH: _ours("sketch"),
+    DOUBLED: _ours("sketch", 2),
+    FULL: _ours("sketch", 3.4),
+    "TopK(0.01)": _ours("topk", k=0.01),
+    "TopK(0.01, momentum=0.9)": _ours("topk", k=0.01, momentum=0.9),
+    "PowerSGD(rank=4)": _ours("powersgd", rank=4),
     PEER: Recipe(hook_rank=4),
-    ON_HOSTS: Recipe({"compressor": "onebit", "ef": True}, hosts=2),
+    # These send about as many bytes as the sketch does.
+    "TopK(0.0125), 16 bits": _ours("topk", k=0.0125, exchange="sharded", **_HALVES),
+    "RandomK(0.02), 16 bits": _ours("randomk", k=0.02, **_HALVES),
+    **{f"PowerSGD({n}), 16 bits": _ours("powersgd", rank=n, **_HALVES) for n in (1, 2, 3, 12)},
 }
-_SGD = ["dense", "OneBit(ef=True)", "dense, Nesterov", SGD_RECIPE]
-_ADAMW = ["dense", SAFE_RECIPE, STRONG_RECIPE]
+
+
+def _rivals(rank: int) -> list[str]:
+    return ["TopK(0.0125), 16 bits", "RandomK(0.02), 16 bits", f"PowerSGD({rank}), 16 bits"]
+
+
+_ONE_BIT = ["dense", ONE_BIT]
+_NESTEROV = ["dense, Nesterov", SGD_RECIPE]
 _OTHERS = ["OneBit(rotate=False)", "TopK(0.01)", "TopK(0.01, momentum=0.9)", "PowerSGD(rank=4)"]
-#: Recipes by task and number of ranks. Above 4 ranks every flat 1-bit exchange is sharded.
+#: Recipes by task and number of ranks.
 STUDY = {
-    ("text", 4): [*_ADAMW, PEER, "OneBit(rotate=False)"],
-    ("mlp", 4): [*_SGD, *_OTHERS, PEER],
-    ("mlp", 16): [*_SGD, ON_HOSTS, PEER],
-    ("text", 16): [*_ADAMW, ON_HOSTS],
-    ("cnn", 4): [*_SGD, PEER],
-    ("distilgpt2", 4): [*_ADAMW, PEER],
-    ("cnn", 16): _SGD,
-    ("small", 2): ["dense", "OneBit(ef=True)"],
+    ("mlp", 4): [*_ONE_BIT, GATHERED, SKETCH, *_rivals(3), *_NESTEROV, *_OTHERS, PEER],
+    ("mlp", 16): [*_ONE_BIT, *_NESTEROV, ON_HOSTS, PEER],
+    ("cnn", 4): [*_ONE_BIT, GATHERED, SKETCH, *_rivals(1), *_NESTEROV, PEER],
+    ("cnn", 16): [*_ONE_BIT, *_NESTEROV],
+    ("small", 2): _ONE_BIT,
+    ("text", 2): _ONE_BIT,
+    ("text", 4): [*_ONE_BIT, RAISED, FOUR_BITS, DOUBLED, *_rivals(1)],
+    ("text", 16): [*_ONE_BIT, ON_HOSTS],
+    ("gpt", 2): [*_ONE_BIT, DOUBLED],
+    ("gpt", 4): [*_ONE_BIT, RAISED, FOUR_BITS, DOUBLED, FULL, *_rivals(2)],
+    ("gpt", 16): _ONE_BIT,
+    ("distilgpt2", 2): _ONE_BIT,
+    ("distilgpt2", 4): [*_ONE_BIT, DOUBLED, *_rivals(12)],
+    ("distilgpt2", 16): _ONE_BIT,
 }
 
 
@@ -53,6 +82,8 @@ class Results:
         self._path = path
 
     def run(self, task: str, ranks: int, recipe: str, seed: int, rate: float) -> dict[str, float]:
+        if recipe == "dense" and TASKS[task].divides_batch:  # Then the ranks make no difference.
+            ranks = 1
         run = {"task": task, "ranks": ranks, "recipe": recipe, "seed": seed, "rate": rate}
         for line in self._path.read_text().splitlines() if self._path.exists() else ():
             if run.items() <= (found := json.loads(line)).items():
@@ -66,15 +97,19 @@ class Results:
             print(json.dumps(result), file=file)
         return result
 
-    def tuned(self, task: str, ranks: int, recipe: str) -> list[dict[str, float]]:
-        """A run for each seed, at the rate that neither doubling nor halving improves on seed 0."""
+    def dense_rate(self, task: str, ranks: int) -> float:
+        """The rate that neither doubling nor halving improves on, for dense training on seed 0."""
         setting = TASKS[task]
 
         def badness(rate: float) -> float:
-            return setting.badness(self.run(task, ranks, recipe, 0, rate)["score"])
+            return setting.badness(self.run(task, ranks, "dense", 0, rate)["score"])
 
         rate = setting.rate
         for factor in (2, 0.5) if setting.tuned else ():
             while badness(rate * factor) < badness(rate):
                 rate *= factor
-        return [self.run(task, ranks, recipe, seed, rate) for seed in range(setting.seeds)]
+        return rate
+
+    def seeds(self, task: str, ranks: int, recipe: str) -> list[dict[str, float]]:
+        rate = round(self.dense_rate(task, ranks) * RECIPES[recipe].boost, 9)
+        return [self.run(task, ranks, recipe, seed, rate) for seed in range(RECIPES[recipe].seeds)]

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import math
 import os
+import re
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -26,11 +28,15 @@ class Task:
     #: Steps, by the number of ranks.
     steps: dict[int, int]
     rate: float
-    #: Whether each recipe searches from `rate` for its own best learning rate.
+    #: Whether dense training searches from `rate` for its best learning rate.
     tuned = False
-    seeds = 3
+    #: Of each rank or, if `divides_batch`, of all together.
     batch_size: int
+    divides_batch = False
     warm_share = 0.0
+    #: The largest norm of the mean gradient, or 0 for any.
+    clip = 0.0
+    #: With a number, the ratio that is reported leaves out the tensors that are sent exactly.
     min_bytes: int | str = 65536
 
     def model(self) -> nn.Module:
@@ -42,7 +48,10 @@ class Task:
     def score(self, model: nn.Module) -> float:
         raise NotImplementedError
 
-    def batch(self, seed: int, step: int, rank: int) -> tuple[torch.Tensor, torch.Tensor]:
+    def batch(self, seed: int, step: int, rank: int, ranks: int) -> tuple[torch.Tensor, ...]:
+        if self.divides_batch:
+            whole = self.draw(np.random.default_rng([seed, step]), self.batch_size)
+            return tuple(part.chunk(ranks)[rank] for part in whole)
         return self.draw(np.random.default_rng([seed, step, rank]), self.batch_size)
 
     def loss(self, model: nn.Module, inputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
@@ -111,15 +120,16 @@ class SmallCnn(Mlp):
         )
 
 
-class _ByteModel(nn.Module):
-    def __init__(self, length: int, width: int = 128) -> None:
+class _Transformer(nn.Module):
+    def __init__(self, length: int, words: int, width: int = 128) -> None:
         super().__init__()
-        self.embed, self.place = nn.Embedding(256, width), nn.Parameter(torch.randn(length, width))
+        self.embed = nn.Embedding(words, width)
+        self.place = nn.Parameter(torch.randn(length, width))
         self.blocks = nn.ModuleList(
             nn.TransformerEncoderLayer(width, 4, 4 * width, 0, batch_first=True, norm_first=True)
             for _ in range(2)
         )
-        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, 256)
+        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, words)
         self.mask = nn.Transformer.generate_square_subsequent_mask(length)
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
@@ -135,6 +145,7 @@ class Text(Task):
     title, metric, optimizer = "Byte-level Transformer", "loss", "adamw"
     steps = {2: 600, 4: 600, 16: 300}  # noqa: RUF012
     rate, tuned, batch_size, warm_share = 6e-3, True, 8, 0.05
+    clip, min_bytes = 1.0, "auto"
     length, held_out = 32, 1024
 
     def tokens(self, text: str) -> list[int]:
@@ -147,7 +158,7 @@ class Text(Task):
         return [torch.tensor(self.tokens("\n".join(part))) for part in parts]
 
     def model(self) -> nn.Module:
-        return _ByteModel(self.length)
+        return _Transformer(self.length, 256)
 
     def draw(self, rng: np.random.Generator, count: int, part: int = 0) -> Any:
         tokens = self.corpus[part]
@@ -161,6 +172,33 @@ class Text(Task):
         return float(np.mean([float(self.loss(model, *part)) for part in parts]))
 
 
+class Gpt(Text):
+    """The words and symbols of Python's standard library. Every tenth module is held out."""
+
+    title = "Token-level GPT"
+    steps = dict.fromkeys((1, 2, 4, 16), 400)
+    rate, batch_size, divides_batch = 1.5e-3, 32, True
+    words = 2048
+
+    @functools.cached_property
+    def corpus(self) -> list[torch.Tensor]:
+        paths = sorted(Path(os.__file__).parent.glob("*.py"))
+        texts = [re.findall(r"[A-Za-z]+|\S|\n", path.read_text("utf-8")) for path in paths]
+        parts = [text for i, text in enumerate(texts) if i % 10], texts[::10]
+        common = collections.Counter(w for text in parts[0] for w in text).most_common(
+            self.words - 1
+        )
+        numbers = {word: number for number, (word, _) in enumerate(common, 1)}
+        return [torch.tensor([numbers.get(w, 0) for text in part for w in text]) for part in parts]
+
+    def model(self) -> nn.Module:
+        model = _Transformer(self.length, self.words)
+        model.head.weight, model.head.bias = model.embed.weight, None
+        for weight in (model.embed.weight, model.place):
+            nn.init.normal_(weight, std=0.02)
+        return model
+
+
 class _Logits(nn.Module):
     def __init__(self, inner: nn.Module) -> None:
         super().__init__()
@@ -171,12 +209,12 @@ class _Logits(nn.Module):
 
 
 class FineTune(Text):
-    """Needs `pip install transformers`. Dropout is off, so that runs differ by recipe alone."""
+    """Nothing was tuned on it. Dropout is off, so that runs differ by recipe alone."""
 
     title = "distilgpt2 fine-tune"
-    steps = {4: 40}  # noqa: RUF012
-    rate, tuned, batch_size, seeds = 2e-4, False, 1, 1
-    length, held_out = 64, 64
+    steps = dict.fromkeys((1, 2, 4, 16), 24)
+    rate, batch_size, divides_batch = 2e-4, 16, True
+    length, held_out = 16, 128
     source = "distilbert/distilgpt2"
 
     def tokens(self, text: str) -> list[int]:
@@ -191,4 +229,7 @@ class FineTune(Text):
         return _Logits(AutoModelForCausalLM.from_pretrained(self.source).eval())
 
 
-TASKS = {"mlp": Mlp(), "cnn": Cnn(), "small": SmallCnn(), "text": Text(), "distilgpt2": FineTune()}
+TASKS = {
+    **{"mlp": Mlp(), "cnn": Cnn(), "small": SmallCnn()},
+    **{"text": Text(), "gpt": Gpt(), "distilgpt2": FineTune()},
+}

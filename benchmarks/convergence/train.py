@@ -30,6 +30,9 @@ class Recipe:
     hook_rank: int = 0
     #: The ranks are divided among this many hosts.
     hosts: int = 1
+    #: It multiplies dense training's learning rate.
+    boost: float = 1
+    seeds: int = 3
 
     @property
     def baseline(self) -> str:
@@ -40,13 +43,13 @@ class Recipe:
         momentum = 0.0 if "momentum" in (self.config or {}) else 0.9
         if task.optimizer == "sgd":
             return torch.optim.SGD(model.parameters(), rate, momentum, nesterov=self.nesterov)
-        return torch.optim.AdamW(model.parameters(), rate, betas=(momentum, 0.999))
+        return torch.optim.AdamW(model.parameters(), rate, (momentum, 0.999), fused=True)
 
 
 def train(
     task: Task, recipe: Recipe, ranks: int, seed: int, rate: float
 ) -> tuple[nn.Module, float]:
-    """The trained model, and the ratio of the tensors that were compressed."""
+    """The trained model, and how many times fewer bytes it took."""
     torch.manual_seed(seed)
     model = task.model()
     if recipe.config:
@@ -64,12 +67,14 @@ def fit(task: Task, optimizer: Any, backward: Backward, steps: int, rate: float)
         optimizer.param_groups[0]["lr"] = rate * task.schedule((step + 0.5) / steps)
         optimizer.zero_grad()
         backward(step)
+        if task.clip:
+            nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], task.clip)
         optimizer.step()
 
 
 def _whole_batch(task: Task, model: nn.Module, ranks: int, seed: int) -> Backward:
     def backward(step: int) -> None:
-        parts = zip(*(task.batch(seed, step, rank) for rank in range(ranks)))
+        parts = zip(*(task.batch(seed, step, rank, ranks) for rank in range(ranks)))
         task.loss(model, *map(torch.cat, parts)).backward()
 
     return backward
@@ -98,17 +103,17 @@ def _engine(
     cluster = Cluster(compressors, specs, world)
 
     def backward(step: int) -> None:
-        losses = (task.loss(model, *task.batch(seed, step, rank)) for rank in range(ranks))
+        losses = (task.loss(model, *task.batch(seed, step, rank, ranks)) for rank in range(ranks))
         gradients = [[g.contiguous() for g in torch.autograd.grad(x, parameters)] for x in losses]
         cluster.step([[g.numpy().ravel() for g in own] for own in gradients])
         for parameter, mean in zip(parameters, gradients[0]):
             parameter.grad = mean
 
     def ratio() -> float:
-        tensors = cluster.compressors[0].stats().tensors.values()
-        coded = [tensor for tensor in tensors if not tensor.method.startswith("exact")]
-        return (
-            sum(t.dense_bytes for t in coded) / sum(t.wire_bytes for t in coded) if coded else 1.0
-        )
+        stats = cluster.compressors[0].stats()
+        coded = [t for t in stats.tensors.values() if not t.method.startswith("exact")]
+        if task.min_bytes == "auto" or not coded:
+            return stats.ratio
+        return sum(t.dense_bytes for t in coded) / sum(t.wire_bytes for t in coded)
 
     return backward, ratio

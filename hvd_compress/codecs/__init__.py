@@ -9,6 +9,7 @@ from .onebit import OneBitCodec
 from .powersgd import PowerSGDCodec
 from .quantize import QuantizeCodec
 from .randomk import RandomKCodec
+from .sketch import SketchCodec
 from .topk import TopKCodec
 
 __all__ = [
@@ -26,5 +27,6 @@ __all__ = [
     "PowerSGDCodec",
     "QuantizeCodec",
     "RandomKCodec",
+    "SketchCodec",
     "TopKCodec",
 ]

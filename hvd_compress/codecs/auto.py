@@ -10,6 +10,7 @@ from .base import Codec
 from .cast import BF16Codec, ExactCodec
 from .onebit import OneBitCodec
 from .quantize import QuantizeCodec
+from .sketch import SketchCodec
 
 
 class AutoCodec(ExactCodec):
@@ -42,6 +43,7 @@ class AutoCodec(ExactCodec):
             ("8-bit", QuantizeCodec(8, rotate=True), 0.01),
             ("4-bit", QuantizeCodec(4, rotate=True), 0.12),
             ("1-bit", OneBitCodec(), 0.8),
+            ("sketch", SketchCodec(100), 2.2),
         ]
         return {
             label: codec._configured(

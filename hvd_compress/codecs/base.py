@@ -70,6 +70,15 @@ class Codec:
         """Whether scaling the input scales the decoded values alike, or None if that is unknown."""
         return self.wire_dtype != "float16" if self.on_device else None
 
+    @property
+    def _default_exchange(self) -> str:
+        return "auto"
+
+    @property
+    def _swells(self) -> tuple[float, float]:
+        """How many times its noise raises a gradient's mean square, in each of the two stages."""
+        return 1, 1
+
     def packed_size(self, size: int, ctx: Context) -> int:
         """How many bytes `pack` gives for `size` values. It cannot depend on step or rank."""
         raise NotImplementedError(f"{type(self).__name__} must define packed_size(size, ctx)")

@@ -174,6 +174,7 @@ class Engine:
             pipeline = Pipeline(plan, self.specs, wire, self.kernels, self._arenas, self.name)
             if group.rank == 0 and codec.name != EXACT.name:
                 runtime.check_ratio(pipeline.account)
+            runtime.note_rate(codec, plan.exchange)
         pipeline.fit_state(feedback=bool(options.ef) and codec.name != EXACT.name)
         self._pipeline = pipeline
         return pipeline

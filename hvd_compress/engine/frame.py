@@ -34,6 +34,8 @@ class Frame:
         #: Whether the votes have arrived, read or not.
         self.voted = False
         self.veto: Array | None = None
+        #: The largest magnitude in the means, once it has been read, if residuals are kept.
+        self.peak = 0.0
         self._unread: dict[Collective, Array] = {}
 
     @property
@@ -62,8 +64,12 @@ class Frame:
             self.veto = unsound if self.veto is None else self.veto | unsound
 
     def read(self, finite: Finite) -> bool:
-        """Bring the answers and this verdict to the host. It is a step's one wait for a device."""
-        known, arrived = self._kernels.fetch(finite, *self._unread.values())
+        """Bring the answers, the peak and this verdict to the host, in one wait for a device."""
+        peak = self._pipeline.arenas.tensors.peak
+        peaks = [] if peak is None else [self._kernels.bitcast(peak, "uint8")]
+        known, arrived = self._kernels.fetch(finite, *self._unread.values(), *peaks)
+        if peaks:
+            self.peak = float(arrived.pop().view(np.float32)[0])
         for collective, received in zip(self._unread, arrived):
             self._take(collective, received)
         self._unread.clear()

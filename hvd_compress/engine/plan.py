@@ -39,7 +39,7 @@ def choose_exchange(codec: Codec, wanted: str, ranks: int, coders: int) -> str:
     allowed = exchanges_of(codec)
     if wanted in allowed:
         return wanted
-    few = ranks <= _MOST_RANKS_TO_GATHER or coders == 2
+    few = coders <= 2 or (wanted != "fewest_bytes" and ranks <= _MOST_RANKS_TO_GATHER)
     order = "allreduce", *(("gather", "sharded") if few else ("sharded", "gather"))
     return next(name for name in order if name in allowed)
 

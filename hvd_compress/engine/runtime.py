@@ -13,7 +13,7 @@ from ..options import Options
 from ..state import Names, Store, TensorSpec
 from ..state.names import unwrapped
 from ..stats import Account, Ledger, shortfall
-from .rules import OptimizerTraits, advice, refuse_doubling
+from .rules import OptimizerTraits, advice, rate_note, refuse_doubling
 
 _CARRY_NOTE = (
     "The optimizer has momentum or a second moment, so ef='corrected' shrinks the residual when "
@@ -35,6 +35,7 @@ class Runtime:
         self.timed_ranks = 0
         self._group_name: Hashable = None
         self._unmatched = list(options.exclude)
+        self._adaptive: set[bool] = set()  # of each optimizer that has been seen
         self._advised = self._warned_of_ratio = False
 
     def join(self, name: Hashable, connect: Callable[[], Group | None]) -> None:
@@ -87,9 +88,14 @@ class Runtime:
             self._warned_of_ratio = True
             warnings.warn(f"{self.codec.name} saves far less than it can. {text}", stacklevel=2)
 
+    def note_rate(self, codec: Codec, exchange: str) -> None:
+        note = rate_note(codec, bool(self.options.ef), exchange)
+        self.ledger.notes["rate"] = "" if self._adaptive == {False} else note
+
     def check_optimizer(self, traits: OptimizerTraits, warn: bool) -> None:
         """Refuse a wrong pair, and warn once of a poor one."""
         refuse_doubling(self.options, traits)
+        self._adaptive.add(traits.adaptive)
         if traits.momentum or traits.adaptive:
             self.optimizer_has_memory = True
             if self.options.ef == "corrected":

@@ -194,6 +194,8 @@ class Step:
         """The means were applied, so the new state counts."""
         if not self.ended:
             assert self._delivered
+            if self._frame.peak:
+                self._runtime.ledger.spikes += self._arenas.drop_spike(self._frame.peak)
             self._arenas.commit(
                 self._units, self._notes.factors, self._group.rank, self._group.size
             )

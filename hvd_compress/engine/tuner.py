@@ -9,7 +9,7 @@ from typing import Any
 from ..codecs import AutoCodec, Codec
 from ..groups import Group
 
-# A trial's first steps allocate buffers and are not timed. Five trials end within 50 steps.
+# A trial's first steps allocate buffers and are not timed.
 _UNTIMED, _TIMED = 2, 7
 # An exchange counts as hidden if it takes at most this share of a step.
 _HIDDEN = 0.1

@@ -9,6 +9,8 @@ import numpy as np
 BLOCK = 512
 # The values in one unit of work for a thread.
 CHUNK = 4096
+# The bytes of a sketch's scale, which is a bfloat16.
+SKETCH_HEAD = 2
 # Bytes a value, in the order of the C library's constants.
 WIDTHS = {"float32": 4, "float16": 2, "bfloat16": 2}
 # Magnitudes below this are sent as zero, so that idle state never decays into slow denormals.
@@ -27,17 +29,19 @@ class CorruptPayload(ValueError):
 
 
 class BlockFormat(NamedTuple):
-    """How each block becomes a float32 scale and `bits` bits a value. See `hvdc_format`."""
+    """How each block becomes a scale and `bits` bits a value. See `hvdc_format`."""
 
-    scheme: str  # sign, integer, linear or natural
+    scheme: str  # sign, integer, linear, natural or sketch
     scale: str  # unit, mean, unbiased, max or l2
     bits: int
-    levels: int = 0
+    levels: int = 0  # for a sketch, how many values it keeps
     rotate: bool = False
     shrink: bool = False
 
     @property
     def block_bytes(self) -> int:
+        if self.scheme == "sketch":
+            return SKETCH_HEAD + self.levels // 8
         return 4 + BLOCK // 8 * self.bits
 
     def payload_size(self, size: int, count: int = 0) -> int:

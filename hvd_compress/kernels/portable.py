@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .formats import (
+    BLOCK,
     WIDTHS,
     Array,
     BlockFormat,
@@ -51,11 +52,16 @@ class _Row(NamedTuple):
         return float(self.table.tensors.rows[column][self.tensor])
 
 
-def _rows(table: Table) -> Iterator[_Row]:
+def _is_sketch(form: Format | None) -> bool:
+    return isinstance(form, BlockFormat) and form.scheme == "sketch"
+
+
+def _rows(table: Table, form: Format | None = None) -> Iterator[_Row]:
+    counter = table.counter - table.stage * _is_sketch(form)
     for number, piece in enumerate(table.pieces.tolist()):
         tensor, offset, size, start, length, count, first_block, _, seed = piece
         spans = slice(offset, offset + size), slice(start, start + length)
-        key = split_mix(seed, table.counter)
+        key = split_mix(seed, counter)
         yield _Row(table, number, tensor, *spans, size, count, first_block, key)
 
 
@@ -64,11 +70,15 @@ class Kernels(FlatKernels):
 
     def encode(self, form: Format, table: Table, payload: Array) -> None:
         """Encode each piece with momentum and feedback."""
-        for row in _rows(table):
+        for row in _rows(table, form):
             x, residual, own = self._read(row), row.state("residual"), payload[row.span]
             if isinstance(form, BlockFormat):
-                factors = row.factor("carry"), table.tensors.release
-                self.encode_blocks(form, row.key, row.first_block, x, residual, *factors, own)
+                feedback = residual, row.factor("carry"), table.tensors.release
+                if _is_sketch(form):
+                    gain = form.levels / BLOCK if table.stage else 1.0
+                    self.encode_sketch(form, row.key, row.first_block, x, *feedback, gain, own)
+                else:
+                    self.encode_blocks(form, row.key, row.first_block, x, *feedback, own)
             elif isinstance(form, SparseFormat):
                 self._encode_sparse(form, row, self._total(row, x), own)
             elif isinstance(form, CastFormat):
@@ -95,7 +105,7 @@ class Kernels(FlatKernels):
     def decode(self, form: Format, table: Table, payloads: Array) -> Finite:
         """Average the payloads into the means, add the decay, and say whether all is finite."""
         finite: Finite = True
-        for row in _rows(table):
+        for row in _rows(table, form):
             y, start = self.empty(row.size), row.span.start
             if isinstance(form, BlockFormat):
                 valid = self.decode_blocks(form, row.key, row.first_block, payloads, start, y)
@@ -160,6 +170,8 @@ class Kernels(FlatKernels):
         tensors = row.table.tensors
         if (mean := tensors.arrays["mean"][row.tensor]) is None:
             return True
+        if tensors.peak is not None:
+            tensors.peak[:] = self.xp.maximum(tensors.peak, abs(y).max())
         finite: Finite = True
         is_half = tensors.rows["dtype"][row.tensor] == _FLOAT16
         if tensors.factor != 1 or is_half:

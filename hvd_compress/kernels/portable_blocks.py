@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 
 from .arrays import Arrays
 from .formats import BLOCK, TINY, Array, BlockFormat, Finite
@@ -72,10 +73,7 @@ class BlockKernels(Arrays):
         """Write the mean of the payloads that begin at column `start` of each row."""
         total = None
         for row in rows[:, start : start + form.payload_size(len(out))]:
-            blocks = row.reshape(-1, form.block_bytes)
-            scale = self.bitcast(blocks[:, :4], "float32")
-            self.require(~(scale < 0), "a negative scale")
-            part = self._decode(form, blocks[:, 4:], self.divide(scale, len(rows)))
+            part = self._rotated_share(form, row.reshape(-1, form.block_bytes), len(rows))
             total = part if total is None else total + part
         assert total is not None
         if form.rotate:
@@ -91,6 +89,15 @@ class BlockKernels(Arrays):
     def unpack_bits(self, packed: Array) -> Array:
         return ((packed[..., None] >> self._shifts(1)) & 1).reshape(*packed.shape[:-1], -1)
 
+    def _rotated_share(self, form: BlockFormat, blocks: Array, count: int) -> Array:
+        """What one of `count` payloads adds to their mean, before any rotation is undone."""
+        return self._decode(form, blocks[:, 4:], self._share_of(blocks[:, :4], count))
+
+    def _share_of(self, scale_bytes: Array, count: int) -> Array:
+        scale = self.bitcast(scale_bytes, "float32")
+        self.require(~(scale < 0), "a negative scale")
+        return self.divide(scale, count)
+
     def _shifts(self, bits: int) -> Array:
         return self.cast(self.arange(8 // bits) * bits, "uint8")
 
@@ -105,8 +112,8 @@ class BlockKernels(Arrays):
         flipped = (self.cast(words, "int32") >> shifts) & 1
         return 1 - 2 * self.cast(flipped, "float32").reshape(count, BLOCK)
 
-    def _hadamard(self, y: Array) -> Array:
-        for stage in range(BLOCK.bit_length() - 1):
+    def _hadamard(self, y: Array, stages: Iterable[int] = range(BLOCK.bit_length() - 1)) -> Array:
+        for stage in stages:
             pairs = y.reshape(-1, 2, 1 << stage)
             y = self.xp.stack([pairs[:, 0] + pairs[:, 1], pairs[:, 0] - pairs[:, 1]], 1)
         return y.reshape(-1, BLOCK)

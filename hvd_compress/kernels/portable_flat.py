@@ -7,10 +7,11 @@ bytes in each row.
 from __future__ import annotations
 
 from .formats import TINY, WIDTHS, Array, Finite, position_layout
-from .portable_blocks import BlockKernels, random_bits
+from .portable_blocks import random_bits
+from .portable_sketch import SketchKernels
 
 
-class FlatKernels(BlockKernels):
+class FlatKernels(SketchKernels):
     def narrow(self, dtype: str, x: Array, payload: Array) -> None:
         """Write the bytes of x as `dtype`, rounded to nearest with ties to even."""
         if dtype == "bfloat16":

@@ -76,6 +76,8 @@ class Tensors:
         self.release = self.loss_scale = self.factor = 1.0
         #: On a device, a flag there that keeps `decode` from writing the means if it is true.
         self.veto: Array | None = None
+        #: If this is set, `decode` raises its one float32 to the largest magnitude in the means.
+        self.peak: Array | None = None
 
     def bind(self, column: str, indices: Sequence[int], arrays: Sequence[Array]) -> None:
         """Binding a gradient also makes it the mean, until another is bound."""
@@ -151,7 +153,7 @@ class Table:
 
     @property
     def counter(self) -> int:
-        """What makes a piece's seed into the key of its random draws."""
+        """With a piece's seed it makes the key of the random draws."""
         return 2 * self.tensors.step + self.stage
 
     def check(self, form: Format | None, needed: str | None) -> None:

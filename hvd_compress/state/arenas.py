@@ -21,6 +21,7 @@ import numpy as np
 
 from ..kernels import Array, Kernels, Table, Tensors
 from ..topology import Levels
+from . import spikes
 from .spec import TensorSpec
 from .store import Store, TensorState
 
@@ -46,6 +47,7 @@ class Arenas:
         self._states: list[TensorState] = []
         #: Tensors that this rank sends exactly, but that have a residual that an earlier plan left.
         self._leftovers: list[int] = []
+        self._peak: Array = kernels.zeros(1)
         self._complete = False  # whether the table lacks none of the states' arrays
 
     def progress(self, rank: int, ranks: int) -> tuple[int, bool]:
@@ -78,6 +80,7 @@ class Arenas:
         self._leftovers = [
             i for i, fed in enumerate(feeds_back) if not fed and "residual" in states[i].arrays
         ]
+        self.tensors.peak = self._peak if any(state.residuals() for state in states) else None
         if self.tensors.mu:
             self._provide("momentum", range(len(states)))
             for state, array in zip(states, self._kernels.arena(self.tensors.sizes)):
@@ -96,6 +99,8 @@ class Arenas:
         tensors, states = self.tensors, self._states
         tensors.step, tensors.loss_scale = step, scale
         self.resting = set()
+        if tensors.peak is not None:
+            tensors.peak[:] = 0
         units = np.full(len(states), 1 / scale) if rates is None else np.array(rates) / scale
         scales = np.array([state.scale for state in states])
         carry = np.array([state.unit for state in states]) / np.where(units, units, 1)
@@ -147,6 +152,17 @@ class Arenas:
             del states[index].arrays["residual"]
             self._leftovers.remove(index)
             self._complete = False
+
+    def drop_spike(self, peak: float) -> bool:
+        """Take note of the open step's peak. If it is a spike's, zero the residuals and say so."""
+        peak /= self.tensors.loss_scale
+        usual = max([state.peak for state in self._states], default=0.0)
+        spiked, usual = spikes.is_spike(peak, usual), spikes.next_usual(peak, usual)
+        for state in self._states:
+            state.peak = usual
+        if spiked:
+            self.discard(range(len(self._states)))
+        return spiked
 
     def recount(self, steps: int) -> None:
         for state in self._states:

@@ -40,6 +40,7 @@ class TensorState:
     ranks: int = 0  # and among how many; 0 before the first step
     scale: float = 1.0  # the loss scale that the momentum is in
     unit: float = 1.0  # what 1 in the residuals is worth: learning rate, or 1, over loss scale
+    peak: float = 0.0  # the usual peak of its model's means, without loss scale; 0 if unknown
     arrays: dict[str, Array] = dataclasses.field(default_factory=dict)
     #: For each of PIECES, the residuals of the pieces that this rank encodes, by offset.
     pieces: dict[str, dict[int, Array]] = dataclasses.field(
@@ -75,7 +76,8 @@ class TensorState:
         scalars = {name: getattr(self, name) for name in _SCALARS}
         lengths = {name: len(array) for name, array in self.items()}
         levels = {"levels": list(self.levels)} if self.levels else {}
-        return {"shape": list(self.shape), **scalars, **levels, "lengths": lengths}
+        peak = {"peak": self.peak} if self.peak else {}
+        return {"shape": list(self.shape), **scalars, **peak, **levels, "lengths": lengths}
 
     @classmethod
     def restore(cls, described: Description, arrays: Mapping[str, Array]) -> TensorState:
@@ -96,6 +98,7 @@ class TensorState:
         """Refuse a description that no training could have left, or give a state with no arrays."""
         scalars = {name: kind(described[name]) for name, kind in _SCALARS.items()}
         state = cls(tuple(map(int, described["shape"])), **scalars)
+        state.peak = float(described.get("peak", 0))
         if "levels" in described:
             state.levels = Levels(*map(int, described["levels"]))
         valid = {
@@ -104,6 +107,7 @@ class TensorState:
             "step": 0 <= state.step < 2**62,
             "rank": state.ranks == 0 or 0 <= state.rank < state.ranks,
             "scale": 0 < state.scale < math.inf,
+            "peak": 0 <= state.peak < math.inf,
             "unit": 0 < abs(state.unit) < math.inf,
         }
         for name in valid:

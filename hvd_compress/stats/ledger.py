@@ -13,6 +13,10 @@ _QUEUED = (
     "The time in codecs is the host's, and the device's counts as waiting. "
     "`hvd-compress doctor --gpu` gives the link speed at which coding breaks even."
 )
+_SPIKES = (
+    "In {} of the steps a gradient was far above the usual size. The residuals were then zeroed, "
+    "so that it was not replayed."
+)
 _IDLE = (
     "Each backward pass sends the whole model, and some left weights without a gradient. If a step "
     "has several passes, set_requires_all_reduce(False) on the whole model until the last."
@@ -33,7 +37,7 @@ class Ledger:
     """One compressor's counters."""
 
     def __init__(self) -> None:
-        self.steps = self.skipped_steps = self.messages = 0
+        self.steps = self.skipped_steps = self.spikes = self.messages = 0
         self.codec_seconds = self.wait_seconds = self._overhead = self._local_bytes = 0.0
         self._sharers = 1  # the ranks that share this one's slow link
         self._rings = 1  # how many engines of this host were timing the link together
@@ -118,7 +122,9 @@ class Ledger:
         }
         dense = round(sum(total.dense_bytes for total in self._tensors.values()))
         wire = round(sum(total.wire_bytes for total in self._tensors.values()) + self._overhead)
-        notes = [*self.notes.values(), *filter(None, [self._layout])]
+        notes = list(filter(None, [*self.notes.values(), self._layout]))
+        if self.spikes:
+            notes.append(_SPIKES.format(self.spikes))
         if dense > wire and self.queued:
             notes.append(_QUEUED)
         elif dense > wire and self.codec_seconds:

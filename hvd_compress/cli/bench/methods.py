@@ -13,7 +13,7 @@ HOOK = "ddp:"
 STEPS = [*PEERS, "onebit", "quantize", "fp16", "powersgd", "topk,k=0.01"]
 WITHOUT_HOROVOD = [method for method in STEPS if not method.startswith("hvd-")]
 KERNELS = [
-    *("fp16", "bf16", "onebit,rotate=false", "onebit"),
+    *("fp16", "bf16", "onebit,rotate=false", "onebit", "sketch"),
     *("quantize,bits=2,rotate=true", "quantize,bits=4", "quantize,bits=8"),
     *("dithering", "dithering,partition=natural", "topk,k=0.01", "randomk,k=0.01", "powersgd"),
 ]

@@ -68,7 +68,7 @@ def _partner(y: tl.tensor, distance: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _butterfly(y: tl.tensor, distance: tl.constexpr) -> tl.tensor:
+def butterfly(y: tl.tensor, distance: tl.constexpr) -> tl.tensor:
     """Turn each a and b into a + b and a - b. Products with 1 and -1 are exact."""
     sign = tl.where(tl.arange(0, CHUNK) & distance == 0, 1.0, -1.0)
     return tl.fma(y, sign, _partner(y, distance))
@@ -77,9 +77,9 @@ def _butterfly(y: tl.tensor, distance: tl.constexpr) -> tl.tensor:
 @triton.jit
 def hadamard(y: tl.tensor) -> tl.tensor:
     for stage in tl.static_range(_LANE_BITS):
-        y = _butterfly(y, 1 << stage)
+        y = butterfly(y, 1 << stage)
     for stage in tl.static_range(_ROW_BITS):
-        y = _butterfly(y, THREADS << stage)
+        y = butterfly(y, THREADS << stage)
     return y
 
 
@@ -101,7 +101,7 @@ def repeat(row: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _block_sum(y: tl.tensor) -> tl.tensor:
+def block_sum(y: tl.tensor) -> tl.tensor:
     """By repeated halving. `tl.sum` keeps no order, which does not matter for two terms."""
     for stage in tl.static_range(_ROW_BITS):
         y = _fold(y, ROWS >> (stage + 1))
@@ -111,7 +111,7 @@ def _block_sum(y: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _inverse(x: tl.tensor) -> tl.tensor:
+def inverse(x: tl.tensor) -> tl.tensor:
     return tl.div_rn(tl.full(x.shape, 1.0, tl.float32), x)
 
 
@@ -131,10 +131,10 @@ def _round(
     last: tl.constexpr = (1 << bits) - (1 if rotate else 2)
     step = tl.div_rn(top, tl.full(top.shape, last / 2, tl.float32))
     if rotate and bits < 8:
-        fitted = _block_sum(tl.abs(y)) * ((1.25 if bits == 2 else 0.421875) / BLOCK)
+        fitted = block_sum(tl.abs(y)) * ((1.25 if bits == 2 else 0.421875) / BLOCK)
         step = tl.where(fitted < step, fitted, step)
     # Adding 1.5 * 2**23 rounds to an integer, which the low bits then hold.
-    codes = (y * repeat(_inverse(step)) + last / 2 + 12582912.0).to(
+    codes = (y * repeat(inverse(step)) + last / 2 + 12582912.0).to(
         tl.int32, bitcast=True
     ) - 0x4B400000
     return step, tl.minimum(tl.maximum(codes, 0), last)
@@ -151,9 +151,9 @@ def _dither(
     shrink: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     if scaling == "l2":
-        unit = y * repeat(_inverse(norm))
-        norm *= tl.sqrt_rn(_block_sum(unit * unit))
-    share = tl.minimum(tl.abs(y) * repeat(_inverse(norm)), 1.0)
+        unit = y * repeat(inverse(norm))
+        norm *= tl.sqrt_rn(block_sum(unit * unit))
+    share = tl.minimum(tl.abs(y) * repeat(inverse(norm)), 1.0)
     if scheme == "linear":
         uniform = (random >> 8).to(tl.int32).to(tl.float32) * (2.0**-24)
         level = tl.minimum((share * levels + uniform).to(tl.int32), levels)
@@ -165,8 +165,8 @@ def _dither(
         scale = norm
     if shrink:
         value = _level_value(level, scheme, levels)
-        square = _block_sum(value * value)
-        scale = tl.where(square > 0, tl.div_rn(_block_sum(value * tl.abs(y)), square), 0.0)
+        square = block_sum(value * value)
+        scale = tl.where(square > 0, tl.div_rn(block_sum(value * tl.abs(y)), square), 0.0)
     return scale, level
 
 
@@ -186,14 +186,14 @@ def quantize(
     """The scales and codes of a tile that holds `size` values, and is rotated if it is to be."""
     codes = (y.to(tl.int32, bitcast=True) >> 31) & 1
     if scheme == "sign":
-        measure = _block_sum(tl.abs(y))
+        measure = block_sum(tl.abs(y))
         if scaling == "unit":
             scale = tl.full(measure.shape, 1.0, tl.float32)
         elif scaling == "mean":
             filled = tl.minimum(size - BLOCK * blocks(1), BLOCK)
             scale = tl.div_rn(measure, filled.to(tl.float32))
         else:
-            scale = _block_sum(y * repeat(_inverse(measure)) * y)
+            scale = block_sum(y * repeat(inverse(measure)) * y)
     else:
         largest = tl.reshape(tl.max(tl.reshape(magnitude(y), (ROWS, THREADS)), 0), (BLOCKS, LANES))
         measure = _spread(tl.max(largest, 1, keep_dims=True)).to(tl.float32, bitcast=True)
@@ -242,6 +242,14 @@ def _heads(
 
 
 @triton.jit
+def plane_words(bits: tl.tensor) -> tl.tensor:
+    """Each row of these zeros and ones as a word, which the lane of that number gets."""
+    shifted = tl.reshape(bits << lanes(), (ROWS * BLOCKS, LANES))
+    words = _spread(tl.sum(shifted, 1, keep_dims=True))
+    return _fold(tl.where(lanes() == rows(), words, 0), 1)
+
+
+@triton.jit
 def pack(
     payload: tl.tensor,
     at: tl.tensor,
@@ -260,10 +268,7 @@ def pack(
         tl.store((heads + 1).to(tl.pointer_type(tl.uint8)) + places(count), packed, exists)
     else:
         for bit in tl.static_range(bits):
-            # Each row makes a word of the bit plane, which the lane of that number stores.
-            shifted = tl.reshape(((codes >> bit) & 1) << lanes(), (ROWS * BLOCKS, LANES))
-            words = _spread(tl.sum(shifted, 1, keep_dims=True))
-            plane = _fold(tl.where(lanes() == rows(), words, 0), 1)
+            plane = plane_words((codes >> bit) & 1)
             tl.store(heads + (1 + bit * ROWS) + lanes(1), plane, exists & (lanes(1) < ROWS))
 
 

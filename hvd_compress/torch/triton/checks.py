@@ -86,8 +86,9 @@ def _coding(form: Format, kernels: Kernels) -> Iterator[tuple[str, list[Any]]]:
     yield "encode", [rows, *arrays["residual"], *arrays["next_momentum"]]
     kernels.recode(form, table, rows[:2], rows[2])
     yield "recode", [rows, *table.second_residuals]
+    table.tensors.peak = kernels.zeros(1)
     finite = bool(kernels.decode(form, table, rows))
-    yield "decode", [finite, *arrays["mean"]]
+    yield "decode", [finite, table.tensors.peak, *arrays["mean"]]
 
 
 def _state(kernels: Kernels) -> Iterator[tuple[str, list[Any]]]:

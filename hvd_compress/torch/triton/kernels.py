@@ -115,7 +115,8 @@ class TritonKernels(TorchKernels):
         """Write the payloads' sum over `divisor` to those of these tensors that have a mean."""
         flags, received = self._new_flags(table), self._payloads(form, table, payloads)
         numbers = map(float, (tensors.mu, tensors.loss_scale, tensors.factor))
-        writing = flags.data_ptr(), self._address(tensors.veto, torch.bool, 1), *numbers
+        veto = self._address(tensors.veto, torch.bool, 1)
+        writing = flags.data_ptr(), veto, self._address(tensors.peak, torch.float32, 1), *numbers
         if isinstance(form, LowRankFormat):
             self._over(table, programs.expand, received[0], form.rank, *writing, tensors=tensors)
         else:

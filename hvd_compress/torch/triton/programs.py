@@ -15,6 +15,7 @@ import triton
 import triton.language as tl
 
 from ...kernels.table import PIECE, TENSOR
+from . import sketch
 from .blocks import dequantize, flip, hadamard, pack, quantize, repeat, split_mix, unpack
 from .values import (
     BLOCK,
@@ -75,6 +76,11 @@ def _column(tensor: tl.tensor, column: tl.constexpr, dtype: tl.constexpr) -> tl.
 
 
 @triton.jit
+def _key(piece: tl.tensor, counter: tl.tensor, scheme: tl.constexpr) -> tl.tensor:
+    return split_mix(tl.load(piece + _SEED), counter // 2 * 2 if scheme == "sketch" else counter)
+
+
+@triton.jit
 def _read_gradient(
     number: tl.tensor,
     tensor: tl.tensor,
@@ -127,22 +133,29 @@ def _send(
     """Encode x with feedback. `squares` may take each chunk's squared error and squared norm."""
     own = payload + tl.load(piece + _START)
     total = x
+    if scheme == "sketch":
+        x *= tl.where(counter % 2 != 0, levels / BLOCK, 1.0)
     if residual != 0:
         carried = load(residual, FLOAT32, offset, size) * _column(tensor, _CARRY, tl.float32)
-        total = x + carried
+        total += carried
         x = total if scheme == "cast" else x + carried * release
     if scheme == "cast":
         sent = store(own, wire, at, size, x)
         left = total - sent
     else:
-        key = split_mix(tl.load(piece + _SEED), counter)
+        key = _key(piece, counter, scheme)
         first_block = tl.load(piece + _FIRST_BLOCK) + at // BLOCK
-        y = hadamard(flip(x, key, first_block)) if rotate else x
-        scale, codes = quantize(
-            y, size, key, first_block, scheme, scaling, bits, levels, rotate, shrink
-        )
-        pack(own, at, size, scale, codes, scheme, bits)
-        sent = dequantize(scale, codes, scheme, bits, levels, rotate)
+        if scheme == "sketch":
+            scale, codes = sketch.quantize(sketch.turn(flip(x, key, first_block), levels), levels)
+            sketch.pack(own, at, size, scale, codes, levels)
+            sent = sketch.dequantize(scale, codes, levels)
+        else:
+            y = hadamard(flip(x, key, first_block)) if rotate else x
+            scale, codes = quantize(
+                y, size, key, first_block, scheme, scaling, bits, levels, rotate, shrink
+            )
+            pack(own, at, size, scale, codes, scheme, bits)
+            sent = dequantize(scale, codes, scheme, bits, levels, rotate)
         if rotate:
             sent = flip(hadamard(sent), key, first_block)
         left = tl.where(repeat(scale == scale), total - sent, 0.0)
@@ -180,12 +193,16 @@ def _receive(
         y = (tile() * 0 + -0x80000000).to(tl.float32, bitcast=True)
         row = tl.full((), 0, tl.int64)
         while row < count:
-            scale, codes = unpack(own + row * stride, at, size, scheme, bits)
-            share = tl.div_rn(scale, divisor.to(tl.float32))
-            y += dequantize(share, codes, scheme, bits, levels, rotate)
+            if scheme == "sketch":
+                scale, codes = sketch.unpack(own + row * stride, at, size, levels)
+                y += sketch.dequantize(tl.div_rn(scale, divisor.to(tl.float32)), codes, levels)
+            else:
+                scale, codes = unpack(own + row * stride, at, size, scheme, bits)
+                share = tl.div_rn(scale, divisor.to(tl.float32))
+                y += dequantize(share, codes, scheme, bits, levels, rotate)
             row += 1
         if rotate:
-            key = split_mix(tl.load(piece + _SEED), counter)
+            key = _key(piece, counter, scheme)
             y = flip(hadamard(y), key, tl.load(piece + _FIRST_BLOCK) + at // BLOCK)
     return y
 
@@ -198,6 +215,7 @@ def _write_mean(
     size: tl.tensor,
     flags: tl.tensor,
     veto: tl.tensor,
+    peak: tl.tensor,
     mu: tl.tensor,
     loss_scale: tl.tensor,
     factor: tl.tensor,
@@ -208,6 +226,9 @@ def _write_mean(
     if veto != 0:
         mean = tl.where(tl.load(pointer(veto, tl.int8)) != 0, 0, mean)
     if mean != 0:
+        if peak != 0:
+            largest = tl.max(tl.where(tile() < size, magnitude(y), 0))
+            tl.atomic_max(pointer(peak, tl.int32), largest, sem="relaxed")
         y *= factor
         limit = tl.where(dtype == FLOAT16, FLOAT16_OVERFLOW, INFINITY)
         finite &= (magnitude(y) < limit) | (tile() >= size)
@@ -293,6 +314,7 @@ def decode(
     counter: tl.int64,
     flags: tl.int64,
     veto: tl.int64,
+    peak: tl.int64,
     mu: tl.float32,
     loss_scale: tl.float32,
     factor: tl.float32,
@@ -309,7 +331,7 @@ def decode(
         piece, at, size, payloads, stride, count, divisor, counter,
         wire, scheme, bits, levels, rotate,
     )  # fmt: skip
-    _write_mean(y, tensor, offset, size, flags, veto, mu, loss_scale, factor)
+    _write_mean(y, tensor, offset, size, flags, veto, peak, mu, loss_scale, factor)
 
 
 @_kernel
@@ -320,6 +342,7 @@ def expand(
     rank: tl.int64,
     flags: tl.int64,
     veto: tl.int64,
+    peak: tl.int64,
     mu: tl.float32,
     loss_scale: tl.float32,
     factor: tl.float32,
@@ -342,7 +365,7 @@ def expand(
     residual = tl.load(tensor + _RESIDUAL)
     if residual != 0:
         store(residual, FLOAT32, offset, size, load(residual, FLOAT32, offset, size) - y)
-    _write_mean(y, tensor, offset, size, flags, veto, mu, loss_scale, factor)
+    _write_mean(y, tensor, offset, size, flags, veto, peak, mu, loss_scale, factor)
 
 
 @_kernel

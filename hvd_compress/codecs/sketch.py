@@ -1,0 +1,47 @@
+"""Less than a bit a value: rotated 1-bit on a share of each block's directions."""
+
+from __future__ import annotations
+
+import math
+
+from .. import validation
+from ..kernels import BLOCK, BlockFormat
+from ..kernels.formats import SKETCH_HEAD
+from .kernel import KernelCodec
+from .onebit import SIGN_SWELL, UNBIASED_RELEASE
+
+_LEAST_RATIO, _MOST_RATIO = 40, 400
+
+
+class SketchCodec(KernelCodec):
+    """It sends the signs of as many rotated values as `ratio` allows, with an unbiased scale.
+
+    The rotation is new at each step, so the directions that are kept are a random sample. All ranks
+    and both stages take the same ones, so a mean loses nothing more by being sampled again.
+    """
+
+    name = "sketch"
+
+    def __init__(self, ratio: float = 100) -> None:
+        self.ratio = validation.number("ratio", ratio, -math.inf)
+        if not _LEAST_RATIO <= self.ratio <= _MOST_RATIO:
+            raise ValueError(
+                f"ratio is how many times fewer bytes are sent, from {_LEAST_RATIO} to "
+                f"{_MOST_RATIO}, not {ratio!r}. For about 30, use OneBit()."
+            )
+        if self.ratio.is_integer():
+            self.ratio = int(self.ratio)
+        self._kept = 8 * (int(4 * BLOCK / self.ratio) - SKETCH_HEAD)
+        self._release = UNBIASED_RELEASE * self._kept / BLOCK
+
+    @property
+    def _default_exchange(self) -> str:
+        return "fewest_bytes"
+
+    @property
+    def _swells(self) -> tuple[float, float]:
+        return SIGN_SWELL * BLOCK / self._kept, SIGN_SWELL
+
+    @property
+    def _format(self) -> BlockFormat:
+        return BlockFormat("sketch", "unbiased", 1, self._kept, rotate=True)
