@@ -15,8 +15,8 @@ class Model:
         self.codec, self.options, self.ranks = compression.codec, compression.get_config(), ranks
         self.steps, self.rate, self.kept = 0, None, {}
         wanted, allowed = self.options["exchange"], self.codec.exchanges
-        auto = "allreduce" not in allowed and ranks > 4
-        self.sharded = wanted == "sharded" or (wanted == "auto" and auto)
+        many = ranks > {"auto": 4, "fewest_bytes": 2}.get(wanted, ranks)
+        self.sharded = wanted == "sharded" or (many and "allreduce" not in allowed)
 
     def step(self, gradients, weights=None, rate=1.0):
         """The means by name, from each rank's gradients by name."""
@@ -55,6 +55,9 @@ class Model:
         key = ctx.key, ctx.rank, ctx.stage
         residual = carry * self.kept.get(key, np.float32(0))
         release = np.float32(0.25 if self.codec.name == "onebit" and self.codec.rotate else 1)
+        if self.codec.name == "sketch":  # Its second stage scales what it is offered by `kept`.
+            kept = (self.codec.payload_size(512) - 2) / 64
+            release = np.float32(0.25 if ctx.stage else 0.25 * kept)
         payload = self.codec.encode(g + release * residual, ctx=ctx)
         sent = self.codec.decode(payload, g.size, ctx=ctx)
         if self.options["ef"]:

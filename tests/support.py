@@ -44,8 +44,10 @@ CONFIGS = {
     "powersgd-batched": {"compressor": "powersgd", "batched": True, "wire_dtype": "bfloat16"},
     "auto": {"compressor": "auto"},
 }
+#: Those that the first release had.
+FIRST_CONFIGS = [name for name in CONFIGS if not name.startswith("sketch")]
 #: One for each codec, for the tests that are slow.
-MAIN = ["fp16", "onebit", "quantize-4", "dithering", "topk", "randomk", "powersgd"]
+MAIN = ["fp16", "onebit", "sketch", "quantize-4", "dithering", "topk", "randomk", "powersgd"]
 TRAINER_CODE = r"\b(transformers|accelerate|lightning)\.[A-Z]"
 
 

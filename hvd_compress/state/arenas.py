@@ -47,7 +47,6 @@ class Arenas:
         self._states: list[TensorState] = []
         #: Tensors that this rank sends exactly, but that have a residual that an earlier plan left.
         self._leftovers: list[int] = []
-        self._peak: Array = kernels.zeros(1)
         self._complete = False  # whether the table lacks none of the states' arrays
 
     def progress(self, rank: int, ranks: int) -> tuple[int, bool]:
@@ -80,7 +79,6 @@ class Arenas:
         self._leftovers = [
             i for i, fed in enumerate(feeds_back) if not fed and "residual" in states[i].arrays
         ]
-        self.tensors.peak = self._peak if any(state.residuals() for state in states) else None
         if self.tensors.mu:
             self._provide("momentum", range(len(states)))
             for state, array in zip(states, self._kernels.arena(self.tensors.sizes)):

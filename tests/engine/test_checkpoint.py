@@ -263,3 +263,12 @@ def test_format_1_opens_whole(name):
     given = {"weight": wanted["gradient"], "bias": np.ones(5, np.float32)}
     got = job.step([given] * 2, given, scale=4, rate=0.25)["weight"]
     np.testing.assert_allclose(got, wanted["next"], atol=1e-3)
+
+
+def test_a_stored_sketch_with_its_usual_peak_opens_whole():
+    job = Job(lambda: make("sketch"), 3, {"matrix": (20, 60)})
+    job.load(FIXTURES / "sketch-1" / "state.hvdc")
+    stored = np.load(FIXTURES / "sketch-1" / "next.npz")
+    assert job.compressors[2].state_dict()["tensors"]["matrix"]["peak"] == stored["peak"] > 0
+    got = job.step([{"matrix": own} for own in stored["gradients"]])
+    assert_same_bits(got["matrix"], stored["mean"])

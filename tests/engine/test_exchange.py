@@ -1,5 +1,7 @@
 """Buckets and exchanges: the right mean, equal on all ranks, in the stated bytes."""
 
+import json
+import re
 import sys
 import tracemalloc
 
@@ -11,7 +13,7 @@ from benchmarks.inprocess import World
 from examples.custom_codec import Ternary
 from hvd_compress.engine.layout import Piece, deal, fill
 from tests import model
-from tests.support import CONFIGS, MAIN, make, normal, relative_error
+from tests.support import CONFIGS, FIXTURES, MAIN, make, normal, relative_error
 
 from .job import Job, assert_same_means, mean_of
 
@@ -48,7 +50,18 @@ def test_what_was_sent_plus_what_is_pending_is_the_input(name, ranks):
     )
 
 
-@pytest.mark.parametrize("name", ["onebit", "onebit-plain", "quantize-2", "dithering-fed", "topk"])
+@pytest.mark.parametrize("ranks", [2, 3, 5])
+def test_the_sketch_matches_the_plain_model(ranks):
+    config = {"compressor": "sketch", "ratio": 60, "min_bytes": 0, "bucket_bytes": 10_000}
+    job = Job(lambda: hc.from_config(config), ranks, {"w": (60, 90)})
+    plain = model.Model(config, ranks)
+    for step in range(4):
+        assert relative_error(job.step(job.draw(step))["w"], plain.step(job.draw(step))["w"]) < 1e-3
+
+
+@pytest.mark.parametrize(
+    "name", ["onebit", "onebit-plain", "sketch", "quantize-2", "dithering-fed", "topk"]
+)
 def test_feedback_keeps_the_residual_bounded(name):
     job = Job(lambda: make(name, exchange="sharded"))
     gradients = job.draw(0)
@@ -76,6 +89,37 @@ def test_bytes_a_rank_stay_flat_as_ranks_grow(name, ratio):
         assert job.compressors[0].stats().ratio > ratio
 
 
+@pytest.mark.parametrize("ranks", range(2, 17))
+def test_one_bit_saves_25_times_on_any_number_of_ranks(ranks):
+    shapes = {f"{kind}{n}": s for n in range(8) for kind, s in (("w", (128, 256)), ("b", (128,)))}
+    job = Job(hc.OneBit, ranks, shapes)
+    job.train([0])
+    assert job.compressors[0].stats().ratio > 25
+
+
+def test_a_stored_config_still_gathers_on_4_ranks_and_its_state_suits_the_default(tmp_path):
+    config = json.loads((FIXTURES / "configs-1.json").read_text())["onebit"]
+    old = Job(lambda: hc.from_config({**config, "min_bytes": 0}), 4)
+    new = Job(lambda: make("onebit"), 4)
+    old.train(range(2))
+    old.save(tmp_path / "state")
+    new.load(tmp_path / "state")
+    sent = new.step(new.draw(2))["matrix"]
+    assert relative_error(sent + new.pending(), old.pending() + mean_of(new.draw(2))) < 1e-5
+    methods = [job.compressors[0].stats().tensors["matrix"].method for job in (old, new)]
+    assert methods == ["onebit, gather", "onebit, sharded"]
+
+
+@pytest.mark.parametrize("ef", [True, False])
+@pytest.mark.parametrize("ranks", [2, 8])
+@pytest.mark.parametrize("name", ["onebit", "sketch"])
+def test_the_stats_say_how_far_the_noise_shrinks_adams_steps(name, ranks, ef):
+    job = Job(lambda: make(name, ef=ef), ranks, {"w": (64, 128)})
+    sent = [job.step(job.draw(step))["w"] for step in range(60)][30:]
+    stated = re.search(r"up to (\S+) times smaller", str(job.compressors[0].stats()))
+    assert float(stated[1]) == pytest.approx(np.std(sent) * ranks**0.5, rel=0.05)
+
+
 def test_the_stats_say_how_each_tensor_went_and_with_what_error():
     shapes = {"big": (256, 256), "embed.weight": (256, 256), "bias": (256,)}
     job = Job(lambda: hc.OneBit(exclude="embed*", warmup_steps=1), 4, shapes)
@@ -84,7 +128,7 @@ def test_the_stats_say_how_each_tensor_went_and_with_what_error():
     job.train([1])
     stats = job.compressors[0].stats()
     methods = [tensor.method for tensor in stats.tensors.values()]
-    assert methods == ["onebit, gather", "exact: excluded", "exact: small"]
+    assert methods == ["onebit, sharded", "exact: excluded", "exact: small"]
     assert stats.relative_error == pytest.approx((np.pi / 2 - 1) ** 0.5, abs=0.02)
     assert "embed.weight  exact: excluded" in str(stats) and "faster than" in str(stats)
 

@@ -8,13 +8,13 @@ import pytest
 import hvd_compress as hc
 from benchmarks.inprocess import Cluster
 from hvd_compress.state import TensorSpec
-from tests.support import CONFIGS, FIXTURES, assert_same_bits, normal
+from tests.support import FIRST_CONFIGS, FIXTURES, assert_same_bits, normal
 
 from .release_1 import SHAPES, digest, runs
 
 
 # PowerSGD is left out, since BLAS libraries round differently.
-@pytest.mark.parametrize("name", [n for n in (*CONFIGS, "ternary") if "powersgd" not in n])
+@pytest.mark.parametrize("name", [n for n in (*FIRST_CONFIGS, "ternary") if "powersgd" not in n])
 def test_the_means_have_the_same_bits(name):
     stored = json.loads((FIXTURES / "means-1.json").read_text())
     for label, config, ranks, dtype, summed in runs([name]):

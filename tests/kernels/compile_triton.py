@@ -15,7 +15,7 @@ from hvd_compress.kernels import Table, Tensors, make_pieces
 from hvd_compress.torch.triton import checks, kernels
 from tests.support import make
 
-CODECS = ["onebit", "quantize-4", "dithering-natural", "powersgd"]
+CODECS = ["onebit", "sketch", "quantize-4", "dithering-natural", "powersgd"]
 
 
 class AbsentDriver:

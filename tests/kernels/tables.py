@@ -27,6 +27,7 @@ BLOCK_FORMATS = [
     BlockFormat("linear", "max", 16, 32767),
     BlockFormat("natural", "max", 4, 7, shrink=True),
     BlockFormat("natural", "l2", 7, 63),
+    *(BlockFormat("sketch", "unbiased", 1, kept, rotate=True) for kept in (24, 144, 256, 328, 392)),
 ]
 FORMATS = [
     *BLOCK_FORMATS,
@@ -89,6 +90,7 @@ def drawn(form, seed):
     tensors, rows = Tensors(sizes), []
     tensors.step, tensors.mu, tensors.release = seed, 0.9, 0.25
     tensors.loss_scale, tensors.factor = 4.0, rng.choice([1.0, 3.0])
+    tensors.peak = np.float32([0.5])
     for index, size in enumerate(sizes):
 
         def bind(column, dtype="float32", index=index, size=size):
@@ -133,9 +135,10 @@ def agree(kernels, make_table, work):
     for back_end in (REFERENCE, kernels):
         table = make_table()
         result = work(back_end, table)
-        arrays = [
-            a for column in table.tensors.arrays.values() for a in column
-        ] + table.second_residuals
+        arrays = [a for column in table.tensors.arrays.values() for a in column] + [
+            *table.second_residuals,
+            table.tensors.peak,
+        ]
         outcomes.append(
             [np.asarray(result), *(a.astype(np.float32) for a in arrays if a is not None)]
         )
