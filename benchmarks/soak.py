@@ -17,7 +17,7 @@ from pathlib import Path
 import psutil
 
 import hvd_compress
-from examples import datasets
+from examples import image_data
 from hvd_compress.cli import launch
 
 _RANKS, _KILLS, _SAVES, _OVERFLOW_EVERY = 4, 3, 20, 97
@@ -38,8 +38,8 @@ def train(folder: Path, steps: int, kill_at: int) -> None:
     hvd.init()
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    known, held_out = datasets.load()
-    images, labels = map(torch.from_numpy, datasets.shard(known, hvd.rank(), hvd.size()))
+    known, held_out = image_data.load()
+    images, labels = map(torch.from_numpy, image_data.shard(known, hvd.rank(), hvd.size()))
     model = nn.Sequential(nn.Linear(64, 512), nn.ReLU(), nn.Linear(512, 10))
     scaler = torch.amp.GradScaler("cpu", growth_interval=80)
     compression = hvd_compress.OneBit(momentum=0.9, exchange="sharded", loss_scale=scaler)

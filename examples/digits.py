@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-import datasets
+import image_data
 import torch
 from torch import nn
 
@@ -13,7 +13,7 @@ class Classifier(nn.Module):
     def __init__(self, data: Path | None) -> None:
         super().__init__()
         torch.manual_seed(0)
-        (images, labels), self._test = datasets.load(data)
+        (images, labels), self._test = image_data.load(data)
         #: The training set, as dictionaries of this model's arguments.
         self.examples = [{"image": x, "labels": y} for x, y in zip(images, labels)]
         self.layers = nn.Sequential(

@@ -1,7 +1,7 @@
 """PyTorch DDP, with no Horovod: torchrun --standalone --nproc-per-node 2 examples/train_ddp.py"""
 
 import arguments
-import datasets
+import image_data
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -15,8 +15,8 @@ def main() -> None:
     dist.init_process_group("gloo")
     rank = dist.get_rank()
     torch.manual_seed(0)
-    train, test = datasets.load(args.data)
-    images, labels = map(torch.from_numpy, datasets.shard(train, rank, dist.get_world_size()))
+    train, test = image_data.load(args.data)
+    images, labels = map(torch.from_numpy, image_data.shard(train, rank, dist.get_world_size()))
     network = nn.Sequential(
         *(nn.Linear(images.shape[1], 512), nn.ReLU()),
         *(nn.Linear(512, 2048), nn.ReLU()),

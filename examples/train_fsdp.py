@@ -3,7 +3,7 @@
 import os
 
 import arguments
-import datasets
+import image_data
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -23,8 +23,8 @@ def main() -> None:
     shape = replicas, ranks // replicas
     mesh = init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard"))
     torch.manual_seed(0)
-    train, test = datasets.load(args.data)
-    images, labels = map(torch.from_numpy, datasets.shard(train, rank, ranks))
+    train, test = image_data.load(args.data)
+    images, labels = map(torch.from_numpy, image_data.shard(train, rank, ranks))
     model = nn.Sequential(
         *(nn.Linear(images.shape[1], 512), nn.ReLU()),
         *(nn.Linear(512, 2048), nn.ReLU()),

@@ -1,8 +1,8 @@
 """Keras's fit: horovodrun -np 2 python examples/train_keras.py"""
 
 import arguments
-import datasets
 import horovod.tensorflow.keras as hvd
+import image_data
 from tensorflow import keras
 
 from hvd_compress import OneBit
@@ -13,8 +13,8 @@ def main() -> None:
     args = arguments.parse(__doc__)
     hvd.init()
     keras.utils.set_random_seed(hvd.rank())
-    train, test = datasets.load(args.data)
-    images, labels = datasets.shard(train, hvd.rank(), hvd.size())
+    train, test = image_data.load(args.data)
+    images, labels = image_data.shard(train, hvd.rank(), hvd.size())
     hidden = keras.layers.Dense(512, "relu"), keras.layers.Dense(2048, "relu")
     model = keras.Sequential([keras.Input(images.shape[1:]), *hidden, keras.layers.Dense(10)])
 

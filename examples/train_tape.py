@@ -1,8 +1,8 @@
 """A TensorFlow loop with a tape: horovodrun -np 2 python examples/train_tape.py"""
 
 import arguments
-import datasets
 import horovod.tensorflow as hvd
+import image_data
 import tensorflow as tf
 from tensorflow import keras
 
@@ -13,8 +13,8 @@ def main() -> None:
     args = arguments.parse(__doc__)
     hvd.init()
     keras.utils.set_random_seed(0)
-    train, test = datasets.load(args.data)
-    images, labels = datasets.shard(train, hvd.rank(), hvd.size())
+    train, test = image_data.load(args.data)
+    images, labels = image_data.shard(train, hvd.rank(), hvd.size())
     batches = tf.data.Dataset.from_tensor_slices((images, labels)).shuffle(len(labels)).batch(32)
     hidden = keras.layers.Dense(512, "relu"), keras.layers.Dense(2048, "relu")
     model = keras.Sequential([keras.Input(images.shape[1:]), *hidden, keras.layers.Dense(10)])

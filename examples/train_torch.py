@@ -1,8 +1,8 @@
 """PyTorch with Horovod: horovodrun -np 2 python examples/train_torch.py"""
 
 import arguments
-import datasets
 import horovod.torch as hvd
+import image_data
 import torch
 from torch import nn
 
@@ -14,8 +14,8 @@ def main() -> None:
     hvd.init()
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    train, test = datasets.load(args.data)
-    images, labels = map(torch.from_numpy, datasets.shard(train, hvd.rank(), hvd.size()))
+    train, test = image_data.load(args.data)
+    images, labels = map(torch.from_numpy, image_data.shard(train, hvd.rank(), hvd.size()))
     model = nn.Sequential(
         *(nn.Linear(images.shape[1], 512), nn.ReLU()),
         *(nn.Linear(512, 2048), nn.ReLU()),

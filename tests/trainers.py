@@ -95,7 +95,7 @@ def set_up(job, accelerator):
 
 
 @fresh_accelerate()
-def hugging_face(job):
+def hugging_face(job, evaluate_first=False):
     class Reporter(transformers.TrainerCallback):
         def on_log(self, *arguments, logs, **others):
             job.logs += [dict(logs)] * ("loss" in logs)
@@ -124,6 +124,8 @@ def hugging_face(job):
     set_up(job, trainer.accelerator)
     trainer.is_fsdp_enabled = job.sharded
     job.attach(trainer)
+    if evaluate_first:
+        trainer.evaluate(job.data)
     trainer.train(job.resume and str(job.resume))
     return job.end(model, job.folder / "checkpoint-3")
 

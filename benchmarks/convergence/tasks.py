@@ -16,7 +16,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from examples import datasets
+from examples import image_data
 
 FASHION = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
 
@@ -68,7 +68,7 @@ class Task:
 
 @functools.cache
 def _fashion() -> list[list[torch.Tensor]]:
-    return [[torch.from_numpy(part) for part in split] for split in datasets.load(FASHION)]
+    return [[torch.from_numpy(part) for part in split] for split in image_data.load(FASHION)]
 
 
 class Mlp(Task):

@@ -48,7 +48,7 @@ def _library() -> Iterator[Finding]:
         forced = isa != available[-1]
         yield Finding("note", text, "unset HVD_COMPRESS_ISA") if forced else Finding("ok", text)
     if has_openmp():
-        yield Finding("ok", f"OpenMP: the ranks of this host share {default_threads()} threads")
+        yield Finding("ok", f"OpenMP: threads for the ranks of this host: {default_threads()}")
     else:
         fix = f"install GCC or libomp-dev, unset HVD_COMPRESS_OPENMP, and run `{_REINSTALL}`"
         yield Finding("note", "OpenMP: not built in, so each rank codes on one thread", fix)
@@ -71,7 +71,7 @@ def _frameworks(self_test: bool) -> Iterator[Finding]:
     if "torch" in installed and not environment.has_horovod():
         yield Finding("ok", f"torch {installed['torch']}")
         text = "Horovod is not installed. DDP, FSDP2 and the trainers do not need it"
-        yield Finding("note", text, "to use Horovod, run `hvd-compress install-horovod`")
+        yield Finding("note", f"{text}; `hvd-compress install-horovod` builds it")
         if self_test:
             yield _self_test(selftest.DDP)
         return

@@ -20,7 +20,8 @@ WIRE_VERSION = 4
 NAME = "hvd_compress.handshake"
 STATE_DIFFERS = (
     "Each rank needs its own state of the same step: restore it with "
-    "hvd_compress.load(compression, path) on all ranks, or load each rank's own state_dict."
+    "hvd_compress.load(compression, path) on all ranks, or load each rank's own state_dict. Give "
+    "torch.distributed.checkpoint the compressor itself, and not its state_dict."
 )
 _SAME_JOB = "Give every rank the same model, compressor options and hvd_compress release."
 _MERGE_CHUNK = 1 << 22

@@ -6,7 +6,7 @@ import fnmatch
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping
 
-from ..codecs import Codec
+from ..codecs import AutoCodec, Codec
 from ..groups import Group
 from ..kernels import Kernels, Native, default_threads
 from ..options import Options
@@ -25,6 +25,7 @@ class Runtime:
     def __init__(self, codec: Codec, options: Options, config: Mapping[str, object]) -> None:
         self.codec, self.options, self.config = codec, options, config
         self.store, self.ledger, self.names = Store(), Ledger(), Names()
+        self.ledger.chooses = isinstance(codec, AutoCodec)
         #: Makes the group that this compressor trains with, or gives None on a rank outside it.
         self.connect: Callable[[], Group | None] | None = None
         #: What the front end shares among all its users of this compressor.

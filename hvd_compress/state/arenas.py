@@ -47,6 +47,7 @@ class Arenas:
         self._states: list[TensorState] = []
         #: Tensors that this rank sends exactly, but that have a residual that an earlier plan left.
         self._leftovers: list[int] = []
+        self._amplifies = False  # whether a falling learning rate enlarges the open step's means
         self._complete = False  # whether the table lacks none of the states' arrays
 
     def progress(self, rank: int, ranks: int) -> tuple[int, bool]:
@@ -97,6 +98,7 @@ class Arenas:
         tensors, states = self.tensors, self._states
         tensors.step, tensors.loss_scale = step, scale
         self.resting = set()
+        self._amplifies = amplify and rates is not None
         if tensors.peak is not None:
             tensors.peak[:] = 0
         units = np.full(len(states), 1 / scale) if rates is None else np.array(rates) / scale
@@ -153,6 +155,8 @@ class Arenas:
 
     def drop_spike(self, peak: float) -> bool:
         """Take note of the open step's peak. If it is a spike's, zero the residuals and say so."""
+        if self._amplifies:
+            return False
         peak /= self.tensors.loss_scale
         usual = max([state.peak for state in self._states], default=0.0)
         spiked, usual = spikes.is_spike(peak, usual), spikes.next_usual(peak, usual)

@@ -58,6 +58,7 @@ class Names:
     def __init__(self) -> None:
         self._specs: dict[int, tuple[weakref.ref[object], TensorSpec]] = {}
         self._counts: collections.Counter[str] = collections.Counter()
+        self._named: dict[str, str] = {}
         self._dead: list[str] = []
 
     def find(self, weight: object) -> TensorSpec | None:
@@ -70,6 +71,7 @@ class Names:
         check_dtype(alias, dtype)
         self._counts[name] += 1
         key = _numbered(name, self._counts[name])
+        self._named[key] = name
         spec, specs, dead, identity = (
             TensorSpec(key, shape, dtype, alias),
             self._specs,
@@ -83,6 +85,18 @@ class Names:
 
         specs[identity] = weakref.ref(weight, bury), spec
         return spec
+
+    def forget(self, keys: Collection[str]) -> None:
+        """Let later weights have these keys, which must be the last ones of their names."""
+        for identity, (_, spec) in list(self._specs.items()):
+            if spec.key in keys:
+                del self._specs[identity]
+        self._dead[:] = [key for key in self._dead if key not in keys]
+        self._counts -= collections.Counter(self._named.pop(k) for k in keys if k in self._named)
+
+    def given(self) -> set[str]:
+        """The keys that were given out and not forgotten."""
+        return set(self._named)
 
     def take_dead(self) -> list[str]:
         """The keys of the weights that were freed since the last call."""

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 from typing import SupportsFloat
 
 from . import verdict
 from .report import Stats, TensorStats
 
+_SERIALS = itertools.count(1)
 ALONE = "There is one rank, so nothing is sent or saved."
 _QUEUED = (
     "The time in codecs is the host's, and the device's counts as waiting. "
@@ -41,7 +43,9 @@ class Ledger:
         self.codec_seconds = self.wait_seconds = self._overhead = self._local_bytes = 0.0
         self._sharers = 1  # the ranks that share this one's slow link
         self._rings = 1  # how many engines of this host were timing the link together
-        self._layout = ""
+        self._layout, self._source = "", next(_SERIALS)
+        #: Whether `Auto` chooses the codec.
+        self.chooses = False
         #: The bytes a second at which a ring of the ranks turned, or 0 until that is known.
         self.ring_speed = 0.0
         self.notes: dict[str, str] = {}
@@ -138,12 +142,15 @@ class Ledger:
             self.steps, self.skipped_steps, dense, wire, self.messages, self.codec_seconds,
             self.wait_seconds, _relative(list(squares.values())), tensors, notes,
             round(self._local_bytes), link_gbit=8 * self.ring_speed * self._rings / 1e9,
+            _source=self._source,
         )  # fmt: skip
         stats = stats._since(since) if since else stats
         if "ranks" in self.notes:
             stats.verdict = "Compression changes nothing until the job has a second rank."
         else:
-            stats.saved_seconds, stats.verdict = verdict.judge(stats, self._sharers, self.queued)
+            stats.saved_seconds, stats.verdict = verdict.judge(
+                stats, self._sharers, self.queued, self.chooses
+            )
         return stats
 
 

@@ -52,6 +52,8 @@ class Stats:
     verdict: str = ""
     #: The totals at the time of this reading, if it counts from an earlier one.
     _totals: Stats | None = dataclasses.field(default=None, repr=False, compare=False)
+    #: Tells one compressor's readings from another's.
+    _source: int = dataclasses.field(default=0, repr=False, compare=False)
 
     @property
     def ratio(self) -> float:
@@ -66,7 +68,7 @@ class Stats:
         """What these totals have gained after that reading."""
         earlier = reading._totals or reading
         gains = {name: getattr(self, name) - getattr(earlier, name) for name in COUNTERS}
-        if min(gains.values()) < 0:
+        if reading._source != self._source:
             raise ValueError("since must be an earlier stats() of this same compressor")
         tensors = {}
         for key, now in self.tensors.items():

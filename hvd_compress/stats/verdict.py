@@ -36,20 +36,25 @@ def shortfall(tensors: Mapping[str, TensorStats]) -> str:
     )
 
 
-def judge(stats: Stats, sharers: int, queued: bool) -> tuple[float, str]:
+def judge(stats: Stats, sharers: int, queued: bool, chooses: bool) -> tuple[float, str]:
     """The seconds saved in all, and the verdict. `sharers` ranks send over this rank's link.
 
-    Latency and waits for slower ranks are left out, since a dense exchange has them too.
+    With `chooses`, the compressor is `Auto`. Latency and waits for slower ranks are left out,
+    since a dense exchange has them too.
     """
     if not stats.steps:
-        return 0.0, "No step has been exchanged."
+        return 0.0, "This reading counts no step."
     if not stats.link_gbit:
         return 0.0, shortfall(stats.tensors)
     a_byte = 8 * sharers / (stats.link_gbit * 1e9) / stats.steps
     dense, wire = stats.dense_bytes * a_byte, stats.wire_bytes * a_byte
     coding, waiting = stats.codec_seconds / stats.steps, stats.wait_seconds / stats.steps
     saved = dense - wire - coding
-    if saved <= 0:
+    if {tensor.method for tensor in stats.tensors.values()} == {"exact: warm-up"}:
+        advice = "Nothing is coded before warmup_steps have passed."
+    elif saved <= 0 and chooses:
+        advice = "The link is fast enough to do without a compressor."
+    elif saved <= 0:
         advice = "Use Auto(), which sends dense gradients where that is quickest."
     elif queued:
         advice = "Take off the GPU's time for coding, which `hvd-compress doctor --gpu` gives."

@@ -28,6 +28,8 @@ def attach(
     if optimizer is not None and not hasattr(optimizer, "param_groups"):
         raise TypeError(f"optimizer must be a torch optimizer, not {type(optimizer).__name__}")
     if attach_trainer := trainers.find(model):
+        if optimizer is not None:
+            raise TypeError("a trainer knows its own optimizers, so leave `optimizer` out")
         attach_trainer(compression, model)
     else:
         attach_model(compression, model, optimizer)

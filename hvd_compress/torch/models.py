@@ -66,4 +66,7 @@ def _advice(model: object) -> str:
         return "That is the first FSDP: shard the model with torch.distributed.fsdp.fully_shard."
     if isinstance(model, torch.nn.Module) and any(map(_is_sharded, model.modules())):
         return "Parts of it are sharded: call fully_shard on the whole model too."
-    return "Wrap or shard it first. Under Horovod, give compression to hvd.DistributedOptimizer."
+    return (
+        "Wrap or shard it first, or pass the Trainer or Accelerator that will. Under Horovod, give "
+        "compression to hvd.DistributedOptimizer."
+    )

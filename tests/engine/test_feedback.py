@@ -8,7 +8,7 @@ from tests.support import CONFIGS, MAIN, assert_same_bits, make, relative_error
 
 from .job import Job, assert_same_means, mean_of
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error", "ignore:.*saves far less than it can")
 
 
 @pytest.mark.parametrize("options", [{}, {"exclude": "*"}, {"warmup_steps": 3}])

@@ -38,6 +38,17 @@ def test_the_verdict_comes_first(bytes_a_second, coding, waiting, saved, words):
     assert stats.saved_seconds == pytest.approx(2 * saved, rel=0.01)
 
 
+@pytest.mark.parametrize(
+    ("made", "words"),
+    [(hc.Auto, "do without"), (lambda: hc.OneBit(warmup_steps=5), "warmup_steps")],
+)
+def test_the_advice_fits_steps_that_are_dense_on_purpose(made, words):
+    job = Job(made)
+    job.train([0])
+    job.compressors[0]._runtime.ledger.ring_speed = 1e9
+    assert words in job.compressors[0].stats().verdict
+
+
 def test_readings_count_from_one_another():
     job, compression = trained(2, warmup_steps=2)
     warm = compression.stats(since=None)
@@ -49,7 +60,7 @@ def test_readings_count_from_one_another():
     assert warm.ratio < 1.01 and last.ratio > 29 and last.tensors["w"].ratio > 29
     assert warm.wire_bytes + coded.wire_bytes + last.wire_bytes == whole.wire_bytes
     with pytest.raises(ValueError, match="this same compressor"):
-        hc.OneBit().stats(since=whole)
+        compression.stats(since=hc.OneBit().stats())
     with pytest.raises(TypeError, match="what an earlier stats"):
         compression.stats(True)
 

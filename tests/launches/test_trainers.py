@@ -13,7 +13,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compr
 
 import hvd_compress as hc
 from hvd_compress.torch import attach
-from tests.support import assert_same_bits, torchrun
+from tests.support import ROOT, assert_same_bits, torchrun
 from tests.trainers import TRAINERS, Job, Network, fresh_accelerate, lightning_trainer
 
 from .test_cases import arguments_for
@@ -22,6 +22,20 @@ from .test_cases import arguments_for
 def test_cases():
     done = torchrun(2, *arguments_for("trainers"), "--noconftest", timeout=900)
     assert len(re.findall(r"\d+ passed", done.stdout)) == 2
+
+
+@pytest.mark.parametrize("name", ["trainer", "accelerate", "lightning"])
+def test_the_example_learns_the_digits(name, tmp_path):
+    done = torchrun(2, ROOT / "examples" / f"train_{name}.py", "--epochs", 2, cwd=tmp_path)
+    accuracy, ratio = re.search(r"accuracy ([\d.]+)%.* ([\d.]+) times", done.stdout).groups()
+    assert float(accuracy) > 80 and float(ratio) > 25
+
+
+@fresh_accelerate()
+def test_processes_that_each_train_alone_are_told(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.warns(UserWarning, match="runs each alone.*cpu=True"):
+        attach(hc.OneBit(), accelerate.Accelerator())
 
 
 @pytest.mark.parametrize("run", TRAINERS.values(), ids=TRAINERS)

@@ -1,7 +1,7 @@
 """`attach` on the real trainers, under torchrun. The same job without it gives the right values."""
 
-import importlib
 import itertools
+import pickle
 import re
 import shutil
 
@@ -111,6 +111,46 @@ def test_it_finds_the_optimizer(run, folder):
     assert run(Job(folder(), hc.OneBit(ef="corrected"))).compression.stats().steps == STEPS
 
 
+@each_trainer
+@each_layout
+def test_a_later_run_on_a_new_model_is_as_in_a_new_job(run, sharded, folder):
+    compression = hc.OneBit()
+    first, second = (run(Job(folder(), compression, sharded=sharded)) for _ in range(2))
+    assert_same_bits(second.weights, first.weights)
+    for again in (compression, hc.OneBit()):
+        resumed = run(Job(folder(), again, second.checkpoint, sharded=sharded))
+        assert_same_bits(resumed.weights, first.weights)
+
+
+@each_trainer
+def test_a_later_run_has_its_own_loss_scale(run, folder):
+    compression = run(Job(folder(), hc.OneBit(), precision="scaled")).compression
+    run(Job(folder(), compression))
+    assert {tensor["scale"] for tensor in compression.state_dict()["tensors"].values()} == {1}
+
+
+def test_hugging_face_may_evaluate_before_it_trains(folder):
+    plain = trainers.hugging_face(Job(folder(), hc.OneBit()))
+    measured = trainers.hugging_face(Job(folder(), hc.OneBit()), evaluate_first=True)
+    assert_same_bits(measured.weights, plain.weights)
+
+
+@fresh_accelerate()
+def test_accelerate_may_be_pickled_and_have_the_compressor_registered(folder):
+    trainer, compression, path = accelerate.Accelerator(cpu=True), hc.OneBit(), folder()
+    attach(compression, trainer)
+    trainer.register_for_checkpointing(compression)
+    copy = pickle.loads(pickle.dumps(trainer))
+    model = trainer.prepare(Network())
+    first = passes(model, 0)
+    assert_same_bits(passes(copy.prepare(Network()), 0)[0], first[0])
+    trainer.save_state(path)
+    wanted = passes(model, 1)
+    dist.barrier()
+    trainer.load_state(path)
+    assert_same_bits(passes(model, 1)[0], wanted[0])
+
+
 def test_hugging_faces_history_has_the_figures_and_it_may_train_again(folder):
     with fresh_accelerate():
         job = trainers.hugging_face.__wrapped__(Job(folder(), hc.OneBit()))
@@ -146,11 +186,14 @@ def test_accelerate_may_prepare_models_and_optimizers_one_at_a_time():
         passes(models[1], 1)
 
 
+@pytest.mark.parametrize("reused", [False, True])
 @fresh_accelerate()
-def test_accelerate_may_save_on_the_main_process_alone(folder, recwarn):
+def test_accelerate_may_save_on_the_main_process_alone(reused, folder, recwarn):
     trainer, compression, path = accelerate.Accelerator(cpu=True), hc.OneBit(), folder()
     attach(compression, trainer)
     model = trainer.prepare(Network())
+    if reused:
+        trainer.save_state(path)
     first = passes(model, 0)
     if trainer.is_main_process:
         trainer.save_state(path)
@@ -171,18 +214,6 @@ def test_a_damaged_state_raises_on_all_ranks(run, folder):
     dist.barrier()
     with pytest.raises(ValueError, match="To resume without that state"):
         run(Job(folder(), hc.OneBit(), checkpoint))
-
-
-@pytest.mark.parametrize("name", ["trainer", "accelerate", "lightning"])
-@fresh_accelerate()
-def test_the_example_learns_the_digits(name, monkeypatch, capsys, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(ROOT / "examples")
-    monkeypatch.setattr("sys.argv", [name, "--epochs", "2"])
-    importlib.import_module(f"train_{name}").main()
-    printed = everyones(capsys.readouterr().out)[0]
-    accuracy, ratio = re.search(r"accuracy ([\d.]+)%.* ([\d.]+) times", printed).groups()
-    assert float(accuracy) > 80 and float(ratio) > 25
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,6 @@ as Accelerate does for random states, and saving waits for no other rank.
 
 from __future__ import annotations
 
-import functools
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
@@ -18,7 +17,7 @@ import torch
 from ...compressors import Compressor
 from ..models import is_replicated
 from ..process_group import connect
-from .attachment import Attachment, method_of, refuse
+from .attachment import Attachment, refuse, wrap
 
 _ENGINES = {"DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM", "XLA": "XLA"}
 
@@ -32,8 +31,8 @@ def attach(compression: Compressor, accelerator: Any) -> None:
         )
     hooks = _Hooks(Attachment(compression, accelerator), accelerator)
     for name in ("prepare", "prepare_model", "prepare_optimizer"):
-        setattr(accelerator, name, hooks.watching(method_of(accelerator, name)))
-    accelerator.log = hooks.adding_figures(accelerator.log)
+        wrap(accelerator, name, hooks.prepare)
+    wrap(accelerator, "log", hooks.log)
     if accelerator.num_processes == 1:
         hooks.attachment.stay_alone()
     else:
@@ -64,62 +63,70 @@ class _Hooks:
         self._models: list[weakref.ref[torch.nn.Module]] = []
         self._preparing = False
 
-    def watching(self, prepare: Callable[..., Any]) -> Callable[..., Any]:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Hooks, (self.attachment, self._accelerator)
+
+    def prepare(self, original: Callable[..., Any], *args: object, **kwargs: object) -> Any:
         """`prepare` calls the other two, and only it sees a model together with its optimizer."""
-
-        @functools.wraps(prepare)
-        def watched(*args: object, **kwargs: object) -> Any:
-            nested, self._preparing = self._preparing, True
-            try:
-                prepared = prepare(*args, **kwargs)
-            finally:
-                self._preparing = nested
-            if not nested and self._accelerator.num_processes > 1:
-                self._serve(prepared if isinstance(prepared, (tuple, list)) else [prepared])
-            return prepared
-
-        return watched
+        nested, self._preparing = self._preparing, True
+        try:
+            prepared = original(*args, **kwargs)
+        finally:
+            self._preparing = nested
+        if not nested and self._accelerator.num_processes > 1:
+            self._serve(prepared if isinstance(prepared, (tuple, list)) else [prepared])
+        return prepared
 
     def _serve(self, prepared: Sequence[object]) -> None:
         self._models += [weakref.ref(item) for item in prepared if is_replicated(item)]
         for model in [reference() for reference in self._models]:
             # A frozen model, such as a teacher, may be sharded too.
             if model is not None and any(p.requires_grad for p in model.parameters()):
-                self.attachment.serve(
-                    model, self._accelerator._optimizers, self._accelerator.scaler
-                )
+                if not self.attachment.distributed:
+                    self.attachment.begin_run(model, self._accelerator.scaler)
+                self.attachment.serve(model, self._accelerator._optimizers)
 
-    def adding_figures(self, log: Callable[..., None]) -> Callable[..., None]:
-        @functools.wraps(log)
-        def logged(values: dict[str, Any], *args: object, **kwargs: object) -> None:
-            log({**self.attachment.logs(), **values}, *args, **kwargs)
-
-        return logged
+    def log(
+        self, original: Callable[..., None], values: dict[str, Any], *args: object, **kwargs: object
+    ) -> None:
+        original({**self.attachment.logs(), **values}, *args, **kwargs)
 
     def save(self, models: object, weights: object, folder: str) -> None:
+        self._unregister()
         torch.save(self.attachment.compression.state_dict(), self._own_file(folder))
 
     def load(self, models: object, folder: str) -> None:
+        self._unregister()
         everyone, path = connect(None, self._accelerator.device), self._own_file(folder)
+        steps, failure = None, ""
+        try:
+            if path.exists():
+                self.attachment.compression.load_state_dict(
+                    state := torch.load(path, weights_only=True)
+                )
+                steps = max((tensor["step"] for tensor in state["tensors"].values()), default=0)
+        except Exception as error:
+            failure = f"cannot load {path}: {error}"
         others = any(Path(folder).glob("compression-*-of-*.pt"))
-        own, any_at_all = zip(*everyone.gather_json(__name__, [path.exists(), others]))
-        if not all(own):
+        counts, failures, any_at_all = zip(
+            *everyone.gather_json(__name__, [steps, failure, others])
+        )
+        if any(failures):
+            raise ValueError(f"{max(failures)} To resume without that state, delete those files.")
+        if None in counts or len(set(counts)) > 1:  # An earlier save may have left some files.
             self.attachment.start_afresh(folder)
             if any(any_at_all) and everyone.rank == 0:
                 warnings.warn(
-                    f"{folder} lacks the compressor's state for rank {own.index(False)} of "
-                    f"{everyone.size}, so the residuals start from zero. To keep them, call "
-                    "save_state on all ranks, and resume on as many.",
+                    f"{folder} lacks the compressor's state of one step for all {everyone.size} "
+                    "ranks, so the residuals start from zero. To keep them, call save_state on "
+                    "all ranks, and resume on as many.",
                     stacklevel=2,
                 )
-            return
-        failure = ""
-        try:
-            self.attachment.compression.load_state_dict(torch.load(path, weights_only=True))
-        except Exception as error:
-            failure = f"cannot load {path}: {error}"
-        if failure := next(filter(None, everyone.gather_json(__name__, failure)), ""):
-            raise ValueError(f"{failure} To resume without that state, delete those files.")
+
+    def _unregister(self) -> None:
+        """`register_for_checkpointing` would give one rank's state to all."""
+        objects = self._accelerator._custom_objects
+        objects[:] = [item for item in objects if item is not self.attachment.compression]
 
     def _own_file(self, folder: str) -> Path:
         rank, ranks = self._accelerator.process_index, self._accelerator.num_processes

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
+import os
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from ...compressors import Compressor
 from ...engine import rules
 from ...stats import ALONE, Stats
 from ..models import Follower, attach_model, unwrapped
+from . import runs
 
 _MARK = "_hvd_compress"
 
@@ -52,12 +54,22 @@ class Attachment:
         runtime = self.compression._runtime
         rules.refuse_bypass(runtime.options, "the gradients of a single process")
         runtime.ledger.notes["ranks"] = ALONE
+        if os.environ.get("WORLD_SIZE", "1") != "1":
+            warnings.warn(
+                "several processes were launched, but the trainer runs each alone. Without a GPU, "
+                "give Accelerator cpu=True, or TrainingArguments use_cpu=True.",
+                stacklevel=2,
+            )
 
-    def serve(self, model: torch.nn.Module, optimizers: Iterable[Any], scaler: object) -> None:
+    def begin_run(self, model: torch.nn.Module, scaler: object) -> None:
+        """On all ranks, before the model or its parts are served."""
+        if runs.begin(self.compression._runtime, model, scaler):
+            for _, optimizer_ids in self._served.values():  # Serving them again renews their state.
+                optimizer_ids.clear()
+
+    def serve(self, model: torch.nn.Module, optimizers: Iterable[Any]) -> None:
         """On all ranks, before each run. Of the optimizers it takes those of this model."""
-        runtime, model = self.compression._runtime, unwrapped(model)
-        if scaler is not None and runtime.options.loss_scale is None:
-            runtime.options = dataclasses.replace(runtime.options, loss_scale=scaler)
+        model = unwrapped(model)
         weights = set(model.parameters())
         own = [
             optimizer
@@ -126,17 +138,18 @@ def method_of(trainer: object, name: str) -> Callable[..., Any]:
     return method
 
 
-def after(trainer: object, name: str, then: Callable[..., None]) -> None:
-    """Call `then` after each call of this one trainer's method, with the same arguments."""
-    method = method_of(trainer, name)
+def wrap(trainer: object, name: str, replacement: Callable[..., Any]) -> None:
+    """Put `replacement(original, ...)` in the place of this one trainer's method.
 
-    @functools.wraps(method)
-    def both(*args: object, **kwargs: object) -> Any:
-        result = method(*args, **kwargs)
-        then(*args, **kwargs)
-        return result
+    Unlike a closure, it can be pickled with the trainer.
+    """
+    method_of(trainer, name)
+    original = vars(trainer).get(name) or functools.partial(_call_method, trainer, name)
+    setattr(trainer, name, functools.partial(replacement, original))
 
-    setattr(trainer, name, both)
+
+def _call_method(trainer: object, name: str, /, *args: object, **kwargs: object) -> Any:
+    return getattr(type(trainer), name)(trainer, *args, **kwargs)
 
 
 def refuse(engine: str) -> ValueError:

@@ -6,6 +6,7 @@ checkpoints are deleted. So the state follows the two methods that save and load
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,9 @@ from transformers import TrainerCallback
 
 from ... import checkpoint
 from ...compressors import Compressor
+from ..models import replicated_parts
 from . import accelerator
-from .attachment import Attachment, after, method_of
+from .attachment import Attachment, method_of, wrap
 
 FILE = "compression.hvdc"
 _SAVE, _LOAD = "_save_optimizer_and_scheduler", "_load_optimizer_and_scheduler"
@@ -25,8 +27,8 @@ def attach(compression: Compressor, trainer: Any) -> None:
     for name in (_SAVE, _LOAD):
         method_of(trainer, name)
     callback = CompressionCallback(Attachment(compression, trainer), trainer)
-    after(trainer, _SAVE, callback.save)
-    after(trainer, _LOAD, callback.load)
+    for name, ours in (("train", callback.train), (_SAVE, callback.save), (_LOAD, callback.load)):
+        wrap(trainer, name, ours)
     trainer.callback_handler.callbacks.insert(0, callback)  # Ahead of those that report the logs.
 
 
@@ -34,13 +36,20 @@ class CompressionCallback(TrainerCallback):
     def __init__(self, attachment: Attachment, trainer: Any) -> None:
         self._attachment, self._trainer = attachment, trainer
 
+    def train(self, original: Callable[..., Any], *args: object, **kwargs: object) -> Any:
+        """An earlier `evaluate` has marked the model as prepared, and it would never get DDP."""
+        model = self._trainer.model_wrapped
+        if self._trainer.accelerator.num_processes > 1 and not replicated_parts(model):
+            vars(model).pop("_is_accelerate_prepared", None)
+        return original(*args, **kwargs)
+
     def on_train_begin(self, *args: object, **kwargs: object) -> None:
         trainer = self._trainer
         if trainer.accelerator.num_processes == 1:
             self._attachment.stay_alone()
         else:
-            scaler = trainer.accelerator.scaler
-            self._attachment.serve(trainer.model_wrapped, [trainer.optimizer], scaler)
+            self._attachment.begin_run(trainer.model_wrapped, trainer.accelerator.scaler)
+            self._attachment.serve(trainer.model_wrapped, [trainer.optimizer])
 
     def on_log(self, args: object, state: Any, control: object, **kwargs: Any) -> None:
         if "loss" in (logs := kwargs["logs"]):
@@ -48,12 +57,14 @@ class CompressionCallback(TrainerCallback):
             logs.update(figures)
             state.log_history[-1].update(figures)  # The trainer has already copied the logs.
 
-    def save(self, output_dir: str) -> None:
+    def save(self, original: Callable[[str], None], output_dir: str) -> None:
+        original(output_dir)
         if self._attachment.distributed:
             checkpoint.save(self._attachment.compression, Path(output_dir, FILE))
 
-    def load(self, folder: str | None = None, **kwargs: str | None) -> None:
-        folder = kwargs.get("checkpoint", folder)
+    def load(self, original: Callable[..., None], *args: str | None, **kwargs: str | None) -> None:
+        original(*args, **kwargs)
+        (folder,) = *args, *kwargs.values()
         self.on_train_begin()
         if folder is None or not self._attachment.distributed:
             return

@@ -66,12 +66,14 @@ class _Hooks:
         if trainer.world_size == 1:
             self._attachment.stay_alone()
             return
-        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        self._attachment.begin_run(
+            trainer.strategy.model, getattr(trainer.precision_plugin, "scaler", None)
+        )
         # Under FSDP2 the LightningModule is not sharded itself, but holds modules that are.
         parts = replicated_parts(trainer.strategy.model) or [trainer.strategy.model]
         trained = [part for part in parts if any(p.requires_grad for p in part.parameters())]
         for part in trained:
-            self._attachment.serve(part, trainer.optimizers, scaler)
+            self._attachment.serve(part, trainer.optimizers)
         self._sharded = [part for part in trained if hasattr(part, "set_requires_all_reduce")]
         self._started = True
         self._load(trainer)

@@ -1,0 +1,42 @@
+"""What passes from one run of a trainer to the next, where they share a compressor.
+
+A run on other weights, as under `model_init`, must find the state as a new job would. Otherwise its
+weights would be numbered after the earlier ones, and take their residuals from a checkpoint.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import weakref
+
+import torch
+
+from ...engine import Runtime
+
+
+@dataclasses.dataclass
+class _History:
+    #: The keys of weights that came before any trainer's.
+    others: set[str]
+    #: Whether the user has left the loss scale to the trainers.
+    finds_scale: bool
+    weights: list[weakref.ref[torch.Tensor]] = dataclasses.field(default_factory=list)
+
+
+_HISTORIES: weakref.WeakKeyDictionary[Runtime, _History] = weakref.WeakKeyDictionary()
+
+
+def begin(runtime: Runtime, model: torch.nn.Module, scaler: object) -> bool:
+    """Take this run's loss scale. Drop the state of other weights, and say whether it did."""
+    first = _History(runtime.names.given(), runtime.options.loss_scale is None)
+    history = _HISTORIES.setdefault(runtime, first)
+    if history.finds_scale:
+        runtime.options = dataclasses.replace(runtime.options, loss_scale=scaler)
+    before, history.weights = history.weights, list(map(weakref.ref, model.parameters()))
+    if not before or {id(w()) for w in before} == {id(w()) for w in history.weights}:
+        return False
+    keys = runtime.names.given().union(runtime.store.declared) - history.others
+    runtime.store.settle()
+    runtime.store.forget(keys)
+    runtime.names.forget(keys)
+    return True
