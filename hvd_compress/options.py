@@ -19,7 +19,7 @@ DEFAULT_BUCKET_BYTES = 16 << 20
 #: `min_bytes="auto"` never comes to more than this.
 SMALL_BYTES = 65536
 #: What a stored config means if it is older than one of these options.
-STORED_DEFAULTS = {"hierarchical": False}
+STORED_DEFAULTS = {"hierarchical": False, "adam_correction": False}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Options:
     ef: str | bool  # "vanilla", "corrected" or False
     momentum: float
     weight_decay: float
+    adam_correction: bool
     warmup_steps: int
     min_bytes: int | str  # a number or "auto"
     exclude: tuple[str, ...]
@@ -85,6 +86,7 @@ def resolve(codec: Codec, given: Mapping[str, Any]) -> Options:
         ef="vanilla" if ef is True else ef,
         momentum=validation.number("momentum", get("momentum", 0), below=1),
         weight_decay=validation.number("weight_decay", get("weight_decay", 0)),
+        adam_correction=validation.flag("adam_correction", get("adam_correction", True)),
         warmup_steps=validation.integer("warmup_steps", get("warmup_steps", 0)),
         min_bytes=_min_bytes(get("min_bytes", codec.default_min_bytes)),
         exclude=_patterns(get("exclude", ())),

@@ -1,15 +1,16 @@
 """Run what the results file lacks, then print the table and write the plot of docs/choosing.md.
 
 python -m benchmarks.convergence [--tasks mlp text] [--results FILE]
-python -m benchmarks.convergence --timed      Time to a fixed quality, at 1 Gbit/s.
+python -m benchmarks.convergence --timed 100mbit 1gbit      Time to a fixed loss, on 2 ranks.
 """
 
 import argparse
+import os
 from pathlib import Path
 
 import torch
 
-from hvd_compress.cli import launch
+from hvd_compress.cli import launch, links
 
 from . import report
 from .study import STUDY, Results
@@ -19,11 +20,17 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--tasks", nargs="+", choices=list(TASKS), default=list(TASKS))
 parser.add_argument("--results", type=Path, default=Path(__file__).with_name("results.jsonl"))
 parser.add_argument("--plot", type=Path, default=Path("docs/quality.png"))
-parser.add_argument("--timed", action="store_true")
+parser.add_argument("--timed", nargs="+", metavar="LINK", type=links.name_of)
 args = parser.parse_args()
 
 if args.timed:
-    raise SystemExit(launch.run_ranks(2, ["-m", f"{__package__}.timed"], "1gbit").returncode)
+    names = [name for name in args.tasks if TASKS[name].divides_batch]
+    for name in names:  # This fills the cache, since the ranks have no way out.
+        TASKS[name].model(), TASKS[name].corpus
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    for link in args.timed:
+        launch.run_ranks(2, ["-m", f"{__package__}.timed", link, *names], link).check_returncode()
+    raise SystemExit
 torch.set_num_threads(1)
 results = Results(args.results)
 runs = {

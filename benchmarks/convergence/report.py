@@ -53,7 +53,7 @@ def table(runs: Runs) -> str:
 
 
 def plot(runs: Runs, path: Path) -> None:
-    shown = [task for task in ("mlp", "text") if (task, 4) in runs]
+    shown = [task for task in ("mlp", "gpt") if (task, 4) in runs]
     figure = Figure((11, 4.6), layout="constrained")
     for column, task in enumerate(shown):
         axes = figure.add_subplot(1, len(shown), column + 1)

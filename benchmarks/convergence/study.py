@@ -17,27 +17,28 @@ def _ours(name: str, boost: float = 1, seeds: int = 3, **options: object) -> Rec
 
 
 ONE_BIT = "OneBit(ef=True)"
-RAISED = f"{ONE_BIT}, rate x 1.7"
+UNCORRECTED = "OneBit(adam_correction=False)"
+RAISED = f"{UNCORRECTED}, rate x 1.7"
 ON_HOSTS = f"{ONE_BIT} on 2 hosts of 8"
 GATHERED = 'OneBit(exchange="gather")'
 SGD_RECIPE = "OneBit(momentum=0.9)"
 FOUR_BITS = 'Quantize(bits=4, exchange="sharded")'
-SKETCH, DOUBLED, FULL = "Sketch(100)", "Sketch(100), rate x 2", "Sketch(100), rate x 3.4"
+SKETCH, DOUBLED = "Sketch(100)", "Sketch(100, adam_correction=False), rate x 2"
 PEER = "PyTorch's PowerSGD hook, rank 4"
 _HALVES = {"wire_dtype": "bfloat16", "seeds": 1}
 RECIPES = {
     "dense": Recipe(),
     "dense, Nesterov": Recipe(nesterov=True),
     ONE_BIT: _ours("onebit"),
-    RAISED: _ours("onebit", 1.7),
+    UNCORRECTED: _ours("onebit", adam_correction=False),
+    RAISED: _ours("onebit", 1.7, adam_correction=False),
     ON_HOSTS: Recipe({"compressor": "onebit"}, hosts=2),
     GATHERED: _ours("onebit", exchange="gather"),
     SGD_RECIPE: _ours("onebit", momentum=0.9),
     "OneBit(rotate=False)": _ours("onebit", rotate=False),
     FOUR_BITS: _ours("quantize", seeds=1, bits=4, exchange="sharded"),
     SKETCH: _ours("sketch"),
-    DOUBLED: _ours("sketch", 2),
-    FULL: _ours("sketch", 3.4),
+    DOUBLED: _ours("sketch", 2, adam_correction=False),
     "TopK(0.01)": _ours("topk", k=0.01),
     "TopK(0.01, momentum=0.9)": _ours("topk", k=0.01, momentum=0.9),
     "PowerSGD(rank=4)": _ours("powersgd", rank=4),
@@ -64,13 +65,13 @@ STUDY = {
     ("cnn", 16): [*_ONE_BIT, *_NESTEROV],
     ("small", 2): _ONE_BIT,
     ("text", 2): _ONE_BIT,
-    ("text", 4): [*_ONE_BIT, RAISED, FOUR_BITS, DOUBLED, *_rivals(1)],
+    ("text", 4): [*_ONE_BIT, SKETCH, FOUR_BITS, *_rivals(1)],
     ("text", 16): [*_ONE_BIT, ON_HOSTS],
-    ("gpt", 2): [*_ONE_BIT, DOUBLED],
-    ("gpt", 4): [*_ONE_BIT, RAISED, FOUR_BITS, DOUBLED, FULL, *_rivals(2)],
+    ("gpt", 2): [*_ONE_BIT, SKETCH, UNCORRECTED, DOUBLED],
+    ("gpt", 4): [*_ONE_BIT, SKETCH, UNCORRECTED, RAISED, DOUBLED, FOUR_BITS, *_rivals(2)],
     ("gpt", 16): _ONE_BIT,
-    ("distilgpt2", 2): _ONE_BIT,
-    ("distilgpt2", 4): [*_ONE_BIT, DOUBLED, *_rivals(12)],
+    ("distilgpt2", 2): [*_ONE_BIT, UNCORRECTED],
+    ("distilgpt2", 4): [*_ONE_BIT, SKETCH, UNCORRECTED, *_rivals(12)],
     ("distilgpt2", 16): _ONE_BIT,
 }
 

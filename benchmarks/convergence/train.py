@@ -14,6 +14,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 import hvd_compress
 from benchmarks.inprocess import Cluster, World
 from hvd_compress.state import TensorSpec
+from hvd_compress.torch.second_moment import remove_noise
 
 from .tasks import Task
 
@@ -52,13 +53,14 @@ def train(
     """The trained model, and how many times fewer bytes it took."""
     torch.manual_seed(seed)
     model = task.model()
+    optimizer = recipe.optimizer(task, model, rate)
     if recipe.config:
-        backward, ratio = _engine(task, model, recipe.config, ranks, recipe.hosts, seed)
+        backward, ratio = _engine(task, model, optimizer, recipe, ranks, seed)
     elif recipe.hook_rank:
         backward, ratio = _hook(task, model, recipe.hook_rank, ranks, seed)
     else:
         backward, ratio = _whole_batch(task, model, ranks, seed), lambda: 1.0
-    fit(task, recipe.optimizer(task, model, rate), backward, task.steps[ranks], rate)
+    fit(task, optimizer, backward, task.steps[ranks], rate)
     return model, ratio()
 
 
@@ -93,13 +95,13 @@ def _hook(
 
 
 def _engine(
-    task: Task, model: nn.Module, config: dict[str, Any], ranks: int, hosts: int, seed: int
+    task: Task, model: nn.Module, optimizer: Any, recipe: Recipe, ranks: int, seed: int
 ) -> tuple[Backward, Callable[[], float]]:
     names, parameters = zip(*reversed(list(model.named_parameters())))
     specs = [TensorSpec(name, tuple(p.shape)) for name, p in zip(names, parameters)]
-    config = {**config, "seed": seed, "min_bytes": task.min_bytes}
+    config = {**recipe.config, "seed": seed, "min_bytes": task.min_bytes}
     compressors = [hvd_compress.from_config(config) for _ in range(ranks)]
-    world = World(ranks, hosts=[rank * hosts // ranks for rank in range(ranks)])
+    world = World(ranks, hosts=[rank * recipe.hosts // ranks for rank in range(ranks)])
     cluster = Cluster(compressors, specs, world)
 
     def backward(step: int) -> None:
@@ -108,6 +110,13 @@ def _engine(
         cluster.step([[g.numpy().ravel() for g in own] for own in gradients])
         for parameter, mean in zip(parameters, gradients[0]):
             parameter.grad = mean
+
+    def correct(*arguments: object) -> None:
+        indices, swell = cluster.engines[0].noise()
+        remove_noise(optimizer, {id(parameters[index]) for index in indices}, swell)
+
+    if compressors[0].get_config()["adam_correction"]:
+        optimizer.register_step_post_hook(correct)
 
     def ratio() -> float:
         stats = cluster.compressors[0].stats()

@@ -11,7 +11,7 @@ from ..kernels import Kernels
 from ..state import Arenas, TensorSpec
 from ..stats import ALONE
 from ..topology import Topology, arrange
-from . import handshake, link, parts
+from . import handshake, link, noise, parts
 from .exact import exact_reasons
 from .pipeline import Pipeline
 from .plan import make_plan
@@ -88,6 +88,13 @@ class Engine:
     def progress(self) -> tuple[int, bool]:
         """The finite steps so far, and whether the state is this rank's own."""
         return self._arenas.progress(self.group.rank, self.group.size)
+
+    def noise(self, exchanges: int = 1) -> tuple[list[int], float]:
+        """The tensors that the last step coded, and the swell in a sum of this many such means."""
+        assert self._pipeline is not None
+        plan = self._pipeline.plan
+        coded = [index for index, reason in enumerate(plan.reasons) if not reason]
+        return coded, noise.swell_of(plan, bool(self._runtime.options.ef), exchanges)
 
     def abort_step(self) -> None:
         if self._step is not None:
@@ -174,7 +181,7 @@ class Engine:
             pipeline = Pipeline(plan, self.specs, wire, self.kernels, self._arenas, self.name)
             if group.rank == 0 and codec.name != EXACT.name:
                 runtime.check_ratio(pipeline.account)
-            runtime.note_rate(codec, plan.exchange)
+            runtime.note_rate(noise.rate_note(plan, bool(options.ef)))
         pipeline.fit_state(feedback=bool(options.ef) and codec.name != EXACT.name)
         self._pipeline = pipeline
         return pipeline

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 
 from ..codecs import Codec, OneBitCodec, RandomKCodec, TopKCodec
 from ..options import Options
@@ -53,28 +52,6 @@ def refuse_doubling(options: Options, optimizer: OptimizerTraits) -> None:
                 f"{name} would be applied twice: the compressor has {name}={ours} and the "
                 f"optimizer's {setting} is {theirs}. Set one of them to 0."
             )
-
-
-def rate_factor(codec: Codec, feedback: bool, exchange: str) -> float:
-    """How many times the codec's noise shrinks Adam's steps, by swelling its second moment.
-
-    It holds where a rank's gradient is mostly sampling noise. Otherwise the first stage's noise
-    averages out over the ranks, and the true factor is lower.
-    """
-    swell, released = 1.0, codec._release * codec._swells[0] * feedback
-    for own in codec._swells[: 1 + (exchange == "sharded")]:
-        # The second term is the released share of the residual, in its steady state.
-        swell *= own + (own - 1) * released / (2 - released)
-    return math.sqrt(swell)
-
-
-def rate_note(codec: Codec, feedback: bool, exchange: str) -> str:
-    if (factor := rate_factor(codec, feedback, exchange)) == 1:
-        return ""
-    return (
-        f"Under Adam or AdamW, {codec.name}'s noise makes the steps up to {factor:.1f} times "
-        "smaller. To keep up with dense training, raise its learning rate by up to as much."
-    )
 
 
 def advice(codec: Codec, options: Options, optimizer: OptimizerTraits) -> str | None:

@@ -13,7 +13,7 @@ from ..options import Options
 from ..state import Names, Store, TensorSpec
 from ..state.names import unwrapped
 from ..stats import Account, Ledger, shortfall
-from .rules import OptimizerTraits, advice, rate_note, refuse_doubling
+from .rules import OptimizerTraits, advice, refuse_doubling
 
 _CARRY_NOTE = (
     "The optimizer has momentum or a second moment, so ef='corrected' shrinks the residual when "
@@ -89,8 +89,8 @@ class Runtime:
             self._warned_of_ratio = True
             warnings.warn(f"{self.codec.name} saves far less than it can. {text}", stacklevel=2)
 
-    def note_rate(self, codec: Codec, exchange: str) -> None:
-        note = rate_note(codec, bool(self.options.ef), exchange)
+    def note_rate(self, note: str) -> None:
+        """It is left out where no optimizer divides by a second moment."""
         self.ledger.notes["rate"] = "" if self._adaptive == {False} else note
 
     def check_optimizer(self, traits: OptimizerTraits, warn: bool) -> None:

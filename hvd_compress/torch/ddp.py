@@ -100,7 +100,7 @@ class _State:
 
     def follow(self, optimizer: Optional[torch.optim.Optimizer]) -> None:
         self._exchange = self._exchange_for(optimizer)
-        optimizers.after_each_step(optimizer, self._exchange.watch.applied)
+        optimizers.after_each_step(optimizer, self._exchange.applied_by)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """DDP registers no hook on a copy of itself, so the copy needs nothing of ours."""

@@ -13,9 +13,13 @@ from ..state import TensorSpec, check_dtype
 from . import back_ends, optimizers
 from .buffers import HOST
 from .kernels import TorchKernels
+from .second_moment import remove_noise
 from .staging import staged
 from .watch import Watch
 
+_CORRECTED = (
+    "The coding noise is taken out of Adam's second moment, so keep dense training's learning rate."
+)
 _ACCUMULATED = (
     "a second exchange of gradients that already hold a mean. Accumulate under DDP's no_sync(), or "
     "with Horovod's backward_passes_per_step"
@@ -57,6 +61,9 @@ class GradientExchange:
         self._runtime, self._optimizer = runtime, optimizer
         self._numbers = optimizers.group_numbers(optimizer, parameters) if optimizer else []
         self._open: _StepTensors | None = None
+        #: How many finite means the gradients are the sum of, and the optimizers that took them.
+        self._summed = 0
+        self._stepped: set[int] = set()
 
     @property
     def step(self) -> Step | None:
@@ -67,6 +74,7 @@ class GradientExchange:
         if self._optimizer is not None:
             optimizers.check(self._runtime, self._optimizer)
         self._open, settings = None, self._settings()
+        self._summed *= self.watch.accumulates()
         basis = _digest(self.watch.earlier_means.values())
         step = self.engine.begin(*settings, speculative=speculative, basis=basis)
         self._open = _StepTensors(
@@ -129,7 +137,25 @@ class GradientExchange:
             if index in current.earlier_means:
                 gradient += current.earlier_means[index]
         self.watch.start(current.step, None if applied_next else current.gradients)
+        self._summed, self._stepped = (self._summed + 1) * (outcome is Outcome.FINITE), set()
         return outcome
+
+    @torch.compiler.disable
+    def applied_by(self, optimizer: torch.optim.Optimizer) -> None:
+        """Call it right after each of an optimizer's steps."""
+        self.watch.applied()
+        options = self._runtime.options
+        if not self._summed or id(optimizer) in self._stepped:
+            return
+        self._stepped.add(id(optimizer))
+        if options.adam_correction and not options.momentum:
+            indices, swell = self.engine.noise(self._summed)
+            if remove_noise(optimizer, set(map(id, map(self._trained, indices))), swell):
+                self._runtime.ledger.notes["rate"] = _CORRECTED
+
+    def _trained(self, index: int) -> torch.Tensor:
+        """The weight as an optimizer has it."""
+        return self.parameters[index]
 
     def _settings(self) -> tuple[float, list[float] | None]:
         options, rates = self._runtime.options, None

@@ -95,11 +95,11 @@ class _Averager:
 
     def follow(self, optimizer: torch.optim.Optimizer | None) -> None:
         self._optimizer, self._exchange = optimizer, None
-        optimizers.after_each_step(optimizer, self.applied)
+        optimizers.after_each_step(optimizer, self.applied_by)
 
-    def applied(self) -> None:
+    def applied_by(self, optimizer: torch.optim.Optimizer) -> None:
         if self._exchange is not None:
-            self._exchange.watch.applied()
+            self._exchange.applied_by(optimizer)
 
     def after_backward(self) -> None:
         due = [shard for shard in self._names if shard.syncs]

@@ -37,6 +37,9 @@ class ShardExchange(GradientExchange):
             self._numbers = optimizers.group_numbers(self._optimizer, parameters)
         self.engine.prepare(self._settings()[0])
 
+    def _trained(self, index: int) -> torch.Tensor:
+        return self.shards[index].parameter
+
     def begin(self, speculative: bool = False) -> Step:
         step = super().begin(speculative)
         self._weights[:] = map(_weight_of, self.shards)  # Loading a model may have moved them.
@@ -56,6 +59,9 @@ class _ShardWatch(Watch):
     def start(self, step: Step, means: Sequence[torch.Tensor | None] | None) -> None:
         self._written = self._writes()
         super().start(step, means)
+
+    def accumulates(self) -> bool:
+        return self._step is not None
 
     def holds_means(self) -> bool:
         gradients = (shard.parameter.grad for shard in self._shards)

@@ -26,11 +26,13 @@ def check(runtime: Runtime, optimizer: torch.optim.Optimizer, warn: bool = False
         rules.require_rate(runtime.options, type(optimizer).__name__, "use ef=True")
 
 
-def after_each_step(optimizer: torch.optim.Optimizer | None, method: Callable[[], None]) -> None:
+def after_each_step(
+    optimizer: torch.optim.Optimizer | None, method: Callable[[torch.optim.Optimizer], None]
+) -> None:
     """A wrapper that skips `Optimizer.__init__` takes no hooks. The weights show its steps."""
     if optimizer is not None and hasattr(optimizer, "_optimizer_step_post_hooks"):
         reference = weakref.WeakMethod(method)
-        optimizer.register_step_post_hook(lambda *_: (call := reference()) and call())
+        optimizer.register_step_post_hook(lambda own, *_: (call := reference()) and call(own))
 
 
 def group_numbers(

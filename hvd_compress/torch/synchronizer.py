@@ -141,7 +141,7 @@ class Synchronizer:
             finally:
                 optimizer._should_synchronize = synchronizes
             if self._exchange:
-                self._exchange.watch.applied()
+                self._exchange.applied_by(optimizer)
             self._means = None
             if self._after_backward:  # Local gradients were applied, so `zero_grad` must refuse.
                 optimizer._handles[None] = None, None

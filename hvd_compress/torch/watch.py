@@ -59,6 +59,10 @@ class Watch:
         if step is not None:
             step.abort()
 
+    def accumulates(self) -> bool:
+        """Before a step: whether its means will be added to the last one's."""
+        return bool(self.earlier_means)
+
     def take_earlier_means(self) -> dict[int, torch.Tensor]:
         """For the next step, once that has begun and so ended the last one."""
         means, self.earlier_means, self._step = self.earlier_means, {}, None

@@ -27,7 +27,11 @@ def test_pickled_compressors_open_whole():
     stored = pickle.loads((FIXTURES / "compressors-1.pickle").read_bytes())
     assert len(stored) == 5
     for compression, config, state in stored.values():
-        assert compression.get_config() == {**config, "hierarchical": False}
+        assert compression.get_config() == {
+            **config,
+            "hierarchical": False,
+            "adam_correction": False,
+        }
         fresh, x = hc.from_config(config), normal(900)
         assert_same_bits(compression.codec.encode(x), fresh.codec.encode(x))
         arrays = compression.state_dict()["tensors"]["w"]["arrays"]

@@ -8,14 +8,14 @@ from tests.support import horovodrun
 
 from .stacks import stack
 
-TORCH = "common examples docs ddp loops steps torch triton"
+TORCH = "common examples docs adam ddp loops steps torch triton"
 LAUNCHES = [
     ("current", "tensorflow", 2, "common examples docs keras tensorflow"),
     ("current", "torch", 2, TORCH),
     ("current", "tensorflow", 3, "common examples"),
     ("current", "torch", 3, TORCH),
     ("legacy", "tensorflow", 2, "common keras tensorflow"),
-    ("legacy", "torch", 2, "common ddp loops steps torch"),
+    ("legacy", "torch", 2, "common adam ddp loops steps torch"),
     ("tf-keras", "tensorflow", 2, "keras"),
     *(("current", name, ranks, "common") for name in ("torch", "tensorflow") for ranks in (1, 4)),
 ]

@@ -129,6 +129,15 @@ def test_a_later_run_has_its_own_loss_scale(run, folder):
     assert {tensor["scale"] for tensor in compression.state_dict()["tensors"].values()} == {1}
 
 
+@each_trainer
+def test_adam_is_corrected_and_resumes_bit_equal(run, folder, monkeypatch):
+    monkeypatch.setattr(trainers, "optimizer_for", lambda m: torch.optim.AdamW(m.parameters()))
+    whole, plain = (run(Job(folder(), hc.OneBit(adam_correction=on))) for on in (True, False))
+    first = Job(None).end(Network(), None).weights
+    assert abs(whole.weights - first).sum() > 1.05 * abs(plain.weights - first).sum()
+    assert_same_bits(run(Job(folder(), hc.OneBit(), whole.checkpoint)).weights, whole.weights)
+
+
 def test_hugging_face_may_evaluate_before_it_trains(folder):
     plain = trainers.hugging_face(Job(folder(), hc.OneBit()))
     measured = trainers.hugging_face(Job(folder(), hc.OneBit()), evaluate_first=True)

@@ -1,0 +1,30 @@
+"""How far a codec's noise raises the mean square of a mean, which Adam divides by.
+
+The figures hold where a rank's gradient is mostly sampling noise. Otherwise a part of the first
+stage's noise averages out over the ranks, and the true swell is lower.
+"""
+
+from __future__ import annotations
+
+import math
+
+from .plan import Plan
+
+
+def swell_of(plan: Plan, feedback: bool, exchanges: int = 1) -> float:
+    """For the sum of this many successive means, within which feedback cancels some noise."""
+    swells, release = plan.codec._swells, plan.codec._release * feedback
+    released = release * swells[0]
+    # The second term is the released share of the residual, in its steady state.
+    stages = [own + (own - 1) * released / (2 - released) for own in swells]
+    swell = math.prod(stages if plan.exchange == "sharded" else stages[:1])
+    return 1 + (swell - 1) * sum((1 - release) ** n for n in range(exchanges)) / exchanges
+
+
+def rate_note(plan: Plan, feedback: bool) -> str:
+    if (factor := math.sqrt(swell_of(plan, feedback))) == 1:
+        return ""
+    return (
+        f"Under Adam and its kin, {plan.codec.name}'s noise makes the steps up to {factor:.1f} "
+        "times smaller. To keep up with dense training, raise the learning rate by up to as much."
+    )

@@ -1,0 +1,83 @@
+"""Adam's second moment ends as under dense training, without the codec's noise."""
+
+import contextlib
+
+import pytest
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+import hvd_compress as hc
+from hvd_compress.torch import attach
+from tests.support import make, normal
+
+from .routes_torch import Weights, start_distributed
+from .world import RANK, SIZE, assert_equal_on_all_ranks, hvd
+
+SHAPES, STEPS = {"coded": (64, 128), "exact": (64, 128)}, 40
+
+
+def swells(compression, ddp=False, kind=torch.optim.AdamW, passes=1, scaler=None, **options):
+    """Each weight's mean second moment, over that of exact means of the same gradients."""
+    model = weights = Weights(SHAPES)
+    optimizer = kind(weights.parameters(), betas=(0.9, 0.95), **options)
+    if ddp:
+        start_distributed()
+        attach(compression, model := DistributedDataParallel(weights), optimizer)
+    else:
+        optimizer = hvd.DistributedOptimizer(optimizer, weights.named_parameters(), compression)
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        for number in range(passes):
+            loss = model(
+                {name: normal(shape, step, number, RANK) for name, shape in SHAPES.items()}
+            )
+            overflows = step == STEPS - 3 and RANK == 0
+            (scaler.scale(loss * (torch.inf if overflows else 1)) if scaler else loss).backward()
+        scaler.step(optimizer) if scaler else optimizer.step()
+        if scaler:
+            scaler.update()
+    moments = [optimizer.state[weight]["exp_avg_sq"] for weight in weights.parameters()]
+    assert_equal_on_all_ranks([moment.numpy() for moment in moments])
+    return [float(moment.mean()) / (1 - 0.95**STEPS) * SIZE / passes for moment in moments]
+
+
+@pytest.mark.ranks(2, 3)
+@pytest.mark.parametrize("ddp", [False, True])
+@pytest.mark.parametrize(("name", "ef"), [("onebit", True), ("onebit", False), ("sketch", True)])
+def test_it_is_that_of_the_exact_means(name, ef, ddp):
+    compression = make(name, ef=ef, exclude="exact")
+    with contextlib.nullcontext() if RANK else pytest.warns(UserWarning, match="`exclude`"):
+        coded, exact = swells(compression, ddp)
+    assert coded == pytest.approx(1, abs=0.15) and exact == pytest.approx(1, abs=0.02)
+    assert "keep dense training's learning rate" in str(compression.stats())
+
+
+def test_it_is_so_for_a_sum_of_means_too():
+    assert swells(make("onebit"), ddp=True, passes=4) == pytest.approx([1, 1], abs=0.04)
+
+
+def test_exact_first_steps_are_left_alone():
+    assert swells(make("onebit", warmup_steps=STEPS - 5)) == pytest.approx([1, 1], abs=0.04)
+
+
+@pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="it cannot scale on a CPU")
+@pytest.mark.parametrize("fused", [False, True])
+def test_loss_scaling_and_a_skipped_step_do_not_disturb_it(fused):
+    scaler = torch.amp.GradScaler("cpu", 64.0, growth_interval=7)
+    got = swells(make("onebit", loss_scale=scaler), ddp=True, scaler=scaler, fused=fused)
+    assert got == pytest.approx([1, 1], abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("config", "how"),
+    [
+        ({"adam_correction": False}, {}),
+        ({"version": 1}, {}),
+        ({}, {"kind": torch.optim.Adam, "weight_decay": 0.01}),
+        ({}, {"kind": torch.optim.NAdam}),
+    ],
+)
+def test_where_it_is_not_corrected_the_stats_give_the_rate(config, how):
+    compression = hc.from_config({"compressor": "onebit", "min_bytes": 0, **config})
+    assert swells(compression, **how) == pytest.approx([1.7, 1.7], abs=0.04)
+    assert "up to 1.3 times smaller" in str(compression.stats())
