@@ -50,7 +50,8 @@ def train(args: argparse.Namespace, mesh: DeviceMesh, compressed: bool) -> dict[
         optimizer.param_groups[0]["lr"] = args.rate * task.schedule((step + 0.5) / args.steps)
         optimizer.zero_grad()
         if text:
-            task.loss(model, *task.batch(args.seed, step, dist.get_rank())).backward()
+            own = task.batch(args.seed, step, dist.get_rank(), dist.get_world_size())
+            task.loss(model, *own).backward()
         else:
             model(batch).square().mean().backward()
         optimizer.step()
@@ -67,7 +68,7 @@ def main() -> None:
     parser.add_argument("--model", choices=["text", *MODELS], default="text")
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--rate", type=float, default=0.012)
-    parser.add_argument("--min-bytes", type=int, default=65536)
+    parser.add_argument("--min-bytes", type=int)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--bf16", action="store_true", help="compute and reduce in bfloat16")
     args = parser.parse_args()

@@ -63,8 +63,8 @@ def advice(codec: Codec, options: Options, optimizer: OptimizerTraits) -> str | 
     if optimizer.adaptive and (plain_signs or sparse):
         return (
             f"{codec!r} with error feedback loses accuracy under an adaptive optimizer. "
-            "Use compression=Quantize(bits=4, exchange='sharded') to match dense training, or "
-            "compression=OneBit() for the fewest bytes."
+            "Use compression=Quantize(bits=4, exchange='sharded') to stay closest to dense "
+            "training, or compression=OneBit() or Sketch() for fewer bytes."
         )
     if optimizer.momentum and (plain_signs or sparse):
         return (
