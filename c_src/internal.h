@@ -37,6 +37,7 @@ typedef struct {
     uint8_t *bytes;
     size_t stride, count, height, width, origin;
     int dtype;
+    int padded; /* x goes on to the end of its last block */
     uint32_t threshold;
 } hvdc_job;
 

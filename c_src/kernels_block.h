@@ -301,7 +301,7 @@ static int encode(const hvdc_job *j, size_t begin, size_t end) {
 
     const size_t size = (end - at) * sizeof(float);
     float x[HVDC_BLOCK] = {0}, residual[HVDC_BLOCK] = {0};
-    memcpy(x, j->x + at, size);
+    memcpy(x, j->x + at, j->padded ? sizeof x : size);
     if (j->residual) memcpy(residual, j->residual + at, size);
     encode_blocks(j, at, 1, end - at, x, j->residual ? residual : NULL);
     if (j->residual) memcpy(j->residual + at, residual, size);

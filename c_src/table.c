@@ -118,7 +118,7 @@ INLINE uint64_t key_of(const hvdc_format *f, const chunk *k, uint64_t counter) {
 }
 
 static void encode_values(const call *c, const chunk *k, const float *x, float *residual,
-                          uint64_t counter) {
+                          uint64_t counter, int padded) {
     const hvdc_format *f = c->format;
     uint8_t *bytes = c->payload + payload_start(f, k);
     if (f->scheme != HVDC_CAST) {
@@ -126,7 +126,7 @@ static void encode_values(const call *c, const chunk *k, const float *x, float *
                .gain = counter % 2 ? (float)f->levels / HVDC_BLOCK : 1,
                .first_block = k->piece->first_block + k->at / HVDC_BLOCK, .x = x,
                .residual = residual, .carry = k->tensor->carry, .release = c->table->release,
-               .bytes = bytes);
+               .bytes = bytes, .padded = padded);
     } else if (residual) {
         BUFFER(sent);
         KERNEL(accumulate, .x = x, .residual = residual, .carry = k->tensor->carry);
@@ -159,14 +159,19 @@ static int decode_values(const call *c, const chunk *k, float *y) {
 static int encode_chunk(const call *c, const chunk *k) {
     BUFFER(buffer);
     encode_values(c, k, read_gradient(c, k, buffer), from(k->tensor->residual, k->offset),
-                  c->table->counter);
+                  c->table->counter, 0);
     return checksum_chunk(c, k);
 }
 
 static int recode_chunk(const call *c, const chunk *k) {
     BUFFER(y);
-    const int status = decode_values(c, k, y);
-    encode_values(c, k, y, from(second_residual(c->table, k->row), k->at), c->table->counter + 1);
+    /* Cut off from its padding, a sketch's last block would leave the values that are kept. */
+    const int padded = c->format->scheme == HVDC_SKETCH;
+    chunk whole = *k;
+    if (padded) whole.size = (k->size + HVDC_BLOCK - 1) / HVDC_BLOCK * HVDC_BLOCK;
+    const int status = decode_values(c, &whole, y);
+    encode_values(c, k, y, from(second_residual(c->table, k->row), k->at), c->table->counter + 1,
+                  padded);
     return status & HVDC_CORRUPT;
 }
 

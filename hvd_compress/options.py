@@ -19,7 +19,7 @@ DEFAULT_BUCKET_BYTES = 16 << 20
 #: `min_bytes="auto"` never comes to more than this.
 SMALL_BYTES = 65536
 #: What a stored config means if it is older than one of these options.
-STORED_DEFAULTS = {"hierarchical": False, "adam_correction": False}
+STORED_DEFAULTS = {"hierarchical": False, "adam_correction": False, "drop_spikes": False}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Options:
     momentum: float
     weight_decay: float
     adam_correction: bool
+    drop_spikes: bool
     warmup_steps: int
     min_bytes: int | str  # a number or "auto"
     exclude: tuple[str, ...]
@@ -87,6 +88,7 @@ def resolve(codec: Codec, given: Mapping[str, Any]) -> Options:
         momentum=validation.number("momentum", get("momentum", 0), below=1),
         weight_decay=validation.number("weight_decay", get("weight_decay", 0)),
         adam_correction=validation.flag("adam_correction", get("adam_correction", True)),
+        drop_spikes=validation.flag("drop_spikes", get("drop_spikes", True)),
         warmup_steps=validation.integer("warmup_steps", get("warmup_steps", 0)),
         min_bytes=_min_bytes(get("min_bytes", codec.default_min_bytes)),
         exclude=_patterns(get("exclude", ())),

@@ -35,7 +35,7 @@ _WORDS = {
     **dict.fromkeys(("none", "null", ""), None),
     **{"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"},
 }
-_FLAGS = ("scaling", "rotate", "warm_start", "batched", "fp16", "adam_correction")
+_FLAGS = ("scaling", "rotate", "warm_start", "batched", "fp16", "adam_correction", "drop_spikes")
 _NESTEROV_MU = 0.9
 # BytePS's scripts give all of these keys to each of its compressors, which ignores the others'.
 _BYTEPS_COMPRESSORS = ("onebit", "topk", "randomk", "dithering", "none", "fp16")

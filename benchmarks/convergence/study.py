@@ -23,7 +23,7 @@ ON_HOSTS = f"{ONE_BIT} on 2 hosts of 8"
 GATHERED = 'OneBit(exchange="gather")'
 SGD_RECIPE = "OneBit(momentum=0.9)"
 FOUR_BITS = 'Quantize(bits=4, exchange="sharded")'
-SKETCH, DOUBLED = "Sketch(100)", "Sketch(100, adam_correction=False), rate x 2"
+SKETCH = "Sketch(100)"
 PEER = "PyTorch's PowerSGD hook, rank 4"
 _HALVES = {"wire_dtype": "bfloat16", "seeds": 1}
 RECIPES = {
@@ -38,7 +38,6 @@ RECIPES = {
     "OneBit(rotate=False)": _ours("onebit", rotate=False),
     FOUR_BITS: _ours("quantize", seeds=1, bits=4, exchange="sharded"),
     SKETCH: _ours("sketch"),
-    DOUBLED: _ours("sketch", 2, adam_correction=False),
     "TopK(0.01)": _ours("topk", k=0.01),
     "TopK(0.01, momentum=0.9)": _ours("topk", k=0.01, momentum=0.9),
     "PowerSGD(rank=4)": _ours("powersgd", rank=4),
@@ -65,10 +64,10 @@ STUDY = {
     ("cnn", 16): [*_ONE_BIT, *_NESTEROV],
     ("small", 2): _ONE_BIT,
     ("text", 2): _ONE_BIT,
-    ("text", 4): [*_ONE_BIT, SKETCH, FOUR_BITS, *_rivals(1)],
+    ("text", 4): [*_ONE_BIT, SKETCH, UNCORRECTED, FOUR_BITS, *_rivals(1)],
     ("text", 16): [*_ONE_BIT, ON_HOSTS],
-    ("gpt", 2): [*_ONE_BIT, SKETCH, UNCORRECTED, DOUBLED],
-    ("gpt", 4): [*_ONE_BIT, SKETCH, UNCORRECTED, RAISED, DOUBLED, FOUR_BITS, *_rivals(2)],
+    ("gpt", 2): [*_ONE_BIT, SKETCH, UNCORRECTED],
+    ("gpt", 4): [*_ONE_BIT, SKETCH, UNCORRECTED, RAISED, FOUR_BITS, *_rivals(2)],
     ("gpt", 16): _ONE_BIT,
     ("distilgpt2", 2): [*_ONE_BIT, UNCORRECTED],
     ("distilgpt2", 4): [*_ONE_BIT, SKETCH, UNCORRECTED, *_rivals(12)],

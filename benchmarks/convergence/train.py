@@ -112,8 +112,8 @@ def _engine(
             parameter.grad = mean
 
     def correct(*arguments: object) -> None:
-        indices, swell = cluster.engines[0].noise()
-        remove_noise(optimizer, {id(parameters[index]) for index in indices}, swell)
+        swells = cluster.engines[0].noise()
+        remove_noise(optimizer, {id(parameters[index]): s for index, s in swells.items()})
 
     if compressors[0].get_config()["adam_correction"]:
         optimizer.register_step_post_hook(correct)

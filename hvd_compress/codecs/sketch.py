@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import numbers
 
 from .. import validation
 from ..kernels import BLOCK, BlockFormat
@@ -23,12 +23,12 @@ class SketchCodec(KernelCodec):
     name = "sketch"
 
     def __init__(self, ratio: float = 100) -> None:
-        self.ratio = validation.number("ratio", ratio, -math.inf)
-        if not _LEAST_RATIO <= self.ratio <= _MOST_RATIO:
+        if isinstance(ratio, numbers.Real) and not _LEAST_RATIO <= float(ratio) <= _MOST_RATIO:
             raise ValueError(
                 f"ratio is how many times fewer bytes are sent, from {_LEAST_RATIO} to "
                 f"{_MOST_RATIO}, not {ratio!r}. For about 30, use OneBit()."
             )
+        self.ratio = validation.number("ratio", ratio)
         if self.ratio.is_integer():
             self.ratio = int(self.ratio)
         self._kept = 8 * (int(4 * BLOCK / self.ratio) - SKETCH_HEAD)

@@ -34,7 +34,7 @@ class Frame:
         #: Whether the votes have arrived, read or not.
         self.voted = False
         self.veto: Array | None = None
-        #: The largest magnitude in the means, once it has been read, if residuals are kept.
+        #: The largest magnitude in the means, once it has been read, if spikes are looked for.
         self.peak = 0.0
         self._unread: dict[Collective, Array] = {}
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 
+from ..kernels import BLOCK
 from .plan import Plan
 
 
@@ -21,10 +22,17 @@ def swell_of(plan: Plan, feedback: bool, exchanges: int = 1) -> float:
     return 1 + (swell - 1) * sum((1 - release) ** n for n in range(exchanges)) / exchanges
 
 
+def share_in(size: int) -> float:
+    """How much of that noise a tensor gets. Most of a partial block's falls in its padding."""
+    tail = size % BLOCK
+    return 1 - tail / max(size, 1) * (1 - (tail / BLOCK) ** 2)
+
+
 def rate_note(plan: Plan, feedback: bool) -> str:
+    """It advises what `adam_correction` would have done."""
     if (factor := math.sqrt(swell_of(plan, feedback))) == 1:
         return ""
     return (
         f"Under Adam and its kin, {plan.codec.name}'s noise makes the steps up to {factor:.1f} "
-        "times smaller. To keep up with dense training, raise the learning rate by up to as much."
+        f"times smaller. Multiply dense training's learning rate by about {math.sqrt(factor):.1f}."
     )

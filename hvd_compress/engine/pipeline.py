@@ -82,4 +82,3 @@ class Pipeline:
         ]
         self.arenas.fit(feeds_back, served, owned)
         self.arenas.tensors.release = self.plan.codec._release
-        self.arenas.tensors.peak = self.kernels.zeros(1) if feedback else None

@@ -98,6 +98,9 @@ class Kernels(FlatKernels):
 
     def recode(self, form: Format, table: Table, payloads: Array, reply: Array) -> None:
         """Average the payloads and encode that again, with the second residuals."""
+        if isinstance(form, BlockFormat) and _is_sketch(form):
+            self._recode_sketch(form, table, payloads, reply)
+            return
         means = table.scratch(self)
         self.decode(form, means, payloads)
         self.encode(form, table.second_stage(means), reply)
@@ -138,6 +141,18 @@ class Kernels(FlatKernels):
             if decay is not None and table.tensors.arrays["weight"][row.tensor] is not None:
                 gain, keep = (-rate / mu, 1 / mu) if undo else (rate, mu)
                 decay[:] = self.nesterov(gain * self._bound(row, "weight"), decay, keep, 0)[0]
+
+    def _recode_sketch(
+        self, form: BlockFormat, table: Table, payloads: Array, reply: Array
+    ) -> None:
+        """Cut off from its padding, a last block would leave the values that are kept."""
+        for row in _rows(table, form):
+            y, draws = self.empty(-(-row.size // BLOCK) * BLOCK), (row.key, row.first_block)
+            self.decode_blocks(form, *draws, payloads, row.span.start, y)
+            fed = row.state("residual") is not None
+            residual = table.second_residuals[row.number] if fed else None
+            factors = row.factor("carry"), table.tensors.release, form.levels / BLOCK
+            self.encode_sketch(form, *draws, y, residual, *factors, reply[row.span])
 
     def _bound(self, row: _Row, column: str) -> Array:
         """The piece's values of a gradient or weight, as float32."""

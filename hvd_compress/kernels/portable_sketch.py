@@ -21,9 +21,10 @@ class SketchKernels(BlockKernels):
         gain: float,
         payload: Array,
     ) -> None:
-        """As `encode_blocks`, but `gain` multiplies x in what is offered."""
-        xp = self.xp
-        y = self._blocks(gain * x if residual is None else gain * x + release * (carry * residual))
+        """As `encode_blocks`, but `gain` multiplies x in what is offered. x may be padded."""
+        xp, x = self.xp, self._blocks(x)
+        carried = None if residual is None else carry * self._blocks(residual)
+        y = gain * x if carried is None else gain * x + release * carried
         signs = self._signs(key, first_block, len(y))
         y = self._hadamard(y * signs, _FORWARD_STAGES)
         y[:, form.levels :] = 0
@@ -34,10 +35,10 @@ class SketchKernels(BlockKernels):
         out = payload.reshape(len(y), form.block_bytes)
         out[:, :SKETCH_HEAD] = self.bitcast(scale, "uint8")[:, -SKETCH_HEAD:]
         out[:, SKETCH_HEAD:] = self.pack_bits(xp.signbit(y[:, : form.levels])) * (scale > 0)
-        if residual is not None:
+        if residual is not None and carried is not None:
             sent = self._hadamard(self._kept_values(out, scale)) * signs
-            left = self._blocks(x + carry * residual) - sent
-            residual[:] = xp.where(xp.isnan(scale), 0, left).reshape(-1)[: len(x)]
+            left = x + carried - sent
+            residual[:] = xp.where(xp.isnan(scale), 0, left).reshape(-1)[: len(residual)]
 
     def _rotated_share(self, form: BlockFormat, blocks: Array, count: int) -> Array:
         if form.scheme != "sketch":

@@ -17,7 +17,7 @@ _QUEUED = (
 )
 _SPIKES = (
     "In {} of the steps a gradient was far above the usual size. The residuals were then zeroed, "
-    "so that it was not replayed."
+    "so that it was not replayed. If such gradients are meant, pass drop_spikes=False."
 )
 _IDLE = (
     "Each backward pass sends the whole model, and some left weights without a gradient. If a step "

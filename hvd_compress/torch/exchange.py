@@ -17,9 +17,7 @@ from .second_moment import remove_noise
 from .staging import staged
 from .watch import Watch
 
-_CORRECTED = (
-    "The coding noise is taken out of Adam's second moment, so keep dense training's learning rate."
-)
+_CORRECTED = "Adam's second moment is corrected for the coding noise, so keep dense training's learning rate."
 _ACCUMULATED = (
     "a second exchange of gradients that already hold a mean. Accumulate under DDP's no_sync(), or "
     "with Horovod's backward_passes_per_step"
@@ -148,9 +146,9 @@ class GradientExchange:
         if not self._summed or id(optimizer) in self._stepped:
             return
         self._stepped.add(id(optimizer))
-        if options.adam_correction and not options.momentum:
-            indices, swell = self.engine.noise(self._summed)
-            if remove_noise(optimizer, set(map(id, map(self._trained, indices))), swell):
+        if options.adam_correction and not rules.moves_every_weight(options):
+            swells = self.engine.noise(self._summed).items()
+            if remove_noise(optimizer, {id(self._trained(index)): s for index, s in swells}):
                 self._runtime.ledger.notes["rate"] = _CORRECTED
 
     def _trained(self, index: int) -> torch.Tensor:

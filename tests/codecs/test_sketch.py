@@ -55,7 +55,7 @@ def test_a_ratio_however_it_is_typed_is_the_same_setting(typed):
     assert repr(made) == "Sketch(ratio=100)" and made.get_config() == Sketch().get_config()
 
 
-@pytest.mark.parametrize("ratio", [0.01, 30, 401, -100])
+@pytest.mark.parametrize("ratio", [0.01, 30, 401, -100, math.nan, math.inf])
 def test_a_ratio_out_of_range_is_explained(ratio):
     with pytest.raises(ValueError, match="how many times fewer bytes are sent, from 40 to 400"):
         Sketch(ratio)

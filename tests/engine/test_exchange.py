@@ -50,10 +50,23 @@ def test_what_was_sent_plus_what_is_pending_is_the_input(name, ranks):
     )
 
 
+@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("name", ["onebit", "sketch", "sketch-400"])
+def test_partial_blocks_are_not_shrunk_nor_is_their_noise_overrated(name, ranks):
+    shapes = {f"w{size}": (size,) for size in (32, 64, 128, 384, 768)}
+    job = Job(lambda: make(name, ef=False), ranks, shapes)
+    drawn = [job.draw(step) for step in range(200)]
+    sent = [job.step(gradients) for gradients in drawn]
+    for key, swell in zip(shapes, job.cluster.engines[0].noise().values()):
+        x, y = np.array([mean_of(each, key) for each in drawn]), np.array([s[key] for s in sent])
+        assert (x * y).sum() / (x * x).sum() == pytest.approx(1, abs=0.12), key
+        assert 0.9 < (y * y).sum() / (x * x).sum() / swell < 4, key
+
+
 @pytest.mark.parametrize("ranks", [2, 3, 5])
 def test_the_sketch_matches_the_plain_model(ranks):
     config = {"compressor": "sketch", "ratio": 60, "min_bytes": 0, "bucket_bytes": 10_000}
-    job = Job(lambda: hc.from_config(config), ranks, {"w": (60, 90)})
+    job = Job(lambda: hc.from_config(config), ranks, {"w": (64, 88)})
     plain = model.Model(config, ranks)
     for step in range(4):
         assert relative_error(job.step(job.draw(step))["w"], plain.step(job.draw(step))["w"]) < 1e-3

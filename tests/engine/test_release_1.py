@@ -12,6 +12,8 @@ from tests.support import FIRST_CONFIGS, FIXTURES, assert_same_bits, normal
 
 from .release_1 import SHAPES, digest, runs
 
+LATER_OPTIONS = ("hierarchical", "adam_correction", "drop_spikes")
+
 
 # PowerSGD is left out, since BLAS libraries round differently.
 @pytest.mark.parametrize("name", [n for n in (*FIRST_CONFIGS, "ternary") if "powersgd" not in n])
@@ -27,11 +29,7 @@ def test_pickled_compressors_open_whole():
     stored = pickle.loads((FIXTURES / "compressors-1.pickle").read_bytes())
     assert len(stored) == 5
     for compression, config, state in stored.values():
-        assert compression.get_config() == {
-            **config,
-            "hierarchical": False,
-            "adam_correction": False,
-        }
+        assert compression.get_config() == config | dict.fromkeys(LATER_OPTIONS, False)
         fresh, x = hc.from_config(config), normal(900)
         assert_same_bits(compression.codec.encode(x), fresh.codec.encode(x))
         arrays = compression.state_dict()["tensors"]["w"]["arrays"]

@@ -49,11 +49,26 @@ def test_nor_is_it_on_a_device(name):
 
 
 @pytest.mark.parametrize("name", ["onebit", "topk", "randomk", "powersgd"])
-def test_uneven_and_absent_gradients_lose_nothing(name):
+def test_gradients_near_an_earlier_peak_lose_nothing(name):
     job, sent, wanted = Job(lambda: fed(name)), 0, 0
     for step, gain in enumerate([0, 0, 1000, 1, 0, 1, 1, 1, 1000, 0.01, 1, 10_000, 1]):
         gradients = scaled(job.draw(step), gain)
         sent, wanted = sent + job.step(gradients)["matrix"], wanted + mean_of(gradients)
+    assert relative_error(sent + job.pending(), wanted) < 1e-5
+
+
+def test_the_usual_peak_is_learnt_during_warm_up():
+    job = Job(lambda: make("onebit", warmup_steps=3))
+    job.train(range(3))
+    job.step(scaled(job.draw(3), 1e4))
+    assert not job.pending().any()
+
+
+@pytest.mark.parametrize("config", [{"drop_spikes": "off"}, {"version": 1}])
+def test_a_spike_is_kept_on_request_and_under_a_config_that_was_stored_before(config):
+    job = Job(lambda: make("topk", **config))
+    sent = job.train([0])["matrix"] + job.step(scaled(job.draw(1), 1e4))["matrix"]
+    wanted = mean_of(job.draw(0)) + 1e4 * mean_of(job.draw(1))
     assert relative_error(sent + job.pending(), wanted) < 1e-5
 
 

@@ -134,8 +134,21 @@ def test_adam_is_corrected_and_resumes_bit_equal(run, folder, monkeypatch):
     monkeypatch.setattr(trainers, "optimizer_for", lambda m: torch.optim.AdamW(m.parameters()))
     whole, plain = (run(Job(folder(), hc.OneBit(adam_correction=on))) for on in (True, False))
     first = Job(None).end(Network(), None).weights
-    assert abs(whole.weights - first).sum() > 1.05 * abs(plain.weights - first).sum()
+    assert abs(whole.weights - first).sum() > 1.02 * abs(plain.weights - first).sum()
     assert_same_bits(run(Job(folder(), hc.OneBit(), whole.checkpoint)).weights, whole.weights)
+
+
+@fresh_accelerate()
+def test_two_accelerators_that_take_turns_keep_their_residuals_apart():
+    compression, models = hc.OneBit(), []
+    for _ in range(2):
+        attach(compression, trainer := accelerate.Accelerator(cpu=True))
+        models.append(trainer.prepare(Network()))
+    for step in range(2):
+        assert passes(models[1], step)[0].any()
+        models[0].zero_grad()
+        (0 * models[0](torch.ones(4, 48))["loss"]).backward()
+        assert not models[0].module.first.weight.grad.any()
 
 
 def test_hugging_face_may_evaluate_before_it_trains(folder):

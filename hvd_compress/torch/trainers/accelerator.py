@@ -83,7 +83,7 @@ class _Hooks:
             # A frozen model, such as a teacher, may be sharded too.
             if model is not None and any(p.requires_grad for p in model.parameters()):
                 if not self.attachment.distributed:
-                    self.attachment.begin_run(model, self._accelerator.scaler)
+                    self.attachment.begin_run(model, self._accelerator.scaler, open_ended=True)
                 self.attachment.serve(model, self._accelerator._optimizers)
 
     def log(

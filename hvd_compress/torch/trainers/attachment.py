@@ -61,9 +61,9 @@ class Attachment:
                 stacklevel=2,
             )
 
-    def begin_run(self, model: torch.nn.Module, scaler: object) -> None:
+    def begin_run(self, model: torch.nn.Module, scaler: object, open_ended: bool = False) -> None:
         """On all ranks, before the model or its parts are served."""
-        if runs.begin(self.compression._runtime, model, scaler):
+        if runs.begin(self.compression._runtime, model, scaler, open_ended):
             for _, optimizer_ids in self._served.values():  # Serving them again renews their state.
                 optimizer_ids.clear()
 

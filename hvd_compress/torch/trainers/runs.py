@@ -7,6 +7,7 @@ weights would be numbered after the earlier ones, and take their residuals from 
 from __future__ import annotations
 
 import dataclasses
+import gc
 import weakref
 
 import torch
@@ -16,26 +17,34 @@ from ...engine import Runtime
 
 @dataclasses.dataclass
 class _History:
-    #: The keys of weights that came before any trainer's.
+    #: The keys of weights that may still be trained outside a run.
     others: set[str]
     #: Whether the user has left the loss scale to the trainers.
     finds_scale: bool
     weights: list[weakref.ref[torch.Tensor]] = dataclasses.field(default_factory=list)
+    #: Whether the last run is a loop of the user's, which may go on beside the next.
+    open_ended: bool = False
 
 
 _HISTORIES: weakref.WeakKeyDictionary[Runtime, _History] = weakref.WeakKeyDictionary()
 
 
-def begin(runtime: Runtime, model: torch.nn.Module, scaler: object) -> bool:
+def begin(runtime: Runtime, model: torch.nn.Module, scaler: object, open_ended: bool) -> bool:
     """Take this run's loss scale. Drop the state of other weights, and say whether it did."""
     first = _History(runtime.names.given(), runtime.options.loss_scale is None)
     history = _HISTORIES.setdefault(runtime, first)
     if history.finds_scale:
         runtime.options = dataclasses.replace(runtime.options, loss_scale=scaler)
     before, history.weights = history.weights, list(map(weakref.ref, model.parameters()))
+    may_go_on, history.open_ended = history.open_ended, open_ended
     if not before or {id(w()) for w in before} == {id(w()) for w in history.weights}:
         return False
     keys = runtime.names.given().union(runtime.store.declared) - history.others
+    if may_go_on:
+        gc.collect()  # All ranks must find the same weights alive.
+        if any(weight() is not None for weight in before):
+            history.others |= keys
+            return False
     runtime.store.settle()
     runtime.store.forget(keys)
     runtime.names.forget(keys)

@@ -297,8 +297,10 @@ def recode(
     y = _receive(
         piece, at, size, payloads, stride, count, count, counter, wire, scheme, bits, levels, rotate
     )
+    if scheme != "sketch":  # That keeps the padding of its last block, as in c_src/table.c.
+        y = tl.where(tile() < size, y, 0.0)
     _send(
-        tl.where(tile() < size, y, 0.0), piece, tensor, at, size, residual, at, reply, 0,
+        y, piece, tensor, at, size, residual, at, reply, 0,
         counter + 1, release, wire, scheme, scaling, bits, levels, rotate, shrink,
     )  # fmt: skip
 
