@@ -28,11 +28,19 @@ def share_in(size: int) -> float:
     return 1 - tail / max(size, 1) * (1 - (tail / BLOCK) ** 2)
 
 
+def step_gain(swell: float) -> float:
+    """How many times Adam's steps should be enlarged.
+
+    The root of the swell would suit the average weight. But those that dominate their blocks have
+    little noise, and would then step so far that training at dense's best rate may break down.
+    """
+    return min(math.pow(swell, 3 / 8), 2.0)
+
+
 def rate_note(plan: Plan, feedback: bool) -> str:
-    """It advises what `adam_correction` would have done."""
-    if (factor := math.sqrt(swell_of(plan, feedback))) == 1:
+    if (swell := swell_of(plan, feedback)) == 1:
         return ""
     return (
-        f"Under Adam and its kin, {plan.codec.name}'s noise makes the steps up to {factor:.1f} "
-        f"times smaller. Multiply dense training's learning rate by about {math.sqrt(factor):.1f}."
+        f"Under Adam and its kin, {plan.codec.name}'s noise makes the steps up to {swell**0.5:.1f} "
+        f"times smaller. Multiply dense training's learning rate by about {step_gain(swell):.1f}."
     )

@@ -17,7 +17,7 @@ from .second_moment import remove_noise
 from .staging import staged
 from .watch import Watch
 
-_CORRECTED = "Adam's second moment is corrected for the coding noise, so keep dense training's learning rate."
+_CORRECTED = "Adam is corrected for the coding noise, so keep dense training's learning rate."
 _ACCUMULATED = (
     "a second exchange of gradients that already hold a mean. Accumulate under DDP's no_sync(), or "
     "with Horovod's backward_passes_per_step"

@@ -3,9 +3,6 @@
 Feedback cancels the noise in Adam's first moment over a few steps. But its square stays in the
 second, and would shrink every step as a lower learning rate does. A rotated codec's noise is a
 known multiple of a mean's square, so a share of what Adam has just added is taken back.
-
-The moment is divided by the root of that swell. Dividing by all of it would suit the average
-weight, but those that dominate their blocks have little noise, and would step too far.
 """
 
 from __future__ import annotations
@@ -13,6 +10,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 import torch
+
+from ..engine.noise import step_gain
 
 
 @torch.no_grad()
@@ -27,7 +26,7 @@ def remove_noise(optimizer: torch.optim.Optimizer, swells: Mapping[int, float]) 
         if weights := [p for p in weights if "exp_avg_sq" in optimizer.state.get(p, ())]:
             moments = [_local(optimizer.state[p]["exp_avg_sq"]) for p in weights]
             means, newest = [_local(p.grad) for p in weights], 1 - float(group["betas"][1])
-            shares = [newest * (swells[id(p)] ** -0.5 - 1) for p in weights]
+            shares = [newest * (step_gain(swells[id(p)]) ** -2 - 1) for p in weights]
             torch._foreach_addcmul_(moments, means, means, shares)
             torch._foreach_abs_(moments)  # Denormals may have been rounded below zero.
             changed = True

@@ -181,8 +181,8 @@ def test_adams_second_moment_is_corrected():
         train(model, optimizer, range(12))
         moments.append(optimizer.state[model.second.weight]["exp_avg_sq"].full_tensor().mean())
     dense, corrected, plain = map(float, moments)
-    assert plain / corrected == pytest.approx(1.31, abs=0.01)
-    assert corrected / dense == pytest.approx(1.31, abs=0.3)
+    assert plain / corrected == pytest.approx(1.495, abs=0.01)
+    assert corrected / dense == pytest.approx(1.14, abs=0.28)
 
 
 def test_the_loss_follows_dense():
