@@ -100,6 +100,7 @@ INLINE void encode_sketch_block(const hvdc_job *j, int quarters, const vu *masks
     const size_t length = block_bytes(j->format);
     uint8_t *out = j->bytes + index * length, plane[PLANE] = {0};
     vf y[VECTORS];
+    if (W == 1) memset(y, 0, sizeof y); /* Or GCC warns, since it cannot follow loops this long. */
     turn(j, quarters, &s, x, feeds_back, residual, y);
     EACH_OF(QUARTER, const unsigned i = (unsigned)(quarters - 1) * QUARTER + k;
                      y[i] = if_sent(y[i], masks, quarters, i);)
