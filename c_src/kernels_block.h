@@ -51,10 +51,11 @@ INLINE float block_max(const vf *y) {
 
 /* ---- Bit planes: bit i of a plane belongs to value i ---- */
 
-INLINE void store_plane(uint8_t *plane, int g, const vu *group, int bit) {
+/* `group` holds floats or integers, so it is read by copying. */
+INLINE void store_plane(uint8_t *plane, int g, const void *group, int bit) {
     uint16_t word = 0;
     UNROLL for (int k = 0; k < GROUP; k++)
-        word |= (uint16_t)(top_bits(group[k] << (31 - bit)) << (k * W));
+        word |= (uint16_t)(top_bits((vu)load((const char *)group + 4 * W * k, W) << (31 - bit)) << (k * W));
     memcpy(plane + 2 * g, &word, sizeof word);
 }
 
@@ -68,7 +69,7 @@ INLINE unsigned load_plane(const uint8_t *plane, unsigned i) {
 
 /* `filled` is how many values of y are not padding. */
 static float encode_signs(const hvdc_format *f, const vf *y, size_t filled, uint8_t *codes) {
-    UNROLL for (int g = 0; g < GROUPS; g++) store_plane(codes, g, (const vu *)y + g * GROUP, 31);
+    UNROLL for (int g = 0; g < GROUPS; g++) store_plane(codes, g, y + g * GROUP, 31);
     const float l1 = BLOCK_SUM(absolute(y[i]));
     if (!isfinite(l1)) return NAN;
     if (f->scale == HVDC_UNIT) return 1;
@@ -144,7 +145,7 @@ static float encode_dithered(const hvdc_format *format, uint64_t key, uint64_t b
         level[i] = dither(&f, (vf)share, random_bits(key, counter));
         if (i % GROUP == 0) prefetch(next + i * W);
     }
-    UNROLL for (int g = 0; g < GROUPS; g++) store_plane(codes, g, (const vu *)y + g * GROUP, 31);
+    UNROLL for (int g = 0; g < GROUPS; g++) store_plane(codes, g, y + g * GROUP, 31);
     for (int bit = 0; bit < f.bits - 1; bit++)
         UNROLL for (int g = 0; g < GROUPS; g++)
             store_plane(codes + PLANE * (bit + 1), g, level + g * GROUP, bit);

@@ -100,13 +100,12 @@ INLINE void encode_sketch_block(const hvdc_job *j, int quarters, const vu *masks
     const size_t length = block_bytes(j->format);
     uint8_t *out = j->bytes + index * length, plane[PLANE] = {0};
     vf y[VECTORS];
-    if (W == 1) memset(y, 0, sizeof y); /* Or GCC warns, since it cannot follow loops this long. */
     turn(j, quarters, &s, x, feeds_back, residual, y);
     EACH_OF(QUARTER, const unsigned i = (unsigned)(quarters - 1) * QUARTER + k;
                      y[i] = if_sent(y[i], masks, quarters, i);)
     const float scale = sketch_scale(y, quarters, j->format->levels);
     UNROLL for (int g = 0; g < quarters * GROUPS / 4; g++)
-        store_plane(plane, g, (const vu *)y + g * GROUP, 31);
+        store_plane(plane, g, y + g * GROUP, 31);
     if (!(scale > 0)) memset(plane, 0, PLANE);
     const uint16_t head = (uint16_t)(float_bits(scale) >> 16);
     memcpy(out, &head, SKETCH_HEAD);

@@ -43,7 +43,8 @@ def test_on_hosts_it_counts_what_leaves_each_host(tmp_path):
     require_program("ip", "iproute2")
     if os.geteuid() and run(["unshare", "-rn", "true"], check=False).returncode:
         pytest.skip("a network namespace needs root")
-    methods = "--methods", "hvd-none", "onebit", "ddp:onebit", "onebit,hierarchical=false"
+    flat = "onebit,hierarchical=false,exchange=gather"
+    methods = "--methods", "hvd-none", "onebit", "ddp:onebit", flat
     done = run(["hvd-compress", "bench", *SHORT, *methods, "--hosts", "2x2"], cwd=tmp_path)
     dense, *ours = json.loads((tmp_path / "bench.json").read_text())["steps"]
     assert dense["hosts"] == "2x2" and "hosts 2x2" in done.stdout
