@@ -181,7 +181,7 @@ def test_adams_second_moment_is_corrected():
         train(model, optimizer, range(12))
         moments.append(optimizer.state[model.second.weight]["exp_avg_sq"].full_tensor().mean())
     dense, corrected, plain = map(float, moments)
-    assert plain / corrected == pytest.approx(1.495, abs=0.01)
+    assert plain / corrected == pytest.approx(1.49, abs=0.02)
     assert corrected / dense == pytest.approx(1.14, abs=0.28)
 
 

@@ -383,7 +383,7 @@ def horovods_callbacks(entry=hvd_keras):
 def test_horovods_usual_callbacks_work():
     model, rates = compiled(make("onebit"), keras.optimizers.Adam(0.2), network(RANK)), []
     note = keras.callbacks.LambdaCallback(
-        on_batch_end=lambda *_: rates.append(float(model.optimizer.learning_rate.numpy()))
+        on_batch_end=lambda *_, **__: rates.append(float(model.optimizer.learning_rate.numpy()))
     )
     history = fit(model, epochs=3, callbacks=[*horovods_callbacks(), note])
     np.testing.assert_allclose(rates, [0.125, 0.15, 0.175, *[0.2] * 5, *[0.02] * 4], rtol=1e-6)
