@@ -45,7 +45,7 @@ def train(args: argparse.Namespace, mesh: DeviceMesh, compressed: bool) -> dict[
         fully_shard(module, mesh=mesh, mp_policy=policy)
     optimizer = torch.optim.AdamW(model.parameters(), args.rate)
     if compressed:
-        attach(OneBit(ef=True, min_bytes=args.min_bytes), model, optimizer)
+        attach(OneBit(min_bytes=args.min_bytes, adam_correction=False), model, optimizer)
     for step in range(args.steps):
         optimizer.param_groups[0]["lr"] = args.rate * task.schedule((step + 0.5) / args.steps)
         optimizer.zero_grad()
@@ -68,7 +68,7 @@ def main() -> None:
     parser.add_argument("--model", choices=["text", *MODELS], default="text")
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--rate", type=float, default=0.012)
-    parser.add_argument("--min-bytes", type=int)
+    parser.add_argument("--min-bytes", type=int, default=65536)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--bf16", action="store_true", help="compute and reduce in bfloat16")
     args = parser.parse_args()

@@ -65,7 +65,7 @@ STUDY = {
     ("small", 2): _ONE_BIT,
     ("text", 2): _ONE_BIT,
     ("text", 4): [*_ONE_BIT, SKETCH, UNCORRECTED, FOUR_BITS, *_rivals(1)],
-    ("text", 16): [*_ONE_BIT, ON_HOSTS],
+    ("text", 16): _ONE_BIT,
     ("gpt", 2): [*_ONE_BIT, SKETCH, UNCORRECTED],
     ("gpt", 4): [*_ONE_BIT, SKETCH, UNCORRECTED, RAISED, FOUR_BITS, *_rivals(2)],
     ("gpt", 16): _ONE_BIT,
