@@ -14,7 +14,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 import hvd_compress
 from benchmarks.inprocess import Cluster, World
 from hvd_compress.state import TensorSpec
-from hvd_compress.torch.second_moment import remove_noise
+from hvd_compress.torch.second_moment import is_plain_adam, remove_noise
 
 from .tasks import Task
 
@@ -115,7 +115,7 @@ def _engine(
         swells = cluster.engines[0].noise()
         remove_noise(optimizer, {id(parameters[index]): s for index, s in swells.items()})
 
-    if compressors[0].get_config()["adam_correction"]:
+    if compressors[0].get_config()["adam_correction"] and is_plain_adam(optimizer):
         optimizer.register_step_post_hook(correct)
 
     def ratio() -> float:

@@ -13,7 +13,7 @@ from ..state import TensorSpec, check_dtype
 from . import back_ends, optimizers
 from .buffers import HOST
 from .kernels import TorchKernels
-from .second_moment import remove_noise
+from .second_moment import is_plain_adam, remove_noise
 from .staging import staged
 from .watch import Watch
 
@@ -146,7 +146,8 @@ class GradientExchange:
         if not self._summed or id(optimizer) in self._stepped:
             return
         self._stepped.add(id(optimizer))
-        if options.adam_correction and not rules.moves_every_weight(options):
+        wanted = options.adam_correction and not rules.moves_every_weight(options)
+        if wanted and is_plain_adam(optimizer):
             swells = self.engine.noise(self._summed).items()
             if remove_noise(optimizer, {id(self._trained(index)): s for index, s in swells}):
                 self._runtime.ledger.notes["rate"] = _CORRECTED

@@ -16,9 +16,12 @@ from ..engine.noise import step_gain
 
 @torch.no_grad()
 def remove_noise(optimizer: torch.optim.Optimizer, swells: Mapping[int, float]) -> bool:
-    """Call it right after a step, with swells by the ids of weights. It says if it changed any."""
+    """Call it right after a step of a plain Adam, with swells by the ids of weights.
+
+    It says whether it changed any.
+    """
     # A GradScaler may have had a fused step skipped.
-    if not (swells and _is_plain_adam(optimizer)) or getattr(optimizer, "found_inf", False):
+    if not swells or getattr(optimizer, "found_inf", False):
         return False
     changed = False
     for group in optimizer.param_groups:
@@ -33,7 +36,7 @@ def remove_noise(optimizer: torch.optim.Optimizer, swells: Mapping[int, float]) 
     return changed
 
 
-def _is_plain_adam(optimizer: torch.optim.Optimizer) -> bool:
+def is_plain_adam(optimizer: torch.optim.Optimizer) -> bool:
     """Whether it has squared the gradients as they are, and divides by that very moment."""
     horovods = "_hvd_compress" in vars(optimizer)  # Horovod makes a subclass of the user's class.
     kind = type(optimizer).__base__ if horovods else type(optimizer)
