@@ -46,7 +46,7 @@ typedef int hvdc_kernel(const hvdc_job *job, size_t begin, size_t end);
 
 typedef struct {
     hvdc_kernel *encode, *decode, *narrow, *mean, *accumulate;
-    hvdc_kernel *add, *multiply, *nesterov, *mark, *expand;
+    hvdc_kernel *add, *multiply, *nesterov, *mark, *expand, *denoise;
     uint64_t (*checksum)(const uint8_t *bytes, size_t size);
     uint32_t (*peak)(const float *x, size_t size);
 } hvdc_kernels;

@@ -36,7 +36,9 @@ INLINE void prefetch(const void *p) { __builtin_prefetch((const void *)((uintptr
 #include "kernels_rotation.h"
 #include "kernels_block.h"
 #include "kernels_stream.h"
+#include "kernels_moment.h"
 
 const hvdc_kernels KERNELS = {
-    encode, decode, narrow, mean, accumulate, add, multiply, nesterov, mark, expand, checksum, peak,
+    encode, decode, narrow, mean, accumulate, add, multiply, nesterov, mark, expand, denoise,
+    checksum, peak,
 };

@@ -201,6 +201,18 @@ static int advance_decay_chunk(const call *c, const chunk *k) {
                   .before = t->decay + k->offset, .after = t->decay + k->offset, .out = buffer);
 }
 
+static int denoise_chunk(const call *c, const chunk *k) {
+    const hvdc_tensor *t = k->tensor;
+    BUFFER(gradient);
+    BUFFER(buffer);
+    float *moment = (float *)widened(c, k, t->mean, t->dtype, buffer);
+    KERNEL(denoise, .x = widened(c, k, t->gradient, t->dtype, gradient), .gain = t->carry,
+           .keep = t->keep, .out = moment);
+    if (t->dtype != HVDC_FLOAT32)
+        KERNEL(narrow, .dtype = t->dtype, .x = moment, .bytes = t->mean + 2 * k->offset);
+    return 0;
+}
+
 /* ---- The public functions ---- */
 
 int hvdc_encode(const hvdc_cpu *cpu, const hvdc_format *format, const hvdc_table *table,
@@ -232,4 +244,8 @@ void hvdc_checksum(const hvdc_cpu *cpu, const hvdc_table *table) {
 
 void hvdc_advance_decay(const hvdc_cpu *cpu, const hvdc_table *table, int undo) {
     each_chunk(cpu, (call){advance_decay_chunk, .table = table, .undo = undo});
+}
+
+void hvdc_denoise(const hvdc_cpu *cpu, const hvdc_table *table) {
+    each_chunk(cpu, (call){denoise_chunk, .table = table});
 }

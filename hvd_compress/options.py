@@ -27,7 +27,7 @@ class Options:
     ef: str | bool  # "vanilla", "corrected" or False
     momentum: float
     weight_decay: float
-    adam_correction: bool
+    adam_correction: bool | str  # "blockwise", True or False
     drop_spikes: bool
     warmup_steps: int
     min_bytes: int | str  # a number or "auto"
@@ -87,7 +87,9 @@ def resolve(codec: Codec, given: Mapping[str, Any]) -> Options:
         ef="vanilla" if ef is True else ef,
         momentum=validation.number("momentum", get("momentum", 0), below=1),
         weight_decay=validation.number("weight_decay", get("weight_decay", 0)),
-        adam_correction=validation.flag("adam_correction", get("adam_correction", True)),
+        adam_correction=validation.choice(
+            "adam_correction", get("adam_correction", "blockwise"), ("blockwise", True, False)
+        ),
         drop_spikes=validation.flag("drop_spikes", get("drop_spikes", True)),
         warmup_steps=validation.integer("warmup_steps", get("warmup_steps", 0)),
         min_bytes=_min_bytes(get("min_bytes", codec.default_min_bytes)),

@@ -69,6 +69,7 @@ def test_without_a_fit_triton_torch_takes_over_unless_it_was_forced(triton, as_c
         "accumulate",
         "checksum",
         "advance_decay",
+        "denoise",
         "narrow",
         "mean",
         "expand",

@@ -111,11 +111,13 @@ def _engine(
         for parameter, mean in zip(parameters, gradients[0]):
             parameter.grad = mean
 
-    def correct(*arguments: object) -> None:
-        swells = cluster.engines[0].noise()
-        remove_noise(optimizer, {id(parameters[index]): s for index, s in swells.items()})
+    engine, rule = cluster.engines[0], compressors[0].get_config()["adam_correction"]
 
-    if compressors[0].get_config()["adam_correction"] and is_plain_adam(optimizer):
+    def correct(*arguments: object) -> None:
+        coded, swell = engine.noise()
+        remove_noise(optimizer, [parameters[i] for i in coded], swell, rule, engine.kernels)
+
+    if rule and is_plain_adam(optimizer):
         optimizer.register_step_post_hook(correct)
 
     def ratio() -> float:

@@ -62,7 +62,6 @@ class Engine:
         self._arenas.tensors.factor = gain * (group.size if summed else 1)
         if runtime.options.ef and runtime.options.drop_spikes and group.size > 1:
             self._arenas.tensors.peak = self.kernels.zeros(1)
-        self._noise_shares = [noise.share_in(spec.size) for spec in specs]
         self._pipeline: Pipeline | None = None
         self._tuner: Tuner | None = None
         self._step: Step | None = None
@@ -92,13 +91,12 @@ class Engine:
         """The finite steps so far, and whether the state is this rank's own."""
         return self._arenas.progress(self.group.rank, self.group.size)
 
-    def noise(self, exchanges: int = 1) -> dict[int, float]:
-        """By tensor, the swell in a sum of this many means like the last step's, if it has any."""
+    def noise(self, exchanges: int = 1) -> tuple[list[int], float]:
+        """The tensors that the last step coded, and the swell in a sum of this many such means."""
         assert self._pipeline is not None
         plan = self._pipeline.plan
-        excess = noise.swell_of(plan, bool(self._runtime.options.ef), exchanges) - 1
-        shares = enumerate(zip(plan.reasons, self._noise_shares)) if excess else ()
-        return {index: 1 + excess * share for index, (reason, share) in shares if not reason}
+        coded = [index for index, reason in enumerate(plan.reasons) if not reason]
+        return coded, noise.swell_of(plan, bool(self._runtime.options.ef), exchanges)
 
     def abort_step(self) -> None:
         if self._step is not None:

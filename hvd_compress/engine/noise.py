@@ -8,8 +8,12 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from ..kernels import BLOCK
 from .plan import Plan
+
+_FLOOR = 0.3
 
 
 def swell_of(plan: Plan, feedback: bool, exchanges: int = 1) -> float:
@@ -22,14 +26,24 @@ def swell_of(plan: Plan, feedback: bool, exchanges: int = 1) -> float:
     return 1 + (swell - 1) * sum((1 - release) ** n for n in range(exchanges)) / exchanges
 
 
-def share_in(size: int) -> float:
-    """How much of that noise a tensor gets. Most of a partial block's falls in its padding."""
+def in_tensor(swell: float, size: int) -> float:
+    """The swell of a tensor as a whole. Most of a partial block's noise falls in its padding."""
     tail = size % BLOCK
-    return 1 - tail / max(size, 1) * (1 - (tail / BLOCK) ** 2)
+    return 1 + (swell - 1) * (1 - tail / max(size, 1) * (1 - (tail / BLOCK) ** 2))
+
+
+def in_block(swell: float, filled: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For blocks of this many values, the share of their squares that is noise, and their floor.
+
+    The floor is the share of a block's average second moment that each value keeps at least. A
+    quiet value's own is lost in the noise, and Adam would divide that noise by next to nothing.
+    """
+    excess = (swell - 1) * (filled / BLOCK) ** 2
+    return excess / (1 + excess), np.minimum(excess / 2, _FLOOR)
 
 
 def step_gain(swell: float) -> float:
-    """How many times Adam's steps should be enlarged.
+    """How many times Adam's steps should be enlarged, if all are alike.
 
     The root of the swell would suit the average weight. But those that dominate their blocks have
     little noise, and would then step so far that training at dense's best rate may break down.

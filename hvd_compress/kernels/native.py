@@ -118,6 +118,9 @@ class Native(Kernels):
     def advance_decay(self, table: Table, undo: bool = False) -> None:
         self.lib.hvdc_advance_decay(self._cpu, self._table(table, None), undo)
 
+    def denoise(self, table: Table) -> None:
+        self.lib.hvdc_denoise(self._cpu, self._table(table, "gradient"))
+
     def narrow(self, dtype: str, x: Array, payload: Array) -> None:
         n = x.size
         out = _pointer("uint8_t", payload, n * WIDTHS[dtype], True)

@@ -146,10 +146,10 @@ class GradientExchange:
         if not self._summed or id(optimizer) in self._stepped:
             return
         self._stepped.add(id(optimizer))
-        wanted = options.adam_correction and not rules.moves_every_weight(options)
-        if wanted and is_plain_adam(optimizer):
-            swells = self.engine.noise(self._summed).items()
-            if remove_noise(optimizer, {id(self._trained(index)): s for index, s in swells}):
+        rule = options.adam_correction
+        if rule and not rules.moves_every_weight(options) and is_plain_adam(optimizer):
+            coded, swell = self.engine.noise(self._summed)
+            if remove_noise(optimizer, map(self._trained, coded), swell, rule, self.engine.kernels):
                 self._runtime.ledger.notes["rate"] = _CORRECTED
 
     def _trained(self, index: int) -> torch.Tensor:

@@ -2,38 +2,64 @@
 
 Feedback cancels the noise in Adam's first moment over a few steps. But its square stays in the
 second, and would shrink every step as a lower learning rate does. A rotated codec's noise is a
-known multiple of a mean's square, so a share of what Adam has just added is taken back.
+known share of the squares in each block of a mean, so Adam's last addition of it is taken back.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import collections
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
 
-from ..engine.noise import step_gain
+from ..engine import noise
+from ..kernels import BLOCK, Kernels, Table, Tensors, make_pieces
+from .buffers import HOST
+from .kernels import TorchKernels
+from .staging import staged
+
+
+class _Update(NamedTuple):
+    """Adam has just added `newest` times the squares of `mean` to `moment`."""
+
+    mean: torch.Tensor
+    moment: torch.Tensor
+    newest: float
 
 
 @torch.no_grad()
-def remove_noise(optimizer: torch.optim.Optimizer, swells: Mapping[int, float]) -> bool:
-    """Call it right after a step of a plain Adam, with swells by the ids of weights.
+def remove_noise(
+    optimizer: torch.optim.Optimizer,
+    coded: Iterable[torch.Tensor],
+    swell: float,
+    rule: bool | str,
+    kernels: Kernels,
+) -> bool:
+    """Call it right after a step of a plain Adam. `rule` is the option `adam_correction`.
 
-    It says whether it changed any.
+    It says whether the optimizer has any of the `coded` weights.
     """
     # A GradScaler may have had a fused step skipped.
-    if not swells or getattr(optimizer, "found_inf", False):
+    if swell == 1 or getattr(optimizer, "found_inf", False):
         return False
-    changed = False
+    chosen, by_device = set(map(id, coded)), collections.defaultdict(list)
     for group in optimizer.param_groups:
-        weights = [p for p in group["params"] if id(p) in swells and p.grad is not None]
-        if weights := [p for p in weights if "exp_avg_sq" in optimizer.state.get(p, ())]:
-            moments = [_local(optimizer.state[p]["exp_avg_sq"]) for p in weights]
-            means, newest = [_local(p.grad) for p in weights], 1 - float(group["betas"][1])
-            shares = [newest * (step_gain(swells[id(p)]) ** -2 - 1) for p in weights]
-            torch._foreach_addcmul_(moments, means, means, shares)
-            torch._foreach_abs_(moments)  # Denormals may have been rounded below zero.
-            changed = True
-    return changed
+        newest = 1 - float(group["betas"][1])
+        for weight in group["params"]:
+            state = optimizer.state.get(weight, ()) if id(weight) in chosen else ()
+            if "exp_avg_sq" in state and weight.grad is not None:
+                update = _Update(_local(weight.grad), _local(state["exp_avg_sq"]), newest)
+                by_device[update.moment.device].append(update)
+    for device, updates in by_device.items():
+        if rule != "blockwise":
+            _shrink(updates, swell)
+        elif device == getattr(kernels, "device", HOST):
+            _subtract(updates, swell, kernels, device)
+        else:  # The gradients were coded on the host, but the moments need not go there.
+            _subtract(updates, swell, TorchKernels(device), device)
+    return bool(by_device)
 
 
 def is_plain_adam(optimizer: torch.optim.Optimizer) -> bool:
@@ -48,6 +74,38 @@ def is_plain_adam(optimizer: torch.optim.Optimizer) -> bool:
         )
         for group in optimizer.param_groups
     )
+
+
+def _subtract(
+    updates: Sequence[_Update], swell: float, kernels: Kernels, device: torch.device
+) -> None:
+    """Take the same amount from each value of a block, since its noise is even."""
+    means, moments, newest = zip(*updates)
+    sizes = np.array(list(map(torch.Tensor.numel, moments)))
+    tensors, lent = Tensors(sizes.tolist()), staged(moments, device)
+    tensors.bind("gradient", range(len(sizes)), staged(means, device))
+    tensors.bind("mean", range(len(sizes)), lent)
+    tails = sizes % BLOCK
+    # A tensor's partial block has other factors than its whole ones, and so a call of its own.
+    for offsets, lengths in ((0 * sizes, sizes - tails), (sizes - tails, tails)):
+        if len(rows := np.flatnonzero(lengths)):
+            filled = lengths.clip(1, BLOCK)
+            share, floor = noise.in_block(swell, filled)
+            tensors.rows["carry"], tensors.rows["keep"] = share * newest / filled, floor / filled
+            pieces = make_pieces(tensor=rows, offset=offsets[rows], size=lengths[rows])
+            kernels.denoise(Table(tensors, pieces))
+    for moment, copy in zip(moments, lent):
+        if copy is not moment:
+            moment.copy_(copy)
+
+
+def _shrink(updates: Sequence[_Update], swell: float) -> None:
+    """Take the same share from each value's own square."""
+    means, moments, newest = zip(*updates)
+    gains = [noise.step_gain(noise.in_tensor(swell, mean.numel())) for mean in means]
+    shares = [own * (gain**-2 - 1) for own, gain in zip(newest, gains)]
+    torch._foreach_addcmul_(moments, means, means, shares)
+    torch._foreach_abs_(moments)  # Denormals may have been rounded below zero.
 
 
 def _local(tensor: torch.Tensor) -> torch.Tensor:

@@ -11,6 +11,7 @@ import pytest
 import hvd_compress as hc
 from benchmarks.inprocess import World
 from examples.custom_codec import Ternary
+from hvd_compress.engine import noise
 from hvd_compress.engine.layout import Piece, deal, fill
 from tests import model
 from tests.support import CONFIGS, FIXTURES, MAIN, make, normal, relative_error
@@ -57,7 +58,8 @@ def test_partial_blocks_are_not_shrunk_nor_is_their_noise_overrated(name, ranks)
     job = Job(lambda: make(name, ef=False), ranks, shapes)
     drawn = [job.draw(step) for step in range(200)]
     sent = [job.step(gradients) for gradients in drawn]
-    for key, swell in zip(shapes, job.cluster.engines[0].noise().values()):
+    for key, (size,) in shapes.items():
+        swell = noise.in_tensor(job.cluster.engines[0].noise()[1], size)
         x, y = np.array([mean_of(each, key) for each in drawn]), np.array([s[key] for s in sent])
         assert (x * y).sum() / (x * x).sum() == pytest.approx(1, abs=0.12), key
         assert 0.9 < (y * y).sum() / (x * x).sum() / swell < 4, key

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from hvd_compress.kernels import (
+    FLOATS,
     WIDTHS,
     BlockFormat,
     CastFormat,
@@ -126,6 +127,20 @@ def drawn(form, seed):
         seed=seeds,
     )
     table.bind_second_residuals([unaligned(normal(n, seed, row)) for row, n in enumerate(size)])
+    return table
+
+
+def with_moments(seed):
+    """A drawn table whose means are second moments, with special values in both arrays."""
+    table = drawn(FLOATS, seed)
+    tensors = table.tensors
+    for index, gradient in enumerate(tensors.arrays["gradient"]):
+        moment = unaligned((normal(gradient.size, seed, index) ** 2).astype(gradient.dtype))
+        for start, array in ((600, gradient), (1100, moment)):
+            array[start::1536] = np.resize(np.roll(SPECIAL, seed), len(array[start::1536]))
+        tensors.bind("mean", [index], [moment])
+    for column in ("carry", "keep"):
+        tensors.rows[column] /= 1024
     return table
 
 

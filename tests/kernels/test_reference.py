@@ -21,6 +21,7 @@ from .tables import (
     samples,
     single,
     unaligned,
+    with_moments,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -66,6 +67,12 @@ def test_accumulating_and_decaying(kernels):
         for got, wanted in zip(moved.tensors.arrays["decay"], table().tensors.arrays["decay"]):
             assert wanted is None or np.allclose(got, wanted, atol=1e-5)
     assert not kernels.accumulate(single(FLOATS, SPECIAL))
+
+
+def test_denoising(kernels):
+    for seed in range(10):
+        table = functools.partial(with_moments, seed)
+        agree(kernels, table, lambda back_end, table: back_end.denoise(table) or 0)
 
 
 @pytest.mark.parametrize(("value", "factor", "finite"), [(65504, 1, True), (40000, 2, False)])

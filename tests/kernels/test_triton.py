@@ -12,7 +12,16 @@ from hvd_compress.kernels import FLOATS, WIDTHS, CorruptPayload, LowRankFormat, 
 from tests.support import assert_same_bits, normal
 
 from .on_device import NATIVE, TRITON, agree, aligned, decode, encode, on_host, recode, room_for
-from .tables import BLOCK_FORMATS, FORMATS, SPECIAL, drawn, each_format, samples, single
+from .tables import (
+    BLOCK_FORMATS,
+    FORMATS,
+    SPECIAL,
+    drawn,
+    each_format,
+    samples,
+    single,
+    with_moments,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 ONE_BIT = BLOCK_FORMATS[2]
@@ -60,6 +69,12 @@ def test_accumulating_and_decaying():
         for undo in (False, True):
             agree(table, lambda kernels, table, u=undo: kernels.advance_decay(table, u) or 0)
     assert not TRITON.accumulate(aligned(single(FLOATS, SPECIAL), TRITON))
+
+
+def test_denoising():
+    for seed in range(6):
+        table = functools.partial(with_moments, seed)
+        agree(table, lambda kernels, table: kernels.denoise(table) or 0)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Adam's second moment keeps only a part of the swell that the codec's noise would give it."""
+"""Adam's second moment keeps little of the swell that the codec's noise would give it."""
 
 import contextlib
 
@@ -44,15 +44,18 @@ def swells(compression, ddp=False, kind=torch.optim.AdamW, passes=1, scaler=None
 @pytest.mark.ranks(2, 3)
 @pytest.mark.parametrize("ddp", [False, True])
 @pytest.mark.parametrize(
-    ("name", "ef", "left"),
+    ("name", "options", "left"),
     [
-        ("onebit", True, (1.14, 1.31)),
-        ("onebit", False, (1.12, 1.25)),
-        ("sketch", True, (1.67, 2.86)),
+        ("onebit", {}, (1.02, 1.17)),
+        ("onebit", {"ef": False}, (1.01, 1.1)),
+        ("sketch", {}, (1.85, 2.4)),
+        ("onebit", {"adam_correction": True}, (1.14, 1.31)),
+        ("sketch", {"adam_correction": True}, (1.67, 2.86)),
     ],
 )
-def test_coded_weights_are_corrected_and_exact_ones_are_not(name, ef, left, ddp):
-    compression = make(name, ef=ef, exclude="exact")
+def test_coded_weights_are_corrected_and_exact_ones_are_not(name, options, left, ddp):
+    """Over 20 steps the noise is far from its mean, so the floor keeps some of it."""
+    compression = make(name, exclude="exact", **options)
     with contextlib.nullcontext() if RANK else pytest.warns(UserWarning, match="`exclude`"):
         coded, exact = swells(compression, ddp)
     assert coded == pytest.approx(left[SIZE - 2], rel=0.15 if name == "sketch" else 0.04)
@@ -61,11 +64,11 @@ def test_coded_weights_are_corrected_and_exact_ones_are_not(name, ef, left, ddp)
 
 
 def test_a_sum_of_means_has_less_noise_to_correct():
-    assert swells(make("onebit"), ddp=True, passes=4) == pytest.approx([1.11] * 2, abs=0.04)
+    assert swells(make("onebit"), ddp=True, passes=4) == pytest.approx([1, 1], abs=0.04)
 
 
 def test_exact_first_steps_are_left_alone():
-    assert swells(make("onebit", warmup_steps=STEPS - 5)) == pytest.approx([1.03] * 2, abs=0.03)
+    assert swells(make("onebit", warmup_steps=STEPS - 5)) == pytest.approx([1, 1], abs=0.03)
 
 
 @pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="it cannot scale on a CPU")
@@ -73,7 +76,7 @@ def test_exact_first_steps_are_left_alone():
 def test_loss_scaling_and_a_skipped_step_do_not_disturb_it(fused):
     scaler = torch.amp.GradScaler("cpu", 64.0, growth_interval=7)
     got = swells(make("onebit", loss_scale=scaler), ddp=True, scaler=scaler, fused=fused)
-    assert got == pytest.approx([1.14] * 2, abs=0.05)
+    assert got == pytest.approx([1, 1], abs=0.05)
 
 
 @pytest.mark.parametrize(

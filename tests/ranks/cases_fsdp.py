@@ -173,16 +173,17 @@ def test_what_was_applied_and_what_is_pending_add_up_to_the_gradients(name, opti
 
 
 def test_adams_second_moment_is_corrected():
-    moments = []
-    for compression in (make("none"), make("onebit"), make("onebit", adam_correction=False)):
+    moments, rules = [], ("blockwise", True, False)
+    for compression in (make("none"), *(make("onebit", adam_correction=rule) for rule in rules)):
         model = shard(Network())
         optimizer = torch.optim.AdamW(model.parameters(), 0)
         attach(compression, model, optimizer)
         train(model, optimizer, range(12))
         moments.append(optimizer.state[model.second.weight]["exp_avg_sq"].full_tensor().mean())
-    dense, corrected, plain = map(float, moments)
-    assert plain / corrected == pytest.approx(1.49, abs=0.02)
-    assert corrected / dense == pytest.approx(1.14, abs=0.28)
+    dense, blockwise, even, plain = map(float, moments)
+    assert plain / even == pytest.approx(1.49, abs=0.02)
+    assert [blockwise / dense, even / dense] == pytest.approx([1.14] * 2, abs=0.28)
+    assert plain / blockwise > 1.3
 
 
 def test_the_loss_follows_dense():

@@ -132,7 +132,7 @@ def test_a_later_run_has_its_own_loss_scale(run, folder):
 @each_trainer
 def test_adam_is_corrected_and_resumes_bit_equal(run, folder, monkeypatch):
     monkeypatch.setattr(trainers, "optimizer_for", lambda m: torch.optim.AdamW(m.parameters()))
-    whole, plain = (run(Job(folder(), hc.OneBit(adam_correction=on))) for on in (True, False))
+    whole, plain = (run(Job(folder(), hc.OneBit(adam_correction=on))) for on in (None, False))
     first = Job(None).end(Network(), None).weights
     assert abs(whole.weights - first).sum() > 1.02 * abs(plain.weights - first).sum()
     assert_same_bits(run(Job(folder(), hc.OneBit(), whole.checkpoint)).weights, whole.weights)

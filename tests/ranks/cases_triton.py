@@ -18,11 +18,11 @@ front_ends = pytest.mark.parametrize("front_end", ["horovod", "ddp"])
 
 
 class Trainer:
-    def __init__(self, front_end, compression, dtype=torch.float32):
+    def __init__(self, front_end, compression, dtype=torch.float32, kind=torch.optim.SGD):
         torch.manual_seed(0)
         layers = torch.nn.Linear(20, 230), torch.nn.Tanh(), torch.nn.Linear(230, 3, bias=False)
         self.model = torch.nn.Sequential(*layers).to(DEVICE, dtype)
-        self.optimizer = torch.optim.SGD(self.model.parameters(), 0.1)
+        self.optimizer = kind(self.model.parameters(), 0.1)
         self.x = torch.randn(8, 20, generator=torch.manual_seed(RANK)).to(DEVICE, dtype)
         if front_end == "ddp":
             start_distributed()
@@ -58,6 +58,16 @@ def test_training_gives_the_bits_of_the_c_library(name, dtype, front_end, monkey
         weights.append(torch.stack([trainer.step(change) for change in changes]).float().cpu())
     assert weights[0].equal(weights[1]) and not weights[0][1].equal(weights[0][2])
     assert_equal_on_all_ranks([weights[0]])
+
+
+@front_ends
+def test_adams_correction_has_the_same_bits_on_each_back_end(front_end, monkeypatch):
+    weights = []
+    for back_end, rule in (("triton", None), ("torch", None), ("host", None), ("host", False)):
+        monkeypatch.setenv("HVD_COMPRESS_BACKEND", back_end)
+        trainer = Trainer(front_end, make("onebit", adam_correction=rule), kind=torch.optim.AdamW)
+        weights.append([trainer.step() for _ in range(2)][-1])
+    assert [weights[0].equal(other) for other in weights[1:]] == [True, True, False]
 
 
 @front_ends

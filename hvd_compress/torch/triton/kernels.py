@@ -138,6 +138,10 @@ class TritonKernels(TorchKernels):
         mu = float(np.float32(table.tensors.mu))
         self._over(table, programs.advance_decay, *((1 / mu, -mu) if undo else (mu, 1.0)))
 
+    def denoise(self, table: Table) -> None:
+        table.check(None, "gradient")
+        self._over(table, programs.denoise)
+
     def narrow(self, dtype: str, x: Array, payload: Array) -> None:
         x, size, width = self.xp.ravel(x), len(x), WIDTHS[dtype]
         source = self._address(x, torch.float32, size)

@@ -16,7 +16,7 @@ import triton.language as tl
 
 from ...kernels.table import PIECE, TENSOR
 from . import sketch
-from .blocks import dequantize, flip, hadamard, pack, quantize, repeat, split_mix, unpack
+from .blocks import block_sum, dequantize, flip, hadamard, pack, quantize, repeat, split_mix, unpack
 from .values import (
     BLOCK,
     CHUNK,
@@ -401,6 +401,18 @@ def advance_decay(
         d = w * tl.div_rn(_column(tensor, _DECAY_RATE, tl.float32), divisor)
         after = momentum_after(d, load(decay, FLOAT32, offset, size), keep)
         store(decay, FLOAT32, offset, size, after)
+
+
+@_kernel
+def denoise(pieces: tl.int64, tensors: tl.int64) -> None:
+    _, _, tensor, _, offset, size = _locate(pieces, tensors)
+    moment, dtype = tl.load(tensor + _MEAN), _column(tensor, _DTYPE, tl.int16)
+    g, v = load(tl.load(tensor + _GRADIENT), dtype, offset, size), load(moment, dtype, offset, size)
+    noise = repeat(block_sum(g * g) * _column(tensor, _CARRY, tl.float32))
+    left = tl.where(v < noise, 0.0, v - noise)
+    least = repeat(block_sum(left) * _column(tensor, _KEEP, tl.float32))
+    v = tl.where(magnitude(noise + least) < INFINITY, tl.where(left < least, least, left), v)
+    store(moment, dtype, offset, size, v)
 
 
 @_kernel
