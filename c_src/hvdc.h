@@ -122,7 +122,7 @@ int hvdc_accumulate(const hvdc_cpu *cpu, const hvdc_table *table);
 void hvdc_checksum(const hvdc_cpu *cpu, const hvdc_table *table);
 /* decay = mu decay + decay_rate weight or, with `undo`, the reverse. */
 void hvdc_advance_decay(const hvdc_cpu *cpu, const hvdc_table *table, int undo);
-/* Here `mean` holds Adam's second moment v. With sums over each block of a piece,
+/* Here `residual` holds Adam's second moment v. With sums over each block of a piece,
  *     u = max(v - carry sum(g^2), 0),  v = max(u, keep sum(u)).
  * A block whose sums are not finite stays as it is. */
 void hvdc_denoise(const hvdc_cpu *cpu, const hvdc_table *table);

@@ -203,14 +203,10 @@ static int advance_decay_chunk(const call *c, const chunk *k) {
 
 static int denoise_chunk(const call *c, const chunk *k) {
     const hvdc_tensor *t = k->tensor;
-    BUFFER(gradient);
     BUFFER(buffer);
-    float *moment = (float *)widened(c, k, t->mean, t->dtype, buffer);
-    KERNEL(denoise, .x = widened(c, k, t->gradient, t->dtype, gradient), .gain = t->carry,
-           .keep = t->keep, .out = moment);
-    if (t->dtype != HVDC_FLOAT32)
-        KERNEL(narrow, .dtype = t->dtype, .x = moment, .bytes = t->mean + 2 * k->offset);
-    return 0;
+    if (!t->residual) return 0;
+    return KERNEL(denoise, .x = widened(c, k, t->gradient, t->dtype, buffer), .gain = t->carry,
+                  .keep = t->keep, .out = t->residual + k->offset);
 }
 
 /* ---- The public functions ---- */

@@ -72,6 +72,9 @@ def resolve(codec: Codec, given: Mapping[str, Any]) -> Options:
     ef: Any = validation.choice(
         "ef", get("ef", codec.biased), (True, False, "vanilla", "corrected")
     )
+    rule: Any = validation.choice(
+        "adam_correction", get("adam_correction", "blockwise"), ("blockwise", True, False)
+    )
     threads, loss_scale = get("threads", own("threads", None)), given.get("loss_scale")
     if not (loss_scale is None or callable(getattr(loss_scale, "get_scale", loss_scale))):
         raise TypeError(f"loss_scale must be a GradScaler or a callable, not {loss_scale!r}")
@@ -87,9 +90,7 @@ def resolve(codec: Codec, given: Mapping[str, Any]) -> Options:
         ef="vanilla" if ef is True else ef,
         momentum=validation.number("momentum", get("momentum", 0), below=1),
         weight_decay=validation.number("weight_decay", get("weight_decay", 0)),
-        adam_correction=validation.choice(
-            "adam_correction", get("adam_correction", "blockwise"), ("blockwise", True, False)
-        ),
+        adam_correction=rule,
         drop_spikes=validation.flag("drop_spikes", get("drop_spikes", True)),
         warmup_steps=validation.integer("warmup_steps", get("warmup_steps", 0)),
         min_bytes=_min_bytes(get("min_bytes", codec.default_min_bytes)),

@@ -144,17 +144,17 @@ class Kernels(FlatKernels):
                 decay[:] = self.nesterov(gain * self._bound(row, "weight"), decay, keep, 0)[0]
 
     def denoise(self, table: Table) -> None:
-        """Take each block's noise out of the second moments, which are bound as the means."""
+        """Take each block's noise out of the second moments, which are bound as the residuals."""
         xp = self.xp
         for row in _rows(table):
-            g, v = (self._blocks(self._bound(row, column)) for column in ("gradient", "mean"))
+            if (moment := row.state("residual")) is None:
+                continue
+            g, v = self._blocks(self._bound(row, "gradient")), self._blocks(moment)
             noise = row.factor("carry") * block_sum(g * g)
             left = xp.where(v < noise, 0, v - noise)
             least = row.factor("keep") * block_sum(left)
             v = xp.where(xp.isfinite(noise + least), xp.where(left < least, least, left), v)
-            moment = table.tensors.arrays["mean"][row.tensor]
-            assert moment is not None
-            self.flat(moment)[row.values] = v.reshape(-1)[: row.size]
+            moment[:] = v.reshape(-1)[: row.size]
 
     def _recode_sketch(
         self, form: BlockFormat, table: Table, payloads: Array, reply: Array
@@ -169,7 +169,7 @@ class Kernels(FlatKernels):
             self.encode_sketch(form, *draws, y, residual, *factors, reply[row.span])
 
     def _bound(self, row: _Row, column: str) -> Array:
-        """The piece's values of a gradient, mean or weight, as float32."""
+        """The piece's values of a gradient or weight, as float32."""
         array = row.table.tensors.arrays[column][row.tensor]
         if array is None:
             raise ValueError(f"a tensor has no {column}")

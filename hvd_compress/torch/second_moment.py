@@ -8,7 +8,7 @@ known share of the squares in each block of a mean, so Adam's last addition of i
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -39,27 +39,28 @@ def remove_noise(
 ) -> bool:
     """Call it right after a step of a plain Adam. `rule` is the option `adam_correction`.
 
-    It says whether the optimizer has any of the `coded` weights.
+    It says whether it changed any moment.
     """
     # A GradScaler may have had a fused step skipped.
     if swell == 1 or getattr(optimizer, "found_inf", False):
         return False
-    chosen, by_device = set(map(id, coded)), collections.defaultdict(list)
-    for group in optimizer.param_groups:
-        newest = 1 - float(group["betas"][1])
-        for weight in group["params"]:
-            state = optimizer.state.get(weight, ()) if id(weight) in chosen else ()
-            if "exp_avg_sq" in state and weight.grad is not None:
-                update = _Update(_local(weight.grad), _local(state["exp_avg_sq"]), newest)
-                by_device[update.moment.device].append(update)
+    # A CUDA graph would replay the kernel with a table that has been freed.
+    capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    blockwise = rule == "blockwise" and not capturing
+    others, by_device = [], collections.defaultdict(list)
+    for update in _updates(optimizer, set(map(id, coded))):
+        # In 16 bits, a step's noise is about as large as the moment's rounding.
+        if blockwise and update.moment.dtype == torch.float32:
+            by_device[update.moment.device].append(update)
+        else:
+            others.append(update)
     for device, updates in by_device.items():
-        if rule != "blockwise":
-            _shrink(updates, swell)
-        elif device == getattr(kernels, "device", HOST):
-            _subtract(updates, swell, kernels, device)
-        else:  # The gradients were coded on the host, but the moments need not go there.
-            _subtract(updates, swell, TorchKernels(device), device)
-    return bool(by_device)
+        # The gradients may have been coded on the host, but the moments need not go there.
+        here = kernels if device == getattr(kernels, "device", HOST) else TorchKernels(device)
+        _subtract(updates, swell, here, device)
+    if others:
+        _shrink(others, swell)
+    return bool(by_device or others)
 
 
 def is_plain_adam(optimizer: torch.optim.Optimizer) -> bool:
@@ -76,6 +77,15 @@ def is_plain_adam(optimizer: torch.optim.Optimizer) -> bool:
     )
 
 
+def _updates(optimizer: torch.optim.Optimizer, ids: set[int]) -> Iterator[_Update]:
+    for group in optimizer.param_groups:
+        newest = 1 - float(group["betas"][1])
+        for weight in group["params"]:
+            state = optimizer.state.get(weight, {})
+            if id(weight) in ids and weight.grad is not None and "exp_avg_sq" in state:
+                yield _Update(_local(weight.grad), _local(state["exp_avg_sq"]), newest)
+
+
 def _subtract(
     updates: Sequence[_Update], swell: float, kernels: Kernels, device: torch.device
 ) -> None:
@@ -84,7 +94,7 @@ def _subtract(
     sizes = np.array(list(map(torch.Tensor.numel, moments)))
     tensors, lent = Tensors(sizes.tolist()), staged(moments, device)
     tensors.bind("gradient", range(len(sizes)), staged(means, device))
-    tensors.bind("mean", range(len(sizes)), lent)
+    tensors.bind("residual", range(len(sizes)), list(map(kernels.flat, lent)))
     tails = sizes % BLOCK
     # A tensor's partial block has other factors than its whole ones, and so a call of its own.
     for offsets, lengths in ((0 * sizes, sizes - tails), (sizes - tails, tails)):

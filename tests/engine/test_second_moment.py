@@ -46,9 +46,28 @@ def test_each_block_follows_the_documented_rule(size, swell):
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16])
-def test_other_dtypes_agree_to_their_rounding(dtype):
-    got = after_one_step(uneven(1300).to(dtype))
-    np.testing.assert_allclose(got.float(), after_one_step(uneven(1300)), atol=0.02, rtol=0.02)
+def test_moments_of_other_dtypes_get_one_factor(dtype):
+    gradient = uneven(1300).to(dtype)
+    assert after_one_step(gradient).equal(after_one_step(gradient, rule=True))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "state"), [(torch.float32, torch.bfloat16), (torch.bfloat16, torch.float32)]
+)
+def test_the_moment_need_not_have_the_gradients_dtype(dtype, state):
+    weight = torch.zeros(512, dtype=dtype, requires_grad=True)
+    weight.grad, optimizer = torch.ones_like(weight), torch.optim.Adam([weight], betas=(0.5, 0.5))
+    moment = optimizer.state[weight]["exp_avg_sq"] = torch.ones(512, dtype=state)
+    remove_noise(optimizer, [weight], 2.0, "blockwise", NATIVE)
+    left = 1 / 2 if state == torch.float32 else 2 ** (-3 / 4)
+    np.testing.assert_allclose(moment.float(), 0.5 + 0.5 * left, atol=0.004)
+
+
+def test_a_cuda_graph_gets_one_factor(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert after_one_step(uneven(1300)).equal(after_one_step(uneven(1300), rule=True))
 
 
 def test_blocks_follow_the_order_of_the_values_and_not_of_their_memory():

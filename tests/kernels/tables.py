@@ -131,14 +131,14 @@ def drawn(form, seed):
 
 
 def with_moments(seed):
-    """A drawn table whose means are second moments, with special values in both arrays."""
+    """A drawn table whose residuals are second moments, with special values in both arrays."""
     table = drawn(FLOATS, seed)
     tensors = table.tensors
-    for index, gradient in enumerate(tensors.arrays["gradient"]):
-        moment = unaligned((normal(gradient.size, seed, index) ** 2).astype(gradient.dtype))
-        for start, array in ((600, gradient), (1100, moment)):
-            array[start::1536] = np.resize(np.roll(SPECIAL, seed), len(array[start::1536]))
-        tensors.bind("mean", [index], [moment])
+    for gradient, moment in zip(tensors.arrays["gradient"], tensors.arrays["residual"]):
+        if moment is not None:
+            moment **= 2
+            for start, array in ((600, gradient), (1100, moment)):
+                array[start::1536] = np.resize(np.roll(SPECIAL, seed), len(array[start::1536]))
     for column in ("carry", "keep"):
         tensors.rows[column] /= 1024
     return table

@@ -54,7 +54,7 @@ def swells(compression, ddp=False, kind=torch.optim.AdamW, passes=1, scaler=None
     ],
 )
 def test_coded_weights_are_corrected_and_exact_ones_are_not(name, options, left, ddp):
-    """Over 20 steps the noise is far from its mean, so the floor keeps some of it."""
+    """This beta2 averages only about 20 steps, so the floor keeps some of the noise."""
     compression = make(name, exclude="exact", **options)
     with contextlib.nullcontext() if RANK else pytest.warns(UserWarning, match="`exclude`"):
         coded, exact = swells(compression, ddp)

@@ -179,11 +179,13 @@ def test_adams_second_moment_is_corrected():
         optimizer = torch.optim.AdamW(model.parameters(), 0)
         attach(compression, model, optimizer)
         train(model, optimizer, range(12))
-        moments.append(optimizer.state[model.second.weight]["exp_avg_sq"].full_tensor().mean())
-    dense, blockwise, even, plain = map(float, moments)
+        moments.append(optimizer.state[model.second.weight]["exp_avg_sq"].full_tensor())
+    dense, blockwise, even, plain = (float(moment.mean()) for moment in moments)
     assert plain / even == pytest.approx(1.49, abs=0.02)
     assert [blockwise / dense, even / dense] == pytest.approx([1.14] * 2, abs=0.28)
-    assert plain / blockwise > 1.3
+    # Only the blockwise rule leaves the loudest values nearly as they were.
+    loudest = [float(moment.max()) for moment in moments]
+    assert plain / blockwise > 1.3 and loudest[1] > 1.15 * loudest[2]
 
 
 def test_the_loss_follows_dense():

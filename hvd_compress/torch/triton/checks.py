@@ -103,11 +103,9 @@ def _state(kernels: Kernels) -> Iterator[tuple[str, list[Any]]]:
     yield "checksum", [sums[1:] == sums[0]]
     kernels.advance_decay(table)
     yield "advance_decay", list(arrays["decay"])
-    moments = [_values(kernels, size, 10, dtype).abs() for dtype, size in _SIZES.items()]
-    table.tensors.bind("mean", range(len(moments)), moments)
     table.tensors.rows["carry"] = table.tensors.rows["keep"] = 0.001
     kernels.denoise(table)
-    yield "denoise", moments
+    yield "denoise", list(arrays["residual"])
     x, halves = kernels.adopt(_values(kernels, 4700, 7)), kernels.zeros(9400, "uint8")
     kernels.narrow("bfloat16", x, halves)
     yield "narrow", [halves]

@@ -406,13 +406,15 @@ def advance_decay(
 @_kernel
 def denoise(pieces: tl.int64, tensors: tl.int64) -> None:
     _, _, tensor, _, offset, size = _locate(pieces, tensors)
-    moment, dtype = tl.load(tensor + _MEAN), _column(tensor, _DTYPE, tl.int16)
-    g, v = load(tl.load(tensor + _GRADIENT), dtype, offset, size), load(moment, dtype, offset, size)
-    noise = repeat(block_sum(g * g) * _column(tensor, _CARRY, tl.float32))
-    left = tl.where(v < noise, 0.0, v - noise)
-    least = repeat(block_sum(left) * _column(tensor, _KEEP, tl.float32))
-    v = tl.where(magnitude(noise + least) < INFINITY, tl.where(left < least, least, left), v)
-    store(moment, dtype, offset, size, v)
+    moment = tl.load(tensor + _RESIDUAL)
+    if moment != 0:
+        g = load(tl.load(tensor + _GRADIENT), _column(tensor, _DTYPE, tl.int16), offset, size)
+        v = load(moment, FLOAT32, offset, size)
+        noise = repeat(block_sum(g * g) * _column(tensor, _CARRY, tl.float32))
+        left = tl.where(v < noise, 0.0, v - noise)
+        least = repeat(block_sum(left) * _column(tensor, _KEEP, tl.float32))
+        v = tl.where(magnitude(noise + least) < INFINITY, tl.where(left < least, least, left), v)
+        store(moment, FLOAT32, offset, size, v)
 
 
 @_kernel
