@@ -188,8 +188,7 @@ class OneBit(Compressor):
 class Sketch(Compressor):
     """Rotated 1-bit on a random share of each block: at least `ratio` times fewer bytes.
 
-    `ratio` is from 40 to 400. Where `adam_correction` cannot act, `stats()` says how far to raise
-    Adam's learning rate.
+    `ratio` is from 40 to 400. Under Adam, `stats()` says how far to raise the learning rate.
     """
 
     def __init__(self, ratio: float = 100, **options: Any) -> None:

@@ -14,6 +14,8 @@ from ..kernels import BLOCK
 from .plan import Plan
 
 _FLOOR = 0.3
+# From this swell on, a correction leaves Adam's steps clearly smaller than dense training's.
+_LARGE_SWELL = 5
 
 
 def swell_of(plan: Plan, feedback: bool, exchanges: int = 1) -> float:
@@ -58,3 +60,10 @@ def rate_note(plan: Plan, feedback: bool) -> str:
         f"Under Adam and its kin, {plan.codec.name}'s noise makes the steps up to {swell**0.5:.1f} "
         f"times smaller. Multiply dense training's learning rate by about {step_gain(swell):.1f}."
     )
+
+
+def corrected_note(swell: float) -> str:
+    note = "Adam is corrected for the coding noise, so keep dense training's learning rate."
+    if swell < _LARGE_SWELL:
+        return note
+    return f"{note} Some noise remains: try 1.5 times that rate if dense training is stable at it."

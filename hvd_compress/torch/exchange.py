@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 
-from ..engine import Engine, Outcome, Runtime, Step, rules
+from ..engine import Engine, Outcome, Runtime, Step, noise, rules
 from ..groups import Group
 from ..state import TensorSpec, check_dtype
 from . import back_ends, optimizers
@@ -17,7 +17,6 @@ from .second_moment import is_plain_adam, remove_noise
 from .staging import staged
 from .watch import Watch
 
-_CORRECTED = "Adam is corrected for the coding noise, so keep dense training's learning rate."
 _ACCUMULATED = (
     "a second exchange of gradients that already hold a mean. Accumulate under DDP's no_sync(), or "
     "with Horovod's backward_passes_per_step"
@@ -150,7 +149,7 @@ class GradientExchange:
         if rule and not rules.moves_every_weight(options) and is_plain_adam(optimizer):
             coded, swell = self.engine.noise(self._summed)
             if remove_noise(optimizer, map(self._trained, coded), swell, rule, self.engine.kernels):
-                self._runtime.ledger.notes["rate"] = _CORRECTED
+                self._runtime.ledger.notes["rate"] = noise.corrected_note(swell)
 
     def _trained(self, index: int) -> torch.Tensor:
         """The weight as an optimizer has it."""

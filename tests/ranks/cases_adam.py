@@ -60,7 +60,8 @@ def test_coded_weights_are_corrected_and_exact_ones_are_not(name, options, left,
         coded, exact = swells(compression, ddp)
     assert coded == pytest.approx(left[SIZE - 2], rel=0.15 if name == "sketch" else 0.04)
     assert exact == pytest.approx(1, abs=0.02)
-    assert "keep dense training's learning rate" in str(compression.stats())
+    assert "keep dense training's learning rate" in (text := str(compression.stats()))
+    assert ("try 1.5 times" in text) == (name == "sketch")
 
 
 def test_a_sum_of_means_has_less_noise_to_correct():
