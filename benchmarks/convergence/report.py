@@ -21,8 +21,9 @@ def _mean(runs: list[dict[str, float]], field: str = "score") -> float:
 
 
 def _gap(task: str, recipes: Mapping[str, list[dict[str, float]]], recipe: str) -> float:
-    """Against dense with the same update rule, in points of accuracy or per cent of loss."""
-    ours, dense = _mean(recipes[recipe]), _mean(recipes[RECIPES[recipe].baseline])
+    """Against dense with the same update rule and seeds, in points or per cent of loss."""
+    own = recipes[recipe]
+    ours, dense = _mean(own), _mean(recipes[RECIPES[recipe].baseline][: len(own)])
     return ours - dense if TASKS[task].metric == "accuracy" else 100 * (ours / dense - 1)
 
 
