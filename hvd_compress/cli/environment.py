@@ -55,6 +55,12 @@ def has_horovod() -> bool:
     return version_of("horovod") is not None
 
 
+def torch_sees_cuda() -> bool:
+    """Whether torch can use an NVIDIA GPU here. A ROCm build calls its devices CUDA too."""
+    program = "import torch; assert torch.version.cuda and torch.cuda.is_available()"
+    return not subprocess.run([sys.executable, "-c", program], capture_output=True).returncode
+
+
 def probe_horovod(framework: str) -> HorovodProbe:
     """Import `horovod.<framework>` in a child, since a stale build can crash its importer."""
     command = [sys.executable, "-c", _PROBE.format(framework=framework)]

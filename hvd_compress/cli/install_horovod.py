@@ -22,13 +22,13 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TextIO
 
-from . import environment
+from . import environment, horovod_cuda
 from .errors import CommandError
 
 VERSION = "0.28.1"
 SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
 # Part of the cache key. Raise it when `mend` or `build_settings` changes what is built.
-RECIPE = 3
+RECIPE = 4
 BUILD_PACKAGES = ("setuptools", "wheel", "packaging", "cloudpickle", "psutil", "pyyaml", "cffi")
 # GCC 13 stopped including these through other headers, and the sources rely on that.
 STANDARD_HEADERS = ("cstdint", "stdexcept", "array", "limits", "string")
@@ -38,6 +38,8 @@ KNOWN_FAILURES = (
     (r"No space left on device", "the disk is full; free space or set TMPDIR"),
     (r"Could NOT find MPI", "MPI was not found; install it or unset HOROVOD_WITH_MPI"),
     (r"Could NOT find NCCL", "NCCL was asked for but not found; set HOROVOD_NCCL_HOME"),
+    (r"Could NOT find CUDAToolkit|CMakeDetermineCUDACompiler.cmake.*\(message\)",
+     "the CUDA toolkit is incomplete, or too old for this compiler; set CUDA_HOME to another"),
     (r"Could NOT find (Pytorch|Tensorflow)",
      "a framework that was asked for does not import; install it or unset HOROVOD_WITH_*"),
     (r"Python\.h: No such file", "the Python headers are missing; install python3-dev"),
@@ -56,10 +58,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     frameworks = wanted_frameworks(environment.frameworks(), os.environ)
-    if not args.force and all(environment.probe_horovod(name).works for name in frameworks):
+    gpu_visible = "torch" in frameworks and environment.torch_sees_cuda()
+    if not args.force and all(_serves(name, gpu_visible) for name in frameworks):
         print(f"Horovod already works with {' and '.join(frameworks)}; leaving it alone.")
         return 0
     settings = build_settings(frameworks, os.environ, have_mpi=bool(shutil.which("mpicxx")))
+    settings.update(horovod_cuda.settings(os.environ, gpu_visible))
+    described = " and ".join(f"{name} {version}" for name, version in frameworks.items())
+    notice = horovod_cuda.notice(settings, gpu_visible)
+    print(f"Installing Horovod {VERSION} for {described}. {notice}", flush=True)
     folder = (args.cache_dir or _default_cache()) / cache_key(frameworks, settings)
     folder.mkdir(parents=True, exist_ok=True)
     with open(folder / "build.log", "a") as log:
@@ -79,6 +86,11 @@ def run(args: argparse.Namespace) -> int:
             )
     print(f"Horovod {VERSION} works with {' and '.join(frameworks)}.")
     return 0
+
+
+def _serves(framework: str, gpu_visible: bool) -> bool:
+    probe = environment.probe_horovod(framework)
+    return probe.works and (framework != "torch" or not gpu_visible or "cuda" in probe.built_with)
 
 
 def wanted_frameworks(installed: Mapping[str, str], env: Mapping[str, str]) -> dict[str, str]:
@@ -121,7 +133,7 @@ def cache_key(frameworks: Mapping[str, str], settings: Mapping[str, str]) -> str
     return "-".join([*parts, hashlib.sha256(rest.encode()).hexdigest()[:10]])
 
 
-def mend(source: Path, frameworks: Mapping[str, str]) -> None:
+def mend(source: Path, frameworks: Mapping[str, str], cuda: bool) -> None:
     """Edit the unpacked sdist so that it builds."""
 
     def replace(file: str, old: str, new: str) -> None:
@@ -145,6 +157,12 @@ def mend(source: Path, frameworks: Mapping[str, str]) -> None:
     )
     standard = 20 if at_least("torch", 2, 9) else 17
     replace("horovod/torch/CMakeLists.txt", old_standard, f"set(CMAKE_CXX_STANDARD {standard})")
+    if not cuda:  # Even the search for a compiler fails on a toolkit that is not whole.
+        replace("CMakeLists.txt", "check_language(CUDA)\nif(NOT CMAKE_CUDA_COMPILER)", "if(FALSE)")
+        found = 'string(TOUPPER "${Pytorch_CUDA}" Pytorch_CUDA)'
+        replace("cmake/Modules/FindPytorch.cmake", found, "set(Pytorch_CUDA FALSE)")
+    # pip's NCCL has no link without the version in its name.
+    replace("cmake/Modules/FindNCCL.cmake", 'NCCL_LIBNAME "nccl"', "NCCL_LIBNAME nccl libnccl.so.2")
     if at_least("tensorflow", 2, 16):
         # GPU-only XLA operations, whose headers these releases do not ship.
         xla = 'list(APPEND TF_SOURCES "${PROJECT_SOURCE_DIR}/horovod/tensorflow/xla_mpi_ops.cc")'
@@ -181,15 +199,17 @@ def _build(
     for tool in (os.environ.get("CXX", "c++").split()[0], "make"):
         if not shutil.which(tool):
             raise CommandError(f"`{tool}` is missing. Install it: apt-get install build-essential")
-    described = ", ".join(f"{name} {version}" for name, version in frameworks.items())
-    print(f"Building Horovod {VERSION} for {described}, {jobs} jobs. Log: {log.name}", flush=True)
+    print(f"Building it with {jobs} jobs. Log: {log.name}", flush=True)
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
     needs_cmake = "HOROVOD_CMAKE" not in settings and not shutil.which("cmake", path=path)
     _pip("install the build tools", ["install", *BUILD_PACKAGES, *["cmake"] * needs_cmake], log)
     with tempfile.TemporaryDirectory(prefix="horovod-build-") as scratch:
         source = _fetch(Path(scratch), log)
-        mend(source, frameworks)
-        env = {"MAKEFLAGS": f"-j{jobs}", **os.environ, **settings, "PATH": path}
+        toolkit = settings.get(horovod_cuda.HOME)
+        mend(source, frameworks, cuda=bool(toolkit))
+        env = {**os.environ, **settings, "MAKEFLAGS": f"-j{jobs}", "PATH": path}
+        if toolkit:  # Horovod asks torch for the headers and libraries, and torch reads this.
+            env["CUDA_HOME"] = toolkit
         command = ["wheel", "-v", "--no-deps", "--no-build-isolation", "-w", scratch, str(source)]
         _pip("build Horovod", command, log, env, _progress())
         built = next(Path(scratch).glob("horovod-*.whl"))

@@ -13,6 +13,7 @@ from tests.support import run
 TORCH = {"torch": "2.13.0"}
 
 
+@pytest.mark.slow
 def test_a_working_horovod_is_left_alone(tmp_path):
     done = run(["hvd-compress", "install-horovod", "--cache-dir", tmp_path])
     assert "leaving it alone" in done.stdout and not list(tmp_path.iterdir())
@@ -53,8 +54,10 @@ def test_a_failure_is_explained():
 @pytest.fixture
 def no_horovod(monkeypatch):
     monkeypatch.setattr(environment, "probe_horovod", lambda name: HorovodProbe(error="absent"))
+    monkeypatch.setattr(environment, "torch_sees_cuda", lambda: False)
 
 
+@pytest.mark.slow
 def test_a_download_with_another_hash_is_refused_and_the_log_named(
     no_horovod, monkeypatch, tmp_path, capsys
 ):
