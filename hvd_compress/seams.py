@@ -15,12 +15,12 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from . import internals
 from .groups import Group, Solo
 
 #: The function that a seam has replaced.
 Original = Callable[..., Any]
 
-KNOWN_HOROVOD = "0.28.1"
 _SEAMS = {
     "horovod.common.elastic": "hvd_compress.elastic",
     "horovod.torch": "hvd_compress.torch.seam",
@@ -86,23 +86,16 @@ def _known(owner: type | ModuleType, name: str, parameters: str) -> Original:
     if not callable(function) or not set(parameters.split()) <= set(
         inspect.signature(function).parameters
     ):
-        raise _unknown(f"{owner.__name__}.{name} is missing or has changed")
+        fault = f"{owner.__name__}.{name} is missing or has changed"
+        raise internals.changed(internals.package_of(owner), fault)
     return function
-
-
-def _unknown(fault: str) -> RuntimeError:
-    return RuntimeError(
-        f"hvd_compress does not know this Horovod or Keras: {fault}. "
-        f"Install Horovod {KNOWN_HOROVOD} with `hvd-compress install-horovod --force`."
-    )
 
 
 def _install(name: str) -> None:
     if name in _installed:
         return
-    version = sys.modules["horovod"].__version__
-    if version.split("+")[0] != KNOWN_HOROVOD:
-        raise _unknown(f"Horovod's version is {version}")
+    if sys.modules["horovod"].__version__.split("+")[0] != internals.HOROVOD:
+        raise internals.changed("horovod", "it serves only one release")
     _installed.add(name)  # Importing a front end's package gets here again.
     try:
         importlib.import_module(_SEAMS[name]).install()

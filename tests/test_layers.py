@@ -9,7 +9,17 @@ from tests.support import ROOT
 PACKAGE = ROOT / "hvd_compress"
 #: A layer may import only those before it.
 LAYERS = [
-    *("_version", "validation", "signals", "stats", "topology", "kernels", "groups", "codecs"),
+    *(
+        "_version",
+        "validation",
+        "internals",
+        "signals",
+        "stats",
+        "topology",
+        "kernels",
+        "groups",
+        "codecs",
+    ),
     *("options", "state", "reducers", "engine", "seams", "compressors", "registry", "checkpoint"),
     *("suite", "elastic"),
     *("torch", "tensorflow", "keras", "cli", "__init__"),

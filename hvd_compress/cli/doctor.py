@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from .._version import __version__
+from ..internals import HOROVOD
 from ..kernels import Native, default_threads, has_openmp, instruction_sets
-from ..seams import KNOWN_HOROVOD
 from . import environment, launch, selftest
 from .errors import CommandError
 from .findings import Finding
@@ -94,9 +94,12 @@ def _horovod(framework: str) -> Finding:
     probe, name = environment.probe_horovod(framework), f"horovod.{framework}"
     if not probe.works:
         return Finding("FAIL", f"{name}: {probe.error}", "hvd-compress install-horovod")
-    if probe.version.split("+")[0] != KNOWN_HOROVOD:
-        text = f"{name} is {probe.version}, and only {KNOWN_HOROVOD} is supported"
+    if probe.version.split("+")[0] != HOROVOD:
+        text = f"{name} is {probe.version}, and only {HOROVOD} is supported"
         return Finding("FAIL", text, "hvd-compress install-horovod --force")
+    if framework == "torch" and "cuda" not in probe.built_with and environment.torch_sees_cuda():
+        text = f"{name} was built without CUDA, so it takes no tensors on this machine's GPU"
+        return Finding("FAIL", text, "hvd-compress install-horovod")
     return Finding("ok", f"{name} {probe.version}, built with {', '.join(probe.built_with)}")
 
 

@@ -17,7 +17,7 @@ from typing import Any
 import horovod.tensorflow as hvd
 import tensorflow as tf
 
-from .. import seams
+from .. import internals, seams
 from ..compressors import Compressor
 from ..registry import from_config
 from .distribution import Distribution, Optimizer, Settings, inner_of, is_keras_3
@@ -187,6 +187,7 @@ def _subclass(plain: type) -> type:
 def prepare(keras: Any) -> None:
     """Teach one Keras to load our optimizers, to reduce ahead of loss scaling, and to avoid XLA."""
     base = keras.optimizers.Optimizer
+    internals.check("keras 3" if is_keras_3(base) else "keras 2", keras.__name__)
     loader = type("DistributedOptimizer", (DistributedOptimizer,), {"_plain_class": base})
     keras.utils.register_keras_serializable("hvd_compress")(loader)
     if not is_keras_3(base):

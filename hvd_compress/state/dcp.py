@@ -15,12 +15,14 @@ import traceback
 from collections.abc import Mapping
 from typing import Any
 
-_ASKERS = {f"torch.distributed.checkpoint.state_dict_{verb}" for verb in ("saver", "loader")}
+_ASKERS = ("save", "async_save", "load")
 
 
 def boxed_if_asked(state: dict[str, Any]) -> dict[str, Any]:
+    library = sys.modules.get("torch.distributed.checkpoint")
+    askers = {getattr(library, name).__module__ for name in _ASKERS if hasattr(library, name)}
     callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
-    if _ASKERS.isdisjoint(callers):
+    if askers.isdisjoint(callers):
         return state
     dist = sys.modules["torch.distributed"]
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)

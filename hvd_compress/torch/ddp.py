@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from .. import internals
 from ..compressors import Compressor
 from ..engine import rules
 from ..state import user_names
@@ -34,6 +35,7 @@ def ddp_hook(
         raise TypeError(f"compression must be a compressor such as OneBit(), not {compression!r}")
     if not isinstance(getattr(model, "module", None), torch.nn.Module):
         raise TypeError(f"model must be a DistributedDataParallel, not {type(model).__name__}")
+    internals.check("ddp", "torch")
     if getattr(model, "skip_all_reduce_unused_params", False):
         raise ValueError("ddp_hook needs every bucket; set skip_all_reduce_unused_params=False")
     if getattr(model, "_use_python_reducer", False):
@@ -49,6 +51,7 @@ def attach_ddp(
     model: DistributedDataParallel,
     optimizer: Optional[torch.optim.Optimizer],
 ) -> Callable[[torch.optim.Optimizer], None]:
+    internals.check("ddp", "torch")
     if model._get_ddp_logging_data().get("comm_hook"):
         raise ValueError(
             "this model already has a compressor or another communication hook, and DDP takes "

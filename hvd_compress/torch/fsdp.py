@@ -214,9 +214,9 @@ class _Averager:
     def _offer(self, shard: Shard, used: bool) -> torch.Tensor:
         """This replica's gradient, which is zero for a weight that it has not used."""
         if not used:
-            return torch.zeros_like(local(shard.parameter))
+            return local(shard.zeros())
         if shard.pending is None:
-            shard.pending = torch.zeros_like(shard.parameter)
+            shard.pending = shard.zeros()
         gradient = local(shard.pending)
         return gradient.mul_(self._mesh.replicas.size) if shard.is_summed else gradient
 

@@ -1,22 +1,24 @@
 """The seam in FSDP2, which is the only place that knows its internals.
 
-FSDP's public hooks run after its dense allreduce between the replicas, so they cannot save it. The
-seam hides the replicas from each parameter group of one model. FSDP then only averages within a
-replica, on its own streams, and the result is kept aside until the backward pass ends.
+FSDP's `set_all_reduce_hook` runs after its dense allreduce between the replicas, so it cannot save
+it. `set_custom_all_reduce` must finish each group's mean before it returns, sees no names, and
+is new in torch 2.16. So the seam hides the replicas from each parameter group of one model. FSDP
+then only averages within a replica, on its own streams, and the result is kept aside until the
+backward pass ends.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-KNOWN_TORCH = "2.13"
+from .. import internals
+
 _MESH = (
     "Shard within a host and replicate across hosts: pass mesh=init_device_mesh(device, (hosts, "
     'ranks_per_host), mesh_dim_names=("replicate", "shard")) to every fully_shard, with at least '
@@ -31,14 +33,6 @@ _CUT_SHORT = (
     "a backward pass was cut short by an error, and FSDP will end no later one, so no gradient "
     "would reach the optimizer. Call the root's reset_iter_state() on all ranks after the error."
 )
-_STATE = "_fsdp_param_groups _is_root _state_ctx _root_post_backward_final_callback"
-_QUEUE = "_register_root_post_backward_final_callback"
-_GROUP = (
-    "fsdp_params mesh_info mp_policy reduce_grads all_reduce_grads gradient_divide_factor "
-    "pre_forward post_backward finalize_backward _reset_iter_state _all_reduce_hook "
-    "_partial_reduce_output"
-)
-_PARAMETER = "sharded_param sharded_size fsdp_placement _module_info"
 
 
 @dataclasses.dataclass(eq=False)
@@ -77,8 +71,19 @@ class Shard:
     @property
     def reduce_dtype(self) -> torch.dtype:
         """The dtype that FSDP's own allreduce would send."""
-        policy = self._group.mp_policy
-        return policy.reduce_dtype or policy.param_dtype or self.parameter.dtype
+        policy = self._parameter.mp_policy
+        # Before torch 2.15, FSDP reduces in the dtype that it computes in.
+        computed = None if self._follows_grad_dtype else policy.param_dtype
+        return policy.reduce_dtype or computed or self._grad_dtype
+
+    @property
+    def _follows_grad_dtype(self) -> bool:
+        return hasattr(type(self._parameter), "unsharded_grad_dtype")
+
+    @property
+    def _grad_dtype(self) -> torch.dtype:
+        chosen = self.parameter.grad_dtype if self._follows_grad_dtype else None
+        return chosen or self.parameter.dtype
 
     @property
     def syncs(self) -> bool:
@@ -90,6 +95,10 @@ class Shard:
         """With a divide factor of the user's, FSDP adds the replicas up and does not average."""
         return self._group.gradient_divide_factor is not None
 
+    def zeros(self) -> torch.Tensor:
+        """The gradient of a replica that has not used the weight."""
+        return torch.zeros_like(self.parameter, dtype=self._grad_dtype)
+
     def swap(self) -> None:
         """Let the pending gradient and the one that the loop sees change places."""
         parameter = self.parameter
@@ -100,13 +109,10 @@ class ShardedModel:
     """Making it checks the model and changes nothing."""
 
     def __init__(self, root: torch.nn.Module) -> None:
-        _require(root, "_get_fsdp_state")
+        internals.check("fsdp", "torch")
+        self._root = root
         modules = [module for module in root.modules() if hasattr(module, "_get_fsdp_state")]
         self._states = list(dict.fromkeys(module._get_fsdp_state() for module in modules))
-        for state in self._states:
-            _require(state, _STATE)
-            _require(state._state_ctx, "post_backward_final_callback_queued")
-            _require_use(state, _QUEUE, "_root_post_backward_final_callback")
         self._groups = [group for state in self._states for group in state._fsdp_param_groups]
         if self._states[0]._is_root is False:
             raise ValueError(_NOT_ROOT)
@@ -132,7 +138,12 @@ class ShardedModel:
         self.check_hooks()
 
     def check_hooks(self) -> None:
-        """Refuse the hooks that FSDP would call with one replica's gradient in place of a mean."""
+        """Refuse the hooks that would be skipped, or get one replica's gradient for a mean."""
+        if any(map(_has_custom_all_reduce, self._groups)):
+            raise ValueError(
+                "the compressor takes the place of FSDP's allreduce, so the one from "
+                "set_custom_all_reduce would never run. Use one of the two."
+            )
         if any(group._all_reduce_hook is not None for group in self._groups):
             hook = "set_all_reduce_hook"
         elif any(shard.parameter._post_accumulate_grad_hooks for shard in self.shards):
@@ -152,15 +163,26 @@ class ShardedModel:
         for group in self._groups:
             group.__class__ = _without_replicas(group.__class__)
             group._hvd_compress = self, by_group[group]
+
+        def after_pass() -> None:
+            if not getattr(self._states[0]._state_ctx, "manual_backward_finalization_active", None):
+                after_backward()
+
         # Whichever module's backward pass starts first queues the callback that ends it for all.
         for state in self._states:
             state._root_post_backward_final_callback = _in_turn(
-                state._root_post_backward_final_callback, after_backward
+                state._root_post_backward_final_callback, after_pass
+            )
+        if hasattr(self._root, "finalize_backward"):
+            self._root.finalize_backward = _finalize_then(
+                self._root.finalize_backward, after_backward
             )
 
     def join_streams(self) -> None:
         """Make the current stream wait for FSDP's. FSDP does so only in a last backward pass."""
         for group in self._groups:
+            group._wait_for_post_backward()
+        for group in self._groups:  # This forgets the events above, and awaits copies to the host.
             group.finalize_backward()
 
     def _check_last_pass(self) -> None:
@@ -218,17 +240,29 @@ def _in_turn(first: Callable[[], None], second: Callable[[], None]) -> Callable[
     return both
 
 
+def _finalize_then(finalize: Callable[..., Any], then: Callable[[], None]) -> Callable[..., Any]:
+    """Under manual finalization, some gradients are reduced only in this call, or in its handle."""
+
+    def finalize_backward(*, async_op: bool = False) -> Any:
+        handle = finalize(async_op=async_op)
+        if handle is None:
+            then()
+        else:  # Like FSDP's own, a second wait does nothing.
+            handle.wait = functools.cache(_in_turn(handle.wait, then))
+        return handle
+
+    return finalize_backward
+
+
+def _has_custom_all_reduce(group: Any) -> bool:
+    reducer = getattr(group, "_all_reduce_comm", None)
+    return reducer is not None and not type(reducer).__module__.startswith("torch.distributed.fsdp")
+
+
 def _check_group(group: Any) -> None:
     if hasattr(group, "_hvd_compress"):
         raise ValueError("this model already has a compressor; call attach once for each model")
-    _require(group, _GROUP)
-    for parameter in group.fsdp_params:
-        _require(parameter, _PARAMETER)
-        _require(parameter._module_info, "module param_name")
-    # If FSDP found its replicas in another way, its dense allreduce would go on unnoticed.
-    _require_use(group, "post_backward", "_all_reduce_process_group")
     info = group.mesh_info
-    _require(info, "mesh replicate_mesh_dim shard_mesh_dim")
     if info.shard_mesh_dim is None:
         raise ValueError(f"the model is replicated but not sharded. Use DDP. Or: {_MESH}")
     if info.replicate_mesh_dim is None or info.mesh.size(info.replicate_mesh_dim) == 1:
@@ -236,26 +270,5 @@ def _check_group(group: Any) -> None:
             f"the model's mesh of shape {tuple(info.mesh.shape)} has no replicas, so there is "
             f"nothing to gain: only gradients between replicas are compressed. {_MESH}"
         )
-    _require(info, "replicate_process_group shard_process_group")
     if group._partial_reduce_output is not None:
         raise ValueError("the model is accumulating gradients; call attach between steps")
-
-
-def _require(owner: object, names: str) -> None:
-    for name in names.split():
-        if not hasattr(owner, name):
-            raise _unknown(f"{type(owner).__name__}.{name}")
-
-
-def _require_use(owner: object, method: str, name: str) -> None:
-    """Replacing the member `name` has an effect only if this method looks it up."""
-    code = getattr(inspect.unwrap(getattr(type(owner), method, object)), "__code__", None)
-    if code is None or name not in code.co_names or not hasattr(type(owner), name):
-        raise _unknown(f"{type(owner).__name__}.{method}")
-
-
-def _unknown(internal: str) -> RuntimeError:
-    return RuntimeError(
-        f"hvd_compress does not know the FSDP of torch {torch.__version__}: {internal} is missing "
-        f"or has changed. Install torch {KNOWN_TORCH}, or use DistributedDataParallel."
-    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections.abc import Callable, Sequence
 
@@ -29,10 +30,15 @@ def check(runtime: Runtime, optimizer: torch.optim.Optimizer, warn: bool = False
 def after_each_step(
     optimizer: torch.optim.Optimizer | None, method: Callable[[torch.optim.Optimizer], None]
 ) -> None:
-    """A wrapper that skips `Optimizer.__init__` takes no hooks. The weights show its steps."""
-    if optimizer is not None and hasattr(optimizer, "_optimizer_step_post_hooks"):
+    if optimizer is not None:
         reference = weakref.WeakMethod(method)
-        optimizer.register_step_post_hook(lambda own, *_: (call := reference()) and call(own))
+        add_step_hook(optimizer, lambda own, *_: (call := reference()) and call(own))
+
+
+def add_step_hook(optimizer: torch.optim.Optimizer, hook: Callable[..., object]) -> None:
+    """A wrapper that skips `Optimizer.__init__` takes no hooks. The weights show its steps."""
+    with contextlib.suppress(AttributeError):
+        optimizer.register_step_post_hook(hook)
 
 
 def group_numbers(

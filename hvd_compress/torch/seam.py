@@ -10,7 +10,7 @@ import horovod.torch as hvd
 import torch
 from horovod.torch.optimizer import _DistributedAdasumOptimizer, _DistributedOptimizer
 
-from .. import seams
+from .. import internals, seams
 from ..compressors import compressor_of, is_ours
 from ..engine.rules import OP_REFUSAL
 from . import unnamed
@@ -24,6 +24,7 @@ def install() -> None:
     ) -> None:
         original(optimizer, *args, **kwargs)
         if is_ours(optimizer._compression):
+            internals.check("horovod.torch", "torch")
             # At size 1 Horovod makes this class for Adasum too, and nothing is reduced.
             if optimizer.op not in (hvd.Average, hvd.Sum) and hvd.size() > 1:
                 raise ValueError(OP_REFUSAL)

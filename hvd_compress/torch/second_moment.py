@@ -119,4 +119,4 @@ def _shrink(updates: Sequence[_Update], swell: float) -> None:
 
 
 def _local(tensor: torch.Tensor) -> torch.Tensor:
-    return getattr(tensor, "_local_tensor", tensor)
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor

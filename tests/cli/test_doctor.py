@@ -6,6 +6,7 @@ from hvd_compress.cli.environment import HorovodProbe
 from tests.support import run
 
 
+@pytest.mark.slow
 def test_a_sound_installation_passes_in_both_frameworks():
     output = run(["hvd-compress", "doctor"], 600).stdout
     assert output.count("the self-test passed, with 30 times fewer bytes") == 2
@@ -23,17 +24,21 @@ def test_a_sound_installation_passes_in_both_frameworks():
             "hvd-compress install-horovod",
         ),
         ({"torch": "2"}, HorovodProbe("0.27.0"), "", "hvd-compress install-horovod --force"),
-        ({"torch": "2"}, HorovodProbe("0.28.1"), "mmx", "unset HVD_COMPRESS_ISA"),
+        ({"torch": "2"}, HorovodProbe("0.28.1", ("gloo",)), "", "hvd-compress install-horovod"),
+        ({"torch": "2"}, HorovodProbe("0.28.1", ("cuda",)), "mmx", "unset HVD_COMPRESS_ISA"),
     ],
 )
 def test_each_problem_comes_with_its_fix(frameworks, probe, isa, fix, monkeypatch, capsys):
     monkeypatch.setattr(environment, "frameworks", lambda: frameworks)
     monkeypatch.setattr(environment, "probe_horovod", lambda name: probe)
+    monkeypatch.setattr(environment, "has_horovod", lambda: True)
+    monkeypatch.setattr(environment, "torch_sees_cuda", lambda: True)
     monkeypatch.setenv("HVD_COMPRESS_ISA", isa)
     assert main(["doctor", "--no-self-test"]) == 1
     assert f"Fix: {fix}" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_gpu_check_needs_no_horovod(tmp_path):
     (tmp_path / "horovod.py").write_text("raise ImportError('there is no Horovod')")
     output = run(["hvd-compress", "doctor", "--gpu"], 900, PYTHONPATH=tmp_path).stdout
@@ -42,6 +47,7 @@ def test_the_gpu_check_needs_no_horovod(tmp_path):
     assert output.count("Gbit/s") == len(methods.KERNELS) and "x add_" in output
 
 
+@pytest.mark.slow
 def test_the_gpu_check_fails_without_a_gpu():
     hidden = {"TRITON_INTERPRET": None, "CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
     for command in ("doctor --gpu", "bench kernels --device cuda", "bench --device CUDA"):

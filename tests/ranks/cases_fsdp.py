@@ -8,12 +8,14 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
     CheckpointImpl,
     checkpoint_wrapper,
 )
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp._fully_shard import _fsdp_param_group
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 from torch.distributed.tensor import Shard
@@ -45,6 +47,10 @@ from .fsdp_world import (
     train,
     weights,
 )
+
+
+def since_torch(release):
+    return pytest.mark.skipif(torch.__version__ < release, reason=f"new in torch {release}")
 
 
 def by_columns(parameter):
@@ -216,15 +222,23 @@ def test_exclude_and_min_bytes_go_by_the_whole_weight_and_its_own_name():
 
 
 @pytest.mark.parametrize("reduce_dtype", [None, torch.float32])
-def test_mixed_precision(reduce_dtype):
+def test_mixed_precision(reduce_dtype, monkeypatch):
     policy = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype)
     compression = make("quantize-8")
     model, plain = (job(each, mp_policy=policy)[0] for each in (compression, None))
+    widths, all_reduce = set(), dist.all_reduce
+
+    def note_width(tensor, *arguments, **options):
+        widths.add(tensor.itemsize)
+        return all_reduce(tensor, *arguments, **options)
+
+    monkeypatch.setattr(dist, "all_reduce", note_width)
     for each in (model, plain):
         loss(each, 0).backward()
     assert model.second.weight.grad.dtype == torch.float32
     assert max(map(relative_error, gradients(model).values(), gradients(plain).values())) < 0.02
-    size = model.second.weight.to_local().numel() * (4 if reduce_dtype else 2)
+    (width,) = widths  # Of what plain FSDP has sent.
+    size = model.second.weight.to_local().numel() * width
     assert compression.stats().tensors["second.weight"].dense_bytes == size
 
 
@@ -248,6 +262,83 @@ def test_accumulation(switch):
     compression = make("none")
     assert_close(train(*job(compression), range(2), backward), train(*job(), range(2), backward))
     assert compression.stats().steps == (2 if switch else 6)
+
+
+def test_a_pass_that_is_not_the_last_is_coded_only_after_fsdps_streams(monkeypatch):
+    """On the CPU, FSDP makes all its calls to streams, and those do nothing."""
+    unfinished, reduce, choose = set(), _fsdp_param_group.foreach_reduce, back_ends.choose
+
+    def note_event(*arguments, **options):
+        results = list(reduce(*arguments, **options))
+        results[3] = event = object()  # It marks the end of the work on the sharded gradients.
+        unfinished.add(event)
+        events.append(event)
+        return results
+
+    def start_coding(*arguments):
+        left_when_coding.append(len(unfinished))
+        return choose(*arguments)
+
+    def wait_event(stream, event):
+        if event in unfinished:  # One stream runs them all, so earlier ones are over too.
+            unfinished.difference_update(events[: events.index(event) + 1])
+
+    events, left_when_coding = [], []
+    monkeypatch.setattr(_fsdp_param_group, "foreach_reduce", note_event)
+    monkeypatch.setattr(torch.cpu.Stream, "wait_event", wait_event)
+    monkeypatch.setattr(back_ends, "choose", start_coding)
+    model = job(make("none"))[0]
+    model.set_is_last_backward(False)
+    loss(model, 0).backward()
+    assert (len(events), set(left_when_coding)) == (3, {0})
+
+
+@since_torch("2.15")
+@pytest.mark.parametrize("async_op", [False, True])
+@pytest.mark.parametrize("held_back", [False, True])
+def test_manual_finalization_exchanges_all_gradients_once(async_op, held_back):
+    def backward(model, step):
+        model.set_manual_backward_finalization(True)
+        model.set_requires_gradient_sync(not held_back)
+        for part in range(2):
+            loss(model, 2 * step + part).backward()
+        model.set_requires_gradient_sync(True)
+        if handle := model.finalize_backward(async_op=async_op):
+            handle.wait()
+            handle.wait()
+
+    compression = make("none")
+    assert_close(train(*job(compression), range(3), backward), train(*job(), range(3), backward))
+    assert compression.stats().steps == 3
+
+
+@since_torch("2.15")
+def test_gradients_may_be_wider_than_their_weights_also_where_a_replica_has_none():
+    def wide():
+        network = Network().bfloat16()
+        for parameter in network.parameters():
+            parameter.grad_dtype = torch.float32
+        return network
+
+    compression, twin = make("none"), wide()
+    model = job(compression, wide())[0]
+    loss(lambda x: model(x.bfloat16(), spare=RANK >= 2), 0).backward()
+    for rank in range(4):
+        (loss(lambda x, rank=rank: twin(x.bfloat16(), spare=rank >= 2), 0, rank) / 4).backward()
+    assert {p.grad.dtype for p in model.parameters()} == {torch.float32}
+    assert_close(gradients(model).values(), gradients(twin).values())
+    size = model.second.weight.to_local().numel() * 4
+    assert compression.stats().tensors["second.weight"].dense_bytes == size
+
+
+@since_torch("2.16")
+def test_an_allreduce_of_the_users_is_refused_since_it_would_not_run():
+    model = job()[0]
+    model.second.set_custom_all_reduce(lambda tensor, group, op: None)
+    with pytest.raises(ValueError, match="set_custom_all_reduce"):
+        attach(make("none"), model)
+    model.second.set_custom_all_reduce(None)
+    attach(make("none"), model)
 
 
 def test_momentum_and_decay_equal_the_optimizers_and_are_never_counted_twice():
@@ -460,6 +551,7 @@ def test_the_meshs_two_groups_carry_what_one_of_all_its_ranks_does(grid):
         ("onebit", {"momentum": 0.9, "weight_decay": 0.01, "exchange": "sharded"}, "file"),
         ("powersgd", {"warmup_steps": 1}, "file"),
         ("onebit", {}, "state_dict"),
+        ("onebit", {}, "dcp"),
     ],
 )
 def test_a_resumed_run_is_bit_equal(name, options, route, path):
@@ -474,6 +566,9 @@ def test_a_resumed_run_is_bit_equal(name, options, route, path):
     if route == "file":
         hc.save(first, path)
         hc.load(second, path)
+    if route == "dcp":
+        dcp.save({"compression": first}, checkpoint_id=path)
+        dcp.load({"compression": second}, checkpoint_id=path)
     assert_identical(train(twin, resumed, range(3, 6)), train(model, optimizer, range(3, 6)))
 
 
@@ -677,6 +772,7 @@ def test_weights_that_a_pass_left_out_count_as_no_dense_bytes():
     [
         (FSDPParamGroup, "finalize_backward", None),
         (FSDPParamGroup, "_all_reduce_process_group", None),
+        (FSDPParamGroup, "_wait_for_post_backward", lambda self: None),
         (FSDPParamGroup, "post_backward", lambda self: None),
         (FSDPState, "_register_root_post_backward_final_callback", lambda self: None),
     ],
@@ -687,5 +783,5 @@ def test_an_unknown_fsdp_is_refused(owner, name, replacement, monkeypatch):
         monkeypatch.setattr(owner, name, replacement)
     else:
         monkeypatch.delattr(owner, name)
-    with pytest.raises(RuntimeError, match="does not know the FSDP of torch"):
+    with pytest.raises(RuntimeError, match=r"does not know torch .*pip install 'torch=="):
         attach(make("none"), model)

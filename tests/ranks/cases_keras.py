@@ -1,6 +1,7 @@
 """Keras: `fit`, custom loops, the callback and saved models."""
 
 import csv
+import sys
 
 import horovod.keras
 import horovod.tensorflow.keras
@@ -10,6 +11,7 @@ import tensorflow as tf
 
 import hvd_compress as hc
 from hvd_compress.keras import CompressionCallback
+from hvd_compress.keras.optimizer import prepare
 from hvd_compress.tensorflow import Compression
 from tests.support import FIXTURES, assert_same_bits, make, normal
 
@@ -416,3 +418,17 @@ def test_horovods_broadcast_leaves_local_variables_and_takes_the_root_given():
 def test_the_mended_broadcast_does_not_hide_that_ranks_train_alone():
     with pytest.raises(RuntimeError, match="each rank trains alone"):
         fit(compiled(hvd.Compression.none), callbacks=horovods_callbacks()[:1])
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"), [("Optimizer", "_use_weight_decay"), ("RMSprop", "_momentums")]
+)
+def test_a_keras_that_has_changed_is_named(kind, name, monkeypatch):
+    package = sys.modules[type(keras.optimizers.SGD()).__module__.partition(".")[0]]
+    base = getattr(package.optimizers, kind)
+    if name == "_momentums":
+        monkeypatch.setattr(base, "build", lambda self, variables: None)
+    else:
+        monkeypatch.delattr(next(owner for owner in base.__mro__ if name in vars(owner)), name)
+    with pytest.raises(RuntimeError, match=f"know {package.__name__} .*{kind} lacks {name}"):
+        prepare.__wrapped__(package)

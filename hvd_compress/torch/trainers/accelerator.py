@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from ... import internals
 from ...compressors import Compressor
 from ..models import is_replicated
 from ..process_group import connect
@@ -42,6 +43,7 @@ def attach(compression: Compressor, accelerator: Any) -> None:
 
 def check(accelerator: Any) -> None:
     """Refuse the ways of distributing that leave no gradients to us."""
+    internals.check("accelerate", "accelerate")
     kind = accelerator.distributed_type.name
     if kind in _ENGINES:
         raise refuse(_ENGINES[kind])

@@ -15,6 +15,7 @@ from ...compressors import Compressor
 from ...engine import rules
 from ...stats import ALONE, Stats
 from ..models import Follower, attach_model, unwrapped
+from ..optimizers import add_step_hook
 from . import runs
 
 _MARK = "_hvd_compress"
@@ -107,8 +108,6 @@ class Attachment:
 class _Optimizers:
     """All optimizers of one model, as one."""
 
-    _optimizer_step_post_hooks = True
-
     def __init__(self, optimizers: Sequence[torch.optim.Optimizer]) -> None:
         self._optimizers = optimizers
 
@@ -118,8 +117,7 @@ class _Optimizers:
 
     def register_step_post_hook(self, hook: Callable[..., object]) -> None:
         for optimizer in self._optimizers:
-            if hasattr(optimizer, "_optimizer_step_post_hooks"):
-                optimizer.register_step_post_hook(hook)
+            add_step_hook(optimizer, hook)
 
 
 def _innermost(optimizer: Any) -> torch.optim.Optimizer:
@@ -129,21 +127,11 @@ def _innermost(optimizer: Any) -> torch.optim.Optimizer:
     return optimizer
 
 
-def method_of(trainer: object, name: str) -> Callable[..., Any]:
-    if not callable(method := getattr(trainer, name, None)):
-        raise RuntimeError(
-            f"hvd_compress does not know this release of {type(trainer).__name__}: {name} is "
-            "missing. Install the release that docs/trainers.md names."
-        )
-    return method
-
-
 def wrap(trainer: object, name: str, replacement: Callable[..., Any]) -> None:
     """Put `replacement(original, ...)` in the place of this one trainer's method.
 
     Unlike a closure, it can be pickled with the trainer.
     """
-    method_of(trainer, name)
     original = vars(trainer).get(name) or functools.partial(_call_method, trainer, name)
     setattr(trainer, name, functools.partial(replacement, original))
 

@@ -12,11 +12,11 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from ... import checkpoint
+from ... import checkpoint, internals
 from ...compressors import Compressor
 from ..models import replicated_parts
 from . import accelerator
-from .attachment import Attachment, method_of, wrap
+from .attachment import Attachment, wrap
 
 FILE = "compression.hvdc"
 _SAVE, _LOAD = "_save_optimizer_and_scheduler", "_load_optimizer_and_scheduler"
@@ -24,8 +24,7 @@ _SAVE, _LOAD = "_save_optimizer_and_scheduler", "_load_optimizer_and_scheduler"
 
 def attach(compression: Compressor, trainer: Any) -> None:
     accelerator.check(trainer.accelerator)
-    for name in (_SAVE, _LOAD):
-        method_of(trainer, name)
+    internals.check("transformers", "transformers")
     callback = CompressionCallback(Attachment(compression, trainer), trainer)
     for name, ours in (("train", callback.train), (_SAVE, callback.save), (_LOAD, callback.load)):
         wrap(trainer, name, ours)

@@ -12,12 +12,13 @@ from typing import Any
 
 import torch
 
-from ... import checkpoint
+from ... import checkpoint, internals
 from ...compressors import Compressor
 from ..models import replicated_parts
 from .attachment import Attachment, refuse
 
 KEY = "hvd_compress"
+_PACKAGES = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}
 _ENGINES = {
     "DeepSpeedStrategy": "DeepSpeed",
     "FSDPStrategy": "FSDPStrategy, which is the first FSDP,",
@@ -26,6 +27,8 @@ _ENGINES = {
 
 
 def attach(compression: Compressor, trainer: Any) -> None:
+    package = _PACKAGES[internals.package_of(type(trainer))]
+    internals.check("lightning", package)
     for kind in type(trainer.strategy).__mro__:
         if kind.__name__ in _ENGINES:
             raise refuse(_ENGINES[kind.__name__])
@@ -34,7 +37,6 @@ def attach(compression: Compressor, trainer: Any) -> None:
             "DDP takes only one communication hook, and the strategy's ddp_comm_hook is already "
             "in place. Leave it out."
         )
-    package = type(trainer._logger_connector).__module__.partition(".trainer.")[0]
     trainer.callbacks.insert(0, _make(package, Attachment(compression, trainer)))
 
 
