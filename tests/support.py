@@ -126,6 +126,13 @@ def torchrun(ranks, *arguments, python=sys.executable, **how):
     return run([*launcher, "--nproc-per-node", ranks, *arguments], python=python, **how)
 
 
+def assert_learns_digits(ranks, example, least_accuracy, **how):
+    """Run an example under torchrun. Guessing scores 10%."""
+    done = torchrun(ranks, ROOT / "examples" / f"train_{example}.py", "--epochs", 2, **how)
+    accuracy, ratio = re.search(r"accuracy ([\d.]+)%.* ([\d.]+) times", done.stdout).groups()
+    assert float(accuracy) > least_accuracy and float(ratio) > 25
+
+
 def on_hosts(layout, *arguments, launcher="horovodrun", python=sys.executable, **how):
     """Run `python arguments` on ranks laid out as hosts, such as "2x2". See `hosts.command`."""
     try:

@@ -9,6 +9,7 @@ import pytest
 
 from tests.support import ROOT, horovodrun, run
 
+pytestmark = pytest.mark.slow
 SHOW = "import hvd_compress.kernels as k; print(k.__file__, 'OpenMP', k.has_openmp())"
 
 
@@ -46,4 +47,7 @@ def test_the_wheel_is_abi3_and_typed(sdist, tmp_path):
 
 
 def test_the_sdist_builds_without_openmp(sdist, tmp_path):
-    assert "OpenMP False" in install_and_train(sdist, sdist, tmp_path, HVD_COMPRESS_OPENMP=0)
+    (compiler := tmp_path / "cc").write_text('#!/bin/sh\nexec cc "$@" -O0\n')  # It is quicker.
+    compiler.chmod(0o755)
+    shown = install_and_train(sdist, sdist, tmp_path, HVD_COMPRESS_OPENMP=0, CC=compiler)
+    assert "OpenMP False" in shown

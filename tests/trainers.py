@@ -25,6 +25,11 @@ from tests.support import normal
 
 SIZE, BATCH, STEPS = int(os.environ.get("WORLD_SIZE", 1)), 4, 6
 
+# Hugging Face's `Trainer` 5.0 asks for this device when it resumes on CPUs, and torch knows none.
+torch.serialization.register_package(
+    11, lambda storage: None, lambda storage, place: storage if place == "cpu:0" else None
+)
+
 
 class Network(nn.Module):
     def __init__(self):

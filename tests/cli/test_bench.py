@@ -22,6 +22,7 @@ def test_kernels(tmp_path, capsys):
     assert path.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_on_its_own_link_the_system_counts_the_bytes_that_stats_does(tmp_path):
     require_program("tc", "iproute2")
     if os.geteuid() and run(["unshare", "-rn", "true"], check=False).returncode:
@@ -39,6 +40,7 @@ def test_on_its_own_link_the_system_counts_the_bytes_that_stats_does(tmp_path):
     assert dense["counted_bytes"] == pytest.approx(counted[0]["dense_bytes"], rel=0.05)
 
 
+@pytest.mark.slow
 def test_on_hosts_it_counts_what_leaves_each_host(tmp_path):
     require_program("ip", "iproute2")
     if os.geteuid() and run(["unshare", "-rn", "true"], check=False).returncode:
@@ -61,6 +63,7 @@ def test_a_layout_that_horovodrun_cannot_make_is_refused(layout, capsys):
     assert "such as 2x4" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_under_horovodrun_it_uses_those_ranks(tmp_path):
     horovodrun(3, "-m", "hvd_compress.cli", "bench", *SHORT, "--methods", "onebit", cwd=tmp_path)
     (row,) = json.loads((tmp_path / "bench.json").read_text())["steps"]

@@ -44,6 +44,7 @@ def test_a_wrong_layout_is_shown_the_right_ones(text):
         Layout.parse(text)
 
 
+@pytest.mark.slow
 def test_a_link_counts_only_what_leaves_its_host(tmp_path):
     on_hosts("0,1,0", "-c", PROGRAM, tmp_path, launcher="torch", timeout=60)
     seen = [json.loads((tmp_path / str(rank)).read_text()) for rank in range(3)]
@@ -51,6 +52,7 @@ def test_a_link_counts_only_what_leaves_its_host(tmp_path):
     assert os.uname().nodename != "host0"
 
 
+@pytest.mark.slow
 def test_a_failing_rank_ends_the_launch():
     program = "import os, time; os._exit(3) if os.environ['RANK'] == '1' else time.sleep(600)"
     done = on_hosts("2x1", "-c", program, launcher="torch", timeout=60, check=False)

@@ -33,11 +33,13 @@ def python(tmp_path_factory):
     return folder / "bin" / "python"
 
 
+@pytest.mark.slow
 def test_doctor_passes(python, tmp_path):
     output = run([python, *COMMAND, "doctor"], cwd=tmp_path, python=python).stdout
     assert "2 ranks of DDP: the self-test passed" in output and "do not need it" in output
 
 
+@pytest.mark.slow
 def test_bench_times_the_users_model_on_any_link_or_under_torchrun(python, tmp_path):
     require_program("tc", "iproute2")
     (tmp_path / "mine.py").write_text(OWN_MODEL)

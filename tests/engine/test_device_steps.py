@@ -25,6 +25,7 @@ def own_gradients(job, step, rank):
     return [torch.tensor(g, device=DEVICE).ravel() for g in job.draw(step)[rank].values()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*MAIN, "none", "bf16", "powersgd-batched"])
 def test_steps_give_the_means_and_errors_of_the_host(name):
     options = {"momentum": 0.5, "weight_decay": 0.1, "ef": True, "warmup_steps": 1}
@@ -45,6 +46,7 @@ def test_steps_give_the_means_and_errors_of_the_host(name):
     assert not device.finite
 
 
+@pytest.mark.slow
 @back_ends
 @pytest.mark.parametrize("ordered", [False, True], ids=["named", "ordered"])
 @pytest.mark.parametrize("name", ["onebit", "topk", "powersgd-batched"])

@@ -26,7 +26,12 @@ def remote(tmp_path_factory):
         library.close()
 
 
-@pytest.fixture(params=BUILDS)
+@pytest.fixture(
+    params=[  # All but the installed library must be compiled first.
+        pytest.param(build, marks=() if build.startswith("installed") else pytest.mark.slow)
+        for build in BUILDS
+    ]
+)
 def kernels(request, remote):
     """Each build of the C library with each of its instruction sets, on three threads."""
     build, isa = request.param.split("-")

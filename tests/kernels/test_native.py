@@ -96,6 +96,7 @@ def test_more_than_two_billion_values():
     np.testing.assert_array_equal(tail, x[-1024:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("modules", ["torch, hvd_compress", "hvd_compress, torch"])
 def test_openmp_works_beside_torchs_own_in_both_import_orders(modules):
     program = f"""

@@ -37,6 +37,7 @@ def test_one_piece_of_any_values(form):
         agree(table, decode(form, payloads + payloads[:1]))
 
 
+@pytest.mark.slow
 @each_format
 def test_whole_buckets_with_momentum_decay_and_every_dtype(form):
     def unfed(kernels, table):
@@ -50,6 +51,7 @@ def test_whole_buckets_with_momentum_decay_and_every_dtype(form):
         agree(table, recode(form, payloads))
 
 
+@pytest.mark.slow
 @each_format
 def test_means_of_1_to_16_ranks(form):
     table = functools.partial(single, form, normal(700), normal(700, 1), 80)

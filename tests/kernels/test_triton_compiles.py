@@ -11,6 +11,7 @@ from tests.support import run
 TARGETS = {"sm_80": "cuda 80 32", "sm_90": "cuda 90 32", "gfx942": "hip gfx942 64"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_kernel_compiles_and_no_step_size_or_scale_compiles_it_again(target, tmp_path):
     command = [sys.executable, "-m", "tests.kernels.compile_triton", *TARGETS[target].split()]

@@ -64,6 +64,7 @@ def audited():
 @pytest.mark.parametrize(
     "name", ["onebit", "quantize-2", "quantize-8", "dithering", "bf16", "topk", "powersgd"]
 )
+@pytest.mark.slow
 def test_no_program_touches_what_another_writes_or_leaves_its_arrays(name, audited):
     assert not checks.failures(audited, checks.of_codec(make(name).codec))
 

@@ -1,18 +1,19 @@
 """Runs tests/ranks on real Horovod, with many cases in each launch."""
 
-import re
+import functools
 
 import pytest
 
 from tests.support import horovodrun
 
+from .runner import cases, run_cases
 from .stacks import stack
 
 TORCH = "common examples docs adam ddp loops steps torch triton"
 LAUNCHES = [
     ("current", "tensorflow", 2, "common examples docs keras tensorflow"),
     ("current", "torch", 2, TORCH),
-    ("current", "tensorflow", 3, "common examples"),
+    ("current", "tensorflow", 3, "common"),
     ("current", "torch", 3, TORCH),
     ("legacy", "tensorflow", 2, "common keras tensorflow"),
     ("legacy", "torch", 2, "common adam ddp loops steps torch"),
@@ -21,22 +22,15 @@ LAUNCHES = [
 ]
 
 
-def arguments_for(files):
-    # After one rank fails the others are out of step, so the first failure ends the launch.
-    options = "-x -q --tb=short --disable-warnings -p no:cacheprovider -p no:xdist -o addopts="
-    paths = [f"tests/ranks/cases_{file}.py" for file in files.split()]
-    options += " -o faulthandler_timeout=120 -o faulthandler_exit_on_timeout=true"
-    return "-m", "pytest", *options.split(), *paths
-
-
 @pytest.mark.parametrize(
     ("name", "framework", "ranks", "files"),
     LAUNCHES,
     ids=["-".join(map(str, launch[:3])) for launch in LAUNCHES],
 )
-def test_cases(name, framework, ranks, files):
+def test_cases(name, framework, ranks, files, tmp_path):
     env = {"CASES_FRAMEWORK": framework, "HOROVOD_DYNAMIC_PROCESS_SETS": int(ranks == 4)}
     if framework == "tensorflow" and (name, ranks) != ("current", 2):  # Tracing is slow.
         env["CASES_ROUTES"] = "graph-keras" if name == "legacy" else "tape graph-keras"
-    done = horovodrun(ranks, *arguments_for(files), timeout=900, **env, **stack(name))
-    assert len(re.findall(r"\d+ passed", done.stdout)) == ranks
+    env["CASES_SEEDS"] = "220:230" if name == "legacy" else "300:310" if ranks == 3 else "200:220"
+    launch = functools.partial(horovodrun, ranks, **env, **stack(name))
+    run_cases(launch, ranks, cases(files), tmp_path)

@@ -1,14 +1,14 @@
 """Runs tests/ranks on hosts that are made of namespaces."""
 
-import re
+import functools
 
 import pytest
 
 from hvd_compress.cli.hosts import Layout
 from tests.support import on_hosts
 
+from .runner import cases, run_cases
 from .stacks import stack
-from .test_cases import arguments_for
 
 #: Only MPI can number ranks across the hosts in turn.
 LAUNCHES = [
@@ -25,12 +25,15 @@ LAUNCHES = [
     LAUNCHES,
     ids=["-".join(launch[:3]) for launch in LAUNCHES],
 )
-def test_cases(name, framework, layout, files):
+def test_cases(name, framework, layout, files, tmp_path):
     # On Gloo, Horovod itself cannot add a process set whose hosts are unequal.
     env = {"CASES_FRAMEWORK": framework, "HOROVOD_DYNAMIC_PROCESS_SETS": int(layout == "0,1,0,1")}
     if framework == "tensorflow":  # Tracing is slow.
         env["CASES_ROUTES"] = "graph-keras" if name == "legacy" else "tape graph-keras"
+    elif name == "legacy":  # The other routes do not go through MPI, or go as this one does.
+        env["CASES_ROUTES"] = "torch"
+    env["CASES_SEEDS"] = "310:320"
     launcher = "mpirun" if name == "legacy" else "horovodrun"
-    arguments = *arguments_for(files), "-k", "not trains_as_dense"  # Half of the loops will do.
-    done = on_hosts(layout, *arguments, launcher=launcher, timeout=600, **env, **stack(name))
-    assert len(re.findall(r"\d+ passed", done.stdout)) == len(Layout.parse(layout).hosts)
+    arguments = *cases(files), "-k", "not trains_as_dense"  # Half of the loops will do.
+    launch = functools.partial(on_hosts, layout, launcher=launcher, **env, **stack(name))
+    run_cases(launch, len(Layout.parse(layout).hosts), arguments, tmp_path)

@@ -35,11 +35,11 @@ def test_an_unknown_horovod_is_refused():
 {THEIRS}
 import horovod, hvd_compress, pytest
 horovod.__version__ = "0.29.0"
-with pytest.raises(RuntimeError, match="version is 0.29.0.*install-horovod"):
+with pytest.raises(RuntimeError, match="horovod 0.29.0.*install-horovod"):
     hvd_compress.OneBit()
 horovod.__version__ = "0.28.1"
 del horovod.torch.optimizer._DistributedOptimizer._register_hooks
-with pytest.raises(RuntimeError, match="_register_hooks is missing"):
+with pytest.raises(RuntimeError, match="horovod 0.28.1.*_register_hooks is missing"):
     hvd_compress.OneBit()
 print("refused")
 """

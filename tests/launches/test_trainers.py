@@ -1,34 +1,33 @@
 """The trainers on 2 ranks, and what they do in one process."""
 
+import functools
 import pickle
-import re
 import types
 
 import accelerate
 import pytest
 import pytorch_lightning
 from accelerate.utils import DDPCommunicationHookType
+from lightning.pytorch.loops import _FitLoop
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from transformers import Trainer
 
 import hvd_compress as hc
 from hvd_compress.torch import attach
-from tests.support import ROOT, assert_same_bits, torchrun
+from tests.support import assert_learns_digits, assert_same_bits, torchrun
 from tests.trainers import TRAINERS, Job, Network, fresh_accelerate, lightning_trainer
 
-from .test_cases import arguments_for
+from .runner import cases, run_cases
 
 
-def test_cases():
-    done = torchrun(2, *arguments_for("trainers"), "--noconftest", timeout=900)
-    assert len(re.findall(r"\d+ passed", done.stdout)) == 2
+def test_cases(tmp_path):
+    run_cases(functools.partial(torchrun, 2), 2, ["--noconftest", *cases("trainers")], tmp_path)
 
 
 @pytest.mark.parametrize("name", ["trainer", "accelerate", "lightning"])
 def test_the_example_learns_the_digits(name, tmp_path):
-    done = torchrun(2, ROOT / "examples" / f"train_{name}.py", "--epochs", 2, cwd=tmp_path)
-    accuracy, ratio = re.search(r"accuracy ([\d.]+)%.* ([\d.]+) times", done.stdout).groups()
-    assert float(accuracy) > 80 and float(ratio) > 25
+    assert_learns_digits(2, name, 80, cwd=tmp_path)
 
 
 @fresh_accelerate()
@@ -76,6 +75,27 @@ def test_lightning_names_what_stands_in_the_way(tmp_path):
     trainer._accelerator_connector.strategy = object.__new__(DeepSpeedStrategy)
     with pytest.raises(ValueError, match="DeepSpeed exchanges gradients by itself"):
         attach(hc.OneBit(), trainer)
+
+
+@pytest.mark.parametrize(
+    ("run", "package", "owner", "method", "fault"),
+    [
+        ("hugging_face", "transformers", Trainer, "_save_checkpoint", "no longer uses _save_opt"),
+        ("hugging_face", "transformers", Trainer, "_load_optimizer_and_scheduler", "lacks _load"),
+        ("accelerate", "accelerate", accelerate.Accelerator, "is_fsdp2", "lacks is_fsdp2"),
+        ("lightning", "lightning", _FitLoop, "_should_accumulate", "lacks _should_accumulate"),
+    ],
+)
+def test_a_trainer_that_has_changed_is_named(
+    run, package, owner, method, fault, tmp_path, monkeypatch
+):
+    def attach_to_changed(job, trainer):
+        monkeypatch.delattr(owner, method)
+        attach(job.compression, trainer)
+
+    monkeypatch.setattr(Job, "attach", attach_to_changed)
+    with pytest.raises(RuntimeError, match=f"know {package} .*{fault}.*install '{package}=="):
+        TRAINERS[run](Job(tmp_path, hc.OneBit()))
 
 
 def test_lightning_may_be_pickled_for_spawning_under_its_older_name_too():

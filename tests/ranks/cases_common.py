@@ -73,6 +73,7 @@ def test_opposite_signs_are_decoded_before_they_are_averaged(route):
     assert (job.step({"w": np.full(16, [1, -3][RANK])})["w"] == -1).all()
 
 
+@pytest.mark.routes(*TRANSPORTS, "device", "tape")
 def test_one_uneven_gradient_for_100_steps_is_conserved(route):
     compression = make("onebit", exchange="sharded")
     job = route(compression, SHAPES)

@@ -27,8 +27,8 @@ def train(monkeypatch, capsys):
     return train
 
 
-@pytest.mark.ranks(2, 3)
-@pytest.mark.parametrize("name", MAIN)
+# cases_common.py shows that each codec gives the same bits in both frameworks.
+@pytest.mark.parametrize("name", MAIN if TORCH else ["onebit"])
 def test_every_codec_trains_the_example(train, name):
     example = "train_torch" if TORCH else "train_keras"
     # With feedback, random-k is a poor pair for the examples' momentum.

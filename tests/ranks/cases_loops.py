@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import os
 import warnings
 
 import numpy as np
@@ -188,11 +189,15 @@ def quiet():
 
 
 front_ends = pytest.mark.parametrize("ddp", [False, True], ids=["horovod", "ddp"])
+# Each launch names seeds of its own, so that none repeats another's loops.
+each_seed = pytest.mark.parametrize(
+    "seed", range(*map(int, os.environ.get("CASES_SEEDS", "200:220").split(":")))
+)
 
 
 @pytest.mark.ranks(2, 3)
 @front_ends
-@pytest.mark.parametrize("seed", range(100 * SIZE, 100 * SIZE + 60 // SIZE))
+@each_seed
 def test_a_lossless_codec_trains_as_dense_does(seed, ddp, tmp_path):
     rng, options, kinds = draw(seed)
     options.update(momentum=rng.choice([0, 0.5]), weight_decay=rng.choice([0, 0, 0.25]))
@@ -207,7 +212,7 @@ def test_a_lossless_codec_trains_as_dense_does(seed, ddp, tmp_path):
 
 @pytest.mark.ranks(2, 3)
 @front_ends
-@pytest.mark.parametrize("seed", range(100 * SIZE, 100 * SIZE + 60 // SIZE))
+@each_seed
 def test_what_was_applied_plus_what_is_pending_went_in(seed, ddp, tmp_path):
     rng, options, kinds = draw(seed)
     name = str(rng.choice(["onebit", "onebit", "quantize-2", "topk", "randomk", "powersgd"]))

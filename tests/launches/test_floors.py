@@ -1,0 +1,31 @@
+"""A short set of launches on the oldest releases that pyproject.toml admits."""
+
+import functools
+
+import pytest
+
+from tests.support import assert_learns_digits, on_hosts, torchrun
+
+from .runner import cases, run_cases
+from .stacks import stack
+
+TRAINERS = "lossless or logs_and_resumes or evaluate or format_1"
+FSDP = (
+    "lossless or mixed_precision or accumulation or streams or overflow or different_weights or "
+    "divide_factor or reset or hooks_that or unknown_fsdp"
+)
+
+
+def test_the_trainers(tmp_path):
+    launch = functools.partial(torchrun, 2, **stack("floors"))
+    run_cases(launch, 2, ["--noconftest", *cases("trainers"), "-k", TRAINERS], tmp_path)
+
+
+def test_fsdp(tmp_path):
+    launch = functools.partial(on_hosts, "2x2", launcher="torch", **stack("floors"))
+    run_cases(launch, 4, ["--noconftest", *cases("fsdp"), "-k", FSDP], tmp_path)
+
+
+@pytest.mark.parametrize("name", ["accelerate", "lightning"])
+def test_the_trainers_that_run_on_the_oldest_torch(name, tmp_path):
+    assert_learns_digits(2, name, 80, cwd=tmp_path, **stack("legacy"))
