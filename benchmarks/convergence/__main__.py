@@ -1,4 +1,4 @@
-"""Run what the results file lacks, then print the table and write the plot of docs/choosing.md.
+"""Run what the results file lacks, then print all results and write the plot of docs/choosing.md.
 
 python -m benchmarks.convergence [--tasks mlp text] [--results FILE]
 python -m benchmarks.convergence --timed 100mbit 1gbit      Time to a fixed loss, on 2 ranks.
