@@ -58,11 +58,11 @@ $(FLOORS)/packages: requirements-floors.txt | .venv/packages
 	$(FLOORS)/bin/python $(INSTALL) -r requirements-floors.txt
 	touch $@
 
-# These are the floors of pyproject.toml for all but Hugging Face's Trainer.
+# These are the floors of pyproject.toml for all but Accelerate and Hugging Face's Trainer.
 $(LEGACY)/packages:
 	rm -rf $(LEGACY)
 	micromamba create -q -y -p $(CURDIR)/$(LEGACY) -c conda-forge python=3.9 horovod=0.28.1 \
 	  'pytorch=2.1.*=cpu*' 'tensorflow=2.15.*=cpu*' numpy=1.23 cffi=1.15 scikit-learn pytest \
 	  setuptools pip
-	$(LEGACY)/bin/python $(INSTALL) accelerate==1.10.1 lightning==2.4.0
+	$(LEGACY)/bin/python $(INSTALL) lightning==2.4.0
 	touch $@

@@ -44,6 +44,7 @@ _FSDP = "distributed.fsdp._fully_shard"
 _MODULE, _STATE = "distributed.fsdp.FSDPModule", f"{_FSDP}._fsdp_state.FSDPState"
 _GROUP, _PARAM = f"{_FSDP}._fsdp_param_group.FSDPParamGroup", f"{_FSDP}._fsdp_param.FSDPParam"
 _DDP, _CALLBACK = "nn.parallel.DistributedDataParallel", "_root_post_backward_final_callback"
+_AWAIT = "wait_for_gradient_reduction"
 _CHECKPOINTS = "_save_optimizer_and_scheduler _load_optimizer_and_scheduler"
 _KERAS = (
     Has("optimizers.Optimizer", "_variables _var_key"),
@@ -93,7 +94,9 @@ NEEDS: dict[str, tuple[Has, ...]] = {
         Has(f"{_FSDP}._fsdp_common.HSDPMeshInfo", "mesh replicate_mesh_dim shard_mesh_dim"),
         Has(f"{_FSDP}._fsdp_common.HSDPMeshInfo", "replicate_process_group shard_process_group"),
         Has("Tensor", "_post_accumulate_grad_hooks"),
-        Has(_MODULE, "finalize_backward", since=(2, 15)),
+        Has(_STATE, f"finalize_backward {_AWAIT}", since=(2, 15)),
+        Uses(_MODULE, "finalize_backward", since=(2, 15)),
+        Uses(f"{_FSDP}._fully_shard._GradientReductionHandleImpl", _AWAIT, since=(2, 15)),
         Has(f"{_STATE}Context", "manual_backward_finalization_active", since=(2, 15)),
         Has(_PARAM, "unsharded_grad_dtype", since=(2, 15)),
         Has(_GROUP, "_all_reduce_comm", since=(2, 16)),
@@ -114,7 +117,8 @@ NEEDS: dict[str, tuple[Has, ...]] = {
     "keras 3": (
         *_KERAS,
         Has("optimizers.Optimizer", "_trainable_variables _trainable_variables_indices"),
-        Has("optimizers.Optimizer", "_iterations _get_variable_index _accumulated_gradients"),
+        Has("optimizers.Optimizer", "_get_variable_index _accumulated_gradients"),
+        Has("optimizers.Optimizer", "_iterations", since=(3, 5)),
         Uses("Model", "_resolve_auto_jit_compile"),
     ),
     "keras 2": (

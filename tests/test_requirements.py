@@ -63,10 +63,10 @@ def test_the_floors_are_tested():
     legacy = releases(makefile[makefile.index("micromamba create") :], "==?")
     legacy.update(torch=legacy["pytorch"], keras=legacy["tensorflow"])
     assert PROJECT["requires-python"] == f">={legacy['python']}"
-    on_legacy = [EXTRAS[name] for name in ("torch", "keras", "accelerate", "lightning")]
+    on_legacy = [EXTRAS[name] for name in ("torch", "keras", "lightning")]
     assert releases(str([PROJECT["dependencies"], on_legacy]), ">=").items() <= legacy.items()
 
-    floors, tested = releases(str(EXTRAS["transformers"]), ">="), releases(FLOORS.read_text())
+    floors, tested = releases(str(EXTRAS), ">="), releases(FLOORS.read_text())
     assert [tested[name] for name in ("transformers", "accelerate")] == [
         floors[name] for name in ("transformers", "accelerate")
     ]

@@ -86,7 +86,7 @@ def _frameworks(self_test: bool) -> Iterator[Finding]:
             )
         finding = _horovod(name)
         yield finding
-        if self_test and finding.level == "ok":
+        if self_test and finding.level != "FAIL":
             yield _self_test(name)
 
 
@@ -99,7 +99,7 @@ def _horovod(framework: str) -> Finding:
         return Finding("FAIL", text, "hvd-compress install-horovod --force")
     if framework == "torch" and "cuda" not in probe.built_with and environment.torch_sees_cuda():
         text = f"{name} was built without CUDA, so it takes no tensors on this machine's GPU"
-        return Finding("FAIL", text, "hvd-compress install-horovod")
+        return Finding("note", text, "with the CUDA toolkit, run hvd-compress install-horovod")
     return Finding("ok", f"{name} {probe.version}, built with {', '.join(probe.built_with)}")
 
 

@@ -17,12 +17,13 @@ from .errors import CommandError
 HOME = "HOROVOD_CUDA_HOME"
 _USUAL_HOME = "/usr/local/cuda"
 _HEADERS = ("include/cuda_runtime.h", "targets/*/include/cuda_runtime.h")
+_NCCL_PLACES = ("HOROVOD_NCCL_HOME", "HOROVOD_NCCL_INCLUDE", "HOROVOD_NCCL_LIB")
 _GET_TOOLKIT = "Install one, and put its nvcc on the PATH or set CUDA_HOME"
 
 
 def settings(env: Mapping[str, str], gpu_visible: bool) -> dict[str, str]:
     """What to add to the user's settings. CUDA is built if they ask for it or a GPU can use it."""
-    asked = [key for key, value in env.items() if value and _asks_for_gpus(key)]
+    asked = [key for key, value in env.items() if value and key.startswith((HOME, "HOROVOD_GPU"))]
     if env.get("HOROVOD_GPU") == "ROCM" or not (asked or gpu_visible):
         return {}
     if toolkit := _toolkit(env):
@@ -47,11 +48,7 @@ def notice(chosen: Mapping[str, str], gpu_visible: bool) -> str:
             f"There is no CUDA toolkit, so it will NOT take tensors on your GPU. {_GET_TOOLKIT}. "
             "Then run this again. DDP, FSDP2 and the trainers need no toolkit."
         )
-    return "It is for the CPU. For NVIDIA GPUs, set HOROVOD_GPU_OPERATIONS=NCCL and pass --force."
-
-
-def _asks_for_gpus(key: str) -> bool:
-    return key == HOME or key.startswith("HOROVOD_GPU_")
+    return "It is for the CPU. For NVIDIA GPUs, set HOROVOD_GPU_OPERATIONS=NCCL."
 
 
 def _toolkit(env: Mapping[str, str]) -> str | None:
@@ -60,13 +57,14 @@ def _toolkit(env: Mapping[str, str]) -> str | None:
     homes = [env.get("CUDA_HOME"), env.get("CUDA_PATH"), nvcc and Path(nvcc).resolve().parents[1]]
     for home in map(Path, filter(None, [env[HOME]] if env.get(HOME) else [*homes, _USUAL_HOME])):
         if (home / "bin" / "nvcc").exists() and any(any(home.glob(path)) for path in _HEADERS):
-            return str(home)
+            return str(home.absolute())
     return None
 
 
 def _nccl(env: Mapping[str, str]) -> dict[str, str]:
     """Unless the user names another, link the NCCL that pip installed, which torch loads anyway."""
-    if "NCCL" not in env.values() or any(key.startswith("HOROVOD_NCCL_") for key in env):
+    static = env.get("HOROVOD_NCCL_LINK", "").lower() == "static"  # pip has only the shared one.
+    if "NCCL" not in env.values() or static or any(map(env.get, _NCCL_PLACES)):
         return {}
     for home in (Path(folder, "nvidia", "nccl") for folder in sys.path):
         if (home / "include" / "nccl.h").is_file():

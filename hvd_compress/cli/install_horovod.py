@@ -59,11 +59,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     frameworks = wanted_frameworks(environment.frameworks(), os.environ)
     gpu_visible = "torch" in frameworks and environment.torch_sees_cuda()
-    if not args.force and all(_serves(name, gpu_visible) for name in frameworks):
+    probes = [] if args.force else list(map(environment.probe_horovod, frameworks))
+    works = bool(probes) and all(probe.works for probe in probes)
+    has_cuda = works and any("cuda" in probe.built_with for probe in probes)
+    for_cuda = {} if has_cuda else horovod_cuda.settings(os.environ, gpu_visible)
+    if works and not for_cuda:
         print(f"Horovod already works with {' and '.join(frameworks)}; leaving it alone.")
+        if gpu_visible and not has_cuda:
+            print(horovod_cuda.notice({}, gpu_visible))
         return 0
     settings = build_settings(frameworks, os.environ, have_mpi=bool(shutil.which("mpicxx")))
-    settings.update(horovod_cuda.settings(os.environ, gpu_visible))
+    settings.update(for_cuda)
     described = " and ".join(f"{name} {version}" for name, version in frameworks.items())
     notice = horovod_cuda.notice(settings, gpu_visible)
     print(f"Installing Horovod {VERSION} for {described}. {notice}", flush=True)
@@ -86,11 +92,6 @@ def run(args: argparse.Namespace) -> int:
             )
     print(f"Horovod {VERSION} works with {' and '.join(frameworks)}.")
     return 0
-
-
-def _serves(framework: str, gpu_visible: bool) -> bool:
-    probe = environment.probe_horovod(framework)
-    return probe.works and (framework != "torch" or not gpu_visible or "cuda" in probe.built_with)
 
 
 def wanted_frameworks(installed: Mapping[str, str], env: Mapping[str, str]) -> dict[str, str]:
@@ -162,7 +163,7 @@ def mend(source: Path, frameworks: Mapping[str, str], cuda: bool) -> None:
         found = 'string(TOUPPER "${Pytorch_CUDA}" Pytorch_CUDA)'
         replace("cmake/Modules/FindPytorch.cmake", found, "set(Pytorch_CUDA FALSE)")
     # pip's NCCL has no link without the version in its name.
-    replace("cmake/Modules/FindNCCL.cmake", 'NCCL_LIBNAME "nccl"', "NCCL_LIBNAME nccl libnccl.so.2")
+    replace("cmake/Modules/FindNCCL.cmake", '"nccl"', "libnccl.so.2 nccl")
     if at_least("tensorflow", 2, 16):
         # GPU-only XLA operations, whose headers these releases do not ship.
         xla = 'list(APPEND TF_SOURCES "${PROJECT_SOURCE_DIR}/horovod/tensorflow/xla_mpi_ops.cc")'

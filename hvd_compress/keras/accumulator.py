@@ -58,6 +58,12 @@ class Accumulator:
         return self._sums[reference]
 
 
+def passes_so_far(optimizer: Any) -> tf.Variable:
+    """From Keras 3.5 on, `iterations` counts whole steps and is not the variable itself."""
+    counter = getattr(optimizer, "_iterations", None)
+    return optimizer.iterations if counter is None else counter
+
+
 def accumulate_in_keras(
     optimizer: Any,
     gradients: Sequence[Gradient],
@@ -96,4 +102,4 @@ def accumulate_in_keras(
                 total.assign_add(g / tf.cast(scale, g.dtype))
         apply([None if g is None else tf.zeros_like(g) for g in own])
 
-    tf.cond(tf.equal((optimizer._iterations + 1) % steps, 0), last_pass, other_pass)
+    tf.cond(tf.equal((passes_so_far(optimizer) + 1) % steps, 0), last_pass, other_pass)

@@ -16,7 +16,7 @@ from ..compressors import Compressor
 from ..engine import rules
 from ..tensorflow.exchange import GradientExchange, already_reduced
 from ..tensorflow.gradients import Gradient
-from .accumulator import Accumulator, accumulate_in_keras
+from .accumulator import Accumulator, accumulate_in_keras, passes_so_far
 
 #: An optimizer of Keras 3, tf-keras or Keras 2, which share no base class.
 Optimizer = Any
@@ -149,9 +149,7 @@ class Distribution:
             return reduce_and_update(gradients)
         if self._accumulator is None:
             self._accumulator = Accumulator(passes, self.settings.average_aggregated_gradients)
-        # As in Horovod, schedules count passes. Keras 3's `iterations` is not the variable itself.
-        iterations = getattr(optimizer, "_iterations", None)
-        iterations = optimizer.iterations if iterations is None else iterations
+        iterations = passes_so_far(optimizer)  # As in Horovod, schedules count passes.
         self._accumulator.add(
             gradients, variables, reduce_and_update, lambda: iterations.assign_add(1)
         )

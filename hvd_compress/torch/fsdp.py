@@ -101,8 +101,7 @@ class _Averager:
         if self._exchange is not None:
             self._exchange.applied_by(optimizer)
 
-    def after_backward(self) -> None:
-        due = [shard for shard in self._names if shard.syncs]
+    def after_backward(self, due: list[Shard]) -> None:
         if not due:
             return
         self._model.join_streams()

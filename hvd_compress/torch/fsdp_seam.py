@@ -110,7 +110,8 @@ class ShardedModel:
 
     def __init__(self, root: torch.nn.Module) -> None:
         internals.check("fsdp", "torch")
-        self._root = root
+        #: Under manual finalization, the shards that are due once FSDP has been waited for.
+        self._finalized: list[Shard] = []
         modules = [module for module in root.modules() if hasattr(module, "_get_fsdp_state")]
         self._states = list(dict.fromkeys(module._get_fsdp_state() for module in modules))
         self._groups = [group for state in self._states for group in state._fsdp_param_groups]
@@ -155,8 +156,8 @@ class ShardedModel:
             "it, and do its work after backward()."
         )
 
-    def install(self, after_backward: Callable[[], None]) -> None:
-        """From now on gradients gather in `Shard.pending`, for `after_backward` to average."""
+    def install(self, after_backward: Callable[[list[Shard]], None]) -> None:
+        """From now on gradients gather in `Shard.pending`. `after_backward` averages those due."""
         by_group: dict[object, list[Shard]] = {group: [] for group in self._groups}
         for shard in self.shards:
             by_group[shard._group].append(shard)
@@ -166,17 +167,36 @@ class ShardedModel:
 
         def after_pass() -> None:
             if not getattr(self._states[0]._state_ctx, "manual_backward_finalization_active", None):
-                after_backward()
+                after_backward(self._due())
 
         # Whichever module's backward pass starts first queues the callback that ends it for all.
         for state in self._states:
             state._root_post_backward_final_callback = _in_turn(
                 state._root_post_backward_final_callback, after_pass
             )
-        if hasattr(self._root, "finalize_backward"):
-            self._root.finalize_backward = _finalize_then(
-                self._root.finalize_backward, after_backward
-            )
+        if hasattr(self._states[0], "finalize_backward"):
+            self._follow_finalization(self._states[0], after_backward)
+
+    def _follow_finalization(self, root: Any, after: Callable[[list[Shard]], None]) -> None:
+        """Under manual finalization, some gradients are reduced only when the loop asks for it."""
+        finalize, wait = root.finalize_backward, root.wait_for_gradient_reduction
+
+        def finalize_backward(*, wait_for_gradient_reduction: bool = True) -> None:
+            finalize(wait_for_gradient_reduction=False)
+            self._finalized = self._due()  # The loop may set its switches again before it waits.
+            if wait_for_gradient_reduction:
+                wait_and_average()
+
+        def wait_and_average(*args: object, **kwargs: object) -> None:
+            wait(*args, **kwargs)
+            due, self._finalized = self._finalized, []
+            after(due)
+
+        root.finalize_backward = finalize_backward
+        root.wait_for_gradient_reduction = wait_and_average
+
+    def _due(self) -> list[Shard]:
+        return [shard for shard in self.shards if shard.syncs]
 
     def join_streams(self) -> None:
         """Make the current stream wait for FSDP's. FSDP does so only in a last backward pass."""
@@ -225,7 +245,9 @@ def _without_replicas(base: type) -> type:
 
         def _reset_iter_state(self) -> None:
             super()._reset_iter_state()
-            for shard in self._hvd_compress[1]:
+            model, shards = self._hvd_compress
+            model._finalized = []
+            for shard in shards:
                 shard.pending = None
 
     return ReplicaParamGroup
@@ -238,20 +260,6 @@ def _in_turn(first: Callable[[], None], second: Callable[[], None]) -> Callable[
         second()
 
     return both
-
-
-def _finalize_then(finalize: Callable[..., Any], then: Callable[[], None]) -> Callable[..., Any]:
-    """Under manual finalization, some gradients are reduced only in this call, or in its handle."""
-
-    def finalize_backward(*, async_op: bool = False) -> Any:
-        handle = finalize(async_op=async_op)
-        if handle is None:
-            then()
-        else:  # Like FSDP's own, a second wait does nothing.
-            handle.wait = functools.cache(_in_turn(handle.wait, then))
-        return handle
-
-    return finalize_backward
 
 
 def _has_custom_all_reduce(group: Any) -> bool:

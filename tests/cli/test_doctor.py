@@ -24,7 +24,7 @@ def test_a_sound_installation_passes_in_both_frameworks():
             "hvd-compress install-horovod",
         ),
         ({"torch": "2"}, HorovodProbe("0.27.0"), "", "hvd-compress install-horovod --force"),
-        ({"torch": "2"}, HorovodProbe("0.28.1", ("gloo",)), "", "hvd-compress install-horovod"),
+        ({"torch": "2"}, HorovodProbe("0.28.1", ("gloo",)), "mmx", "with the CUDA toolkit"),
         ({"torch": "2"}, HorovodProbe("0.28.1", ("cuda",)), "mmx", "unset HVD_COMPRESS_ISA"),
     ],
 )

@@ -1,5 +1,7 @@
 """When Horovod is built for CUDA, and what the user is told before the build."""
 
+import re
+
 import pytest
 
 from hvd_compress.cli import environment, horovod_cuda, install_horovod, main
@@ -50,7 +52,7 @@ def test_a_gpu_without_a_toolkit_gets_a_warning_and_a_cpu_build():
     assert "NOT take tensors on your GPU" in notice({}, gpu_visible=True)
 
 
-@pytest.mark.parametrize("env", [NCCL, {"HOROVOD_GPU_ALLREDUCE": "MPI"}, {HOME: "/nowhere"}])
+@pytest.mark.parametrize("env", [NCCL, {"HOROVOD_GPU": "CUDA"}, {HOME: "/nowhere"}])
 def test_asking_for_gpus_without_a_toolkit_is_refused(env):
     with pytest.raises(
         CommandError, match=f"{next(iter(env))} asks for .* no CUDA toolkit.*CUDA_HOME"
@@ -66,22 +68,30 @@ def test_nccl_is_pips_unless_the_user_names_another(toolkit, tmp_path):
     (nccl := tmp_path / "site" / "nvidia" / "nccl").joinpath("include").mkdir(parents=True)
     (nccl / "include" / "nccl.h").touch()
     env = {**NCCL, "CUDA_HOME": toolkit}
-    assert settings(env, gpu_visible=False) == {
-        HOME: toolkit,
-        "HOROVOD_NCCL_HOME": str(nccl),
-        "HOROVOD_NCCL_LINK": "SHARED",
-    }
-    assert settings({**env, "HOROVOD_NCCL_LIB": "/own"}, gpu_visible=False) == {HOME: toolkit}
+    pips = {HOME: toolkit, "HOROVOD_NCCL_HOME": str(nccl), "HOROVOD_NCCL_LINK": "SHARED"}
+    for more in ({}, {"HOROVOD_NCCL_LINK": "shared"}, {"HOROVOD_NCCL_HOME": ""}):
+        assert settings({**env, **more}, False) == pips
+    for more in ({"HOROVOD_NCCL_LIB": "/own"}, {"HOROVOD_NCCL_LINK": "STATIC"}):
+        assert settings({**env, **more}, False) == {HOME: toolkit}
 
 
-@pytest.mark.parametrize(("built_with", "rebuilt"), [(("gloo",), True), (("gloo", "cuda"), False)])
-def test_a_horovod_for_the_cpu_is_not_left_alone_beside_a_gpu(
-    built_with, rebuilt, toolkit, monkeypatch, tmp_path, capsys
+@pytest.mark.parametrize(
+    ("built_with", "gpu", "env", "said"),
+    [
+        ("gloo", True, "CUDA_HOME", "Installing.*for CUDA"),
+        ("gloo", False, HOME, "Installing.*for CUDA"),
+        ("gloo", False, "CUDA_HOME", "leaving it alone.\n$"),
+        ("gloo", True, "UNRELATED", "leaving it alone.\n.*NOT take tensors"),
+        ("cuda", True, "HOROVOD_GPU_OPERATIONS", "leaving it alone.\n$"),
+    ],
+)
+def test_a_working_horovod_is_replaced_only_to_gain_cuda(
+    built_with, gpu, env, said, toolkit, monkeypatch, tmp_path, capsys
 ):
-    monkeypatch.setenv("CUDA_HOME", toolkit)
-    monkeypatch.setattr(environment, "torch_sees_cuda", lambda: True)
-    monkeypatch.setattr(environment, "probe_horovod", lambda name: HorovodProbe("", built_with))
+    monkeypatch.setattr("os.environ", {env: toolkit})
+    monkeypatch.setattr(environment, "torch_sees_cuda", lambda: gpu)
+    monkeypatch.setattr(environment, "probe_horovod", lambda name: HorovodProbe("", (built_with,)))
     monkeypatch.setattr(install_horovod, "_build", lambda *arguments: "wheel")
     monkeypatch.setattr(install_horovod, "_pip", lambda *arguments: None)
     assert main(["install-horovod", "--cache-dir", str(tmp_path)]) == 0
-    assert (f"It is for CUDA, with the toolkit in {toolkit}" in capsys.readouterr().out) == rebuilt
+    assert re.search(said, capsys.readouterr().out)

@@ -21,7 +21,7 @@ def cases(names):
 
 def run_cases(launch, ranks, arguments, folder, timeout=900):
     """`launch(*arguments, **how)` starts Python on all ranks. `arguments` are pytest's."""
-    deadline, done, failures = time.monotonic() + timeout, set(), {}
+    deadline, done, passed, failures = time.monotonic() + timeout, set(), set(), {}
     while (left := deadline - time.monotonic()) > 0:
         (notes := folder / f"launch-{len(failures)}").mkdir()
         (notes / "done.json").write_text(json.dumps([*done, *failures]))
@@ -35,6 +35,7 @@ def run_cases(launch, ranks, arguments, folder, timeout=900):
             list(map(json.loads, path.read_text().splitlines())) for path in notes.glob("*.jsonl")
         ]
         done |= _ended_on_all(journals, ranks)
+        passed |= done & {case for journal in journals for case in _noted(journal, "passed")}
         culprit, text = _culprit(journals, done)
         if culprit:
             failures[culprit] = text or f"It crashed or hung; {error}"
@@ -46,9 +47,10 @@ def run_cases(launch, ranks, arguments, folder, timeout=900):
             break
     else:
         failures["the cases that are left"] = f"They were not run within {timeout} s."
+    if not (passed or failures):
+        failures["the launch itself"] = "Every case was skipped."
     if failures:
-        passed = len(done - failures.keys())
-        summary = f"{passed} cases passed, and these failed: {', '.join(failures)}"
+        summary = f"{len(passed)} cases passed, and these failed: {', '.join(failures)}"
         details = [f"---- {case}\n{text}" for case, text in failures.items()]
         pytest.fail("\n\n".join([summary, *details]), pytrace=False)
 

@@ -2,8 +2,6 @@
 
 import functools
 
-import pytest
-
 from tests.support import assert_learns_digits, on_hosts, torchrun
 
 from .runner import cases, run_cases
@@ -26,6 +24,5 @@ def test_fsdp(tmp_path):
     run_cases(launch, 4, ["--noconftest", *cases("fsdp"), "-k", FSDP], tmp_path)
 
 
-@pytest.mark.parametrize("name", ["accelerate", "lightning"])
-def test_the_trainers_that_run_on_the_oldest_torch(name, tmp_path):
-    assert_learns_digits(2, name, 80, cwd=tmp_path, **stack("legacy"))
+def test_lightning_on_the_oldest_torch(tmp_path):
+    assert_learns_digits(2, "lightning", 80, cwd=tmp_path, **stack("legacy"))

@@ -44,7 +44,11 @@ def test_all_failures_are_reported_and_the_other_cases_run_once(tmp_path):
     assert [(tmp_path / f"ran-{rank}").read_text() for rank in (0, 1)] == ["first\nlast\n"] * 2
 
 
-@pytest.mark.parametrize("text", ["", "import absent"], ids=["empty", "broken"])
+@pytest.mark.parametrize(
+    "text",
+    ["", "import absent", "import pytest\ndef test_it(): pytest.skip()"],
+    ids=["empty", "broken", "skipped"],
+)
 def test_a_launch_that_runs_no_case_fails(text, tmp_path):
     (tmp_path / "cases.py").write_text(text)
 

@@ -304,6 +304,7 @@ def test_manual_finalization_exchanges_all_gradients_once(async_op, held_back):
             loss(model, 2 * step + part).backward()
         model.set_requires_gradient_sync(True)
         if handle := model.finalize_backward(async_op=async_op):
+            model.set_requires_gradient_sync(False)  # For the next step.
             handle.wait()
             handle.wait()
 

@@ -39,6 +39,8 @@ class Journal:
     def pytest_runtest_logreport(self, report):
         if report.failed:
             self.note(report.nodeid, "failed", report.longreprtext)
+        elif report.passed and report.when == "call":
+            self.note(report.nodeid, "passed")
 
     def pytest_runtest_logfinish(self, nodeid):
         self.note(nodeid, "ended")
