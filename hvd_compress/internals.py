@@ -62,13 +62,13 @@ _TORCH = (
         "distributed.algorithms._checkpoint.checkpoint_wrapper.ActivationWrapper",
         "_checkpoint_wrapped_module",
     ),
-    Uses("cuda.amp.GradScaler", "found_inf"),
+    Uses("amp.GradScaler", "found_inf", since=(2, 3)),
 )
 NEEDS: dict[str, tuple[Has, ...]] = {
     "horovod.torch": (
         *_TORCH,
-        Has("cuda.amp.GradScaler", "_unscale_grads_"),
-        Uses("cuda.amp.GradScaler", "_unscale_grads_"),
+        Has("amp.GradScaler", "_unscale_grads_", since=(2, 3)),
+        Uses("amp.GradScaler", "_unscale_grads_", since=(2, 3)),
     ),
     "ddp": (
         *_TORCH,

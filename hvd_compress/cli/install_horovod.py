@@ -22,10 +22,10 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TextIO
 
+from ..internals import HOROVOD as VERSION
 from . import environment, horovod_cuda
 from .errors import CommandError
 
-VERSION = "0.28.1"
 SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
 # Part of the cache key. Raise it when `mend` or `build_settings` changes what is built.
 RECIPE = 4
