@@ -20,12 +20,12 @@ from triton.runtime.interpreter import InterpreterBuilder
 
 from hvd_compress import Compressor, OneBit
 from hvd_compress.cli.bench.torch_models import gpt2
-from hvd_compress.engine import Outcome
-from hvd_compress.groups import Collective, Group
+from hvd_compress.exchange import Outcome
+from hvd_compress.kernels.torch import TorchKernels
+from hvd_compress.kernels.triton import TritonKernels
 from hvd_compress.stats import format_table
-from hvd_compress.torch.exchange import GradientExchange, describe
-from hvd_compress.torch.kernels import TorchKernels
-from hvd_compress.torch.triton import TritonKernels
+from hvd_compress.torch.work import GradientExchange, describe
+from hvd_compress.transport.group import Collective, Group
 
 # What makes the host wait for a GPU. On the CPU, only the calls themselves show it.
 _WAITS = {"cpu", "item", "tolist", "equal", "nonzero", "__bool__", "__int__", "__float__"}

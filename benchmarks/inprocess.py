@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from hvd_compress import Compressor
-from hvd_compress.engine import Engine, Outcome
-from hvd_compress.groups import Collective, Group
+from hvd_compress.exchange import Engine, Outcome
 from hvd_compress.kernels import Kernels
 from hvd_compress.kernels.arrays import to_host
 from hvd_compress.state import TensorSpec
+from hvd_compress.transport.group import Collective, Group
 
 _PATIENCE_SECONDS = 20
 

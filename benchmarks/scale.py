@@ -17,7 +17,7 @@ import numpy as np
 
 from hvd_compress import OneBit, cli
 from hvd_compress.cli.bench.methods import STACKS
-from hvd_compress.options import DEFAULT_BUCKET_BYTES
+from hvd_compress.config.options import DEFAULT_BUCKET_BYTES
 from hvd_compress.stats import format_bytes, format_table
 
 EXCHANGES = {f"onebit,exchange={name}": name for name in ("gather", "sharded")}

@@ -113,7 +113,8 @@ int hvdc_mean(const hvdc_cpu *cpu, int dtype, const hvdc_payloads *payloads, siz
                .count = payloads->count, .out = out);
 }
 
-void hvdc_mark(const hvdc_cpu *cpu, const float *x, float *residual, float carry, size_t n,
+void hvdc_mark(const hvdc_cpu *cpu, const float *x, float *residual, float residual_scale, size_t n,
                uint32_t threshold, uint8_t *marks) {
-    RUN(mark, .x = x, .residual = residual, .carry = carry, .threshold = threshold, .bytes = marks);
+    RUN(mark, .x = x, .residual = residual, .residual_scale = residual_scale,
+        .threshold = threshold, .bytes = marks);
 }

@@ -34,6 +34,8 @@ typedef struct {
     int dtype;   /* floats: their type on the wire */
     int rescale; /* random: without a residual, multiply the values by size / count */
     int rank;    /* low rank: the rows of each factor */
+    size_t block_bytes;
+    float kept_share; /* of a block's directions */
 } hvdc_format;
 
 /* Where a call runs. */
@@ -50,10 +52,10 @@ typedef struct {
     float *residual;
     const float *momentum;
     float *next_momentum;
-    float *decay;     /* the momentum of the weight decay */
-    float carry;      /* multiplies the residual */
-    float keep;       /* multiplies the momentum */
-    float decay_rate; /* multiplies the weight */
+    float *decay;         /* the momentum of the weight decay */
+    float residual_scale; /* multiplies the residual */
+    float momentum_scale; /* multiplies the momentum */
+    float decay_rate;     /* multiplies the weight */
     int16_t dtype, weight_dtype;
 } hvdc_tensor;
 
@@ -77,7 +79,7 @@ typedef struct {
     uint64_t *checksums;            /* for each piece, or NULL */
     uint32_t *peak;                 /* the bits of a float, or NULL */
     uint64_t counter;               /* twice the step, plus 1 in the second stage */
-    float mu, release, loss_scale, factor;
+    float mu, feedback_rate, loss_scale, factor;
 } hvdc_table;
 
 /* `count` payloads that lie `stride` bytes apart, in rank order. */
@@ -92,21 +94,21 @@ int hvdc_has_openmp(void);
 /* ---- Kernels on a table ----
  *
  * With g a gradient, a kernel that reads it takes x = g or, with momentum,
- *     next_momentum = keep momentum + g,  x = g + mu next_momentum.
+ *     next_momentum = momentum_scale momentum + g,  x = g + mu next_momentum.
  * It also adds the checksum of g to `checksums`. With y a decoded mean, a kernel writes
  *     mean = factor y + d,  with d = decay_rate weight,
  * or if the tensor has a `decay`, factor y + loss_scale (d + mu (mu decay + d)). It then raises
  * `peak` to the largest |y|.
  *
- * A piece's seed and the counter make the key of its random draws. Both stages of a sketch take
- * the first one's key. So the mean of the first lies within the values that the second keeps, and
- * is offered there without the gain that makes up for the others.
+ * A piece's seed and the counter make the key of its random draws. If `kept_share` is below 1,
+ * both stages take the first one's key. So the mean of the first lies within the directions that
+ * the second keeps, and is offered there without the gain that makes up for the others.
  */
 
 /* How many words of `scratch` the next three functions need. */
 size_t hvdc_scratch_words(const hvdc_cpu *cpu, const hvdc_format *format, const hvdc_table *table);
-/* Encode x + carry residual, and leave in the residual what was not sent of it. The schemes for
- * blocks offer only the share `release` of the residual. */
+/* Encode x + residual_scale residual, and leave in the residual what was not sent of it. The
+ * schemes for blocks offer only the share `feedback_rate` of the residual. */
 int hvdc_encode(const hvdc_cpu *cpu, const hvdc_format *format, const hvdc_table *table,
                 uint8_t *payload, uint64_t *scratch);
 /* Average the payloads and encode that, with the second residuals and the next counter. */
@@ -116,14 +118,14 @@ int hvdc_recode(const hvdc_cpu *cpu, const hvdc_format *format, const hvdc_table
  * and then right, and also subtracts their product from the residual. For that it needs no mean. */
 int hvdc_decode(const hvdc_cpu *cpu, const hvdc_format *format, const hvdc_table *table,
                 const hvdc_payloads *payloads, uint64_t *scratch);
-/* residual = x + carry residual. Without a residual this only checks x. */
+/* residual = x + residual_scale residual. Without a residual this only checks x. */
 int hvdc_accumulate(const hvdc_cpu *cpu, const hvdc_table *table);
 /* Only add to `checksums`. They can be compared on one instruction set. */
 void hvdc_checksum(const hvdc_cpu *cpu, const hvdc_table *table);
 /* decay = mu decay + decay_rate weight or, with `undo`, the reverse. */
 void hvdc_advance_decay(const hvdc_cpu *cpu, const hvdc_table *table, int undo);
 /* Here `residual` holds Adam's second moment v. With sums over each block of a piece,
- *     u = max(v - carry sum(g^2), 0),  v = max(u, keep sum(u)).
+ *     u = max(v - residual_scale sum(g^2), 0),  v = max(u, momentum_scale sum(u)).
  * A block whose sums are not finite stays as it is. */
 void hvdc_denoise(const hvdc_cpu *cpu, const hvdc_table *table);
 

@@ -32,7 +32,7 @@ typedef struct {
     uint64_t key, first_block;
     const float *x, *before;
     float *residual, *after, *out;
-    float carry, release, gain, keep, mu, add;
+    float residual_scale, feedback_rate, gain, momentum_scale, mu, add;
     const uint8_t *rows;
     uint8_t *bytes;
     size_t stride, count, height, width, origin;
@@ -65,7 +65,7 @@ typedef int hvdc_task(const void *argument, size_t begin, size_t end, int thread
 int hvdc_spread(const hvdc_cpu *cpu, hvdc_task *task, const void *argument, size_t items,
                 size_t grain);
 /* Accumulate, and set bit i of `marks` where value i has magnitude bits >= threshold. */
-void hvdc_mark(const hvdc_cpu *cpu, const float *x, float *residual, float carry, size_t n,
+void hvdc_mark(const hvdc_cpu *cpu, const float *x, float *residual, float residual_scale, size_t n,
                uint32_t threshold, uint8_t *marks);
 
 /* ---- positions.c ---- */
@@ -73,7 +73,7 @@ void hvdc_mark(const hvdc_cpu *cpu, const float *x, float *residual, float carry
 /* Accumulate, and list in rising order the k positions of largest magnitude.
  * Ties go to the lower position, and NaN counts as largest. 0 < k <= n. */
 size_t hvdc_top_scratch(size_t n, size_t k);
-void hvdc_top_positions(const hvdc_cpu *cpu, const float *x, float *residual, float carry,
+void hvdc_top_positions(const hvdc_cpu *cpu, const float *x, float *residual, float residual_scale,
                         size_t n, size_t k, uint64_t *scratch, int64_t *positions);
 /* One position from each of k strata, turned by `shift` < n around the end. */
 void hvdc_random_positions(uint64_t key, size_t shift, size_t n, size_t k, int64_t *positions);
@@ -121,13 +121,6 @@ INLINE size_t width_of(int dtype) { return dtype == HVDC_FLOAT32 ? 4 : 2; }
 
 INLINE int is_sparse(const hvdc_format *f) {
     return f->scheme == HVDC_TOP || f->scheme == HVDC_RANDOM;
-}
-
-enum { SKETCH_HEAD = 2 }; /* The bytes of a sketch's scale. */
-
-INLINE size_t block_bytes(const hvdc_format *f) {
-    if (f->scheme == HVDC_SKETCH) return SKETCH_HEAD + (size_t)f->levels / 8;
-    return sizeof(float) + HVDC_BLOCK / 8 * (size_t)f->bits;
 }
 
 /* Raise the table's peak to the largest magnitude among these values. */

@@ -237,8 +237,8 @@ INLINE int close_block(const hvdc_format *f, float scale, float *residual, wire_
 INLINE void encode_block(const hvdc_job *j, int rotate, uint64_t block, size_t filled,
                          const float *x, float *residual, wire_block *out) {
     const hvdc_format *f = j->format;
-    const float carry = j->carry, release = j->release;
-    const int y_is_total = !rotate && release == 1;
+    const float residual_scale = j->residual_scale, feedback_rate = j->feedback_rate;
+    const int y_is_total = !rotate && feedback_rate == 1;
     const signs s = rotate ? draw_signs(j->key, block) : (signs){0};
     vf y[VECTORS];
     EACH_IN_BLOCK(
@@ -246,9 +246,9 @@ INLINE void encode_block(const hvdc_job *j, int rotate, uint64_t block, size_t f
         if (!rotate && !residual && !k) prefetch(x + i * W);
         if (residual) {
             if (!rotate) fetch_half(x, residual, 0, i);
-            vf carried = carry * load(residual + i * W, W);
+            vf carried = residual_scale * load(residual + i * W, W);
             if (!y_is_total) store(residual + i * W, v + carried, W);
-            v += release * carried;
+            v += feedback_rate * carried;
         }
         y[i] = rotate ? flip(v, sign_bits(&s, g * GROUP, k)) : v;)
     if (rotate) hadamard(y, x);
@@ -273,20 +273,10 @@ INLINE void encode_block(const hvdc_job *j, int rotate, uint64_t block, size_t f
         store(residual + i * W, load(residual + i * W, W) - sent, W);)
 }
 
-/* `count` blocks from value `at` on, each of which has `filled` values that are not padding. */
-static void encode_blocks(const hvdc_job *j, size_t at, size_t count, size_t filled, const float *x,
-                          float *residual) {
-    const size_t first = at / HVDC_BLOCK;
-    if (is_rotated_signs(j->format)) {
-        encode_rotated_signs(j, first, count, x, residual);
-        return;
-    }
-    if (j->format->scheme == HVDC_SKETCH) {
-        encode_sketch(j, first, count, x, residual);
-        return;
-    }
+static void encode_blocks(const hvdc_job *j, size_t first, size_t count, size_t filled,
+                          const float *x, float *residual) {
     for (size_t n = 0; n < count; n++) {
-        wire_block *out = (wire_block *)(j->bytes + (first + n) * block_bytes(j->format));
+        wire_block *out = (wire_block *)(j->bytes + (first + n) * j->format->block_bytes);
         float *own = residual ? residual + n * HVDC_BLOCK : NULL;
         if (j->format->rotate)
             encode_block(j, 1, j->first_block + first + n, HVDC_BLOCK, x + n * HVDC_BLOCK, own, out);
@@ -295,23 +285,7 @@ static void encode_blocks(const hvdc_job *j, size_t at, size_t count, size_t fil
     }
 }
 
-static int encode(const hvdc_job *j, size_t begin, size_t end) {
-    const size_t count = (end - begin) / HVDC_BLOCK, at = begin + count * HVDC_BLOCK;
-    encode_blocks(j, begin, count, HVDC_BLOCK, j->x + begin, j->residual ? j->residual + begin : NULL);
-    if (at == end) return 0;
-
-    const size_t size = (end - at) * sizeof(float);
-    float x[HVDC_BLOCK] = {0}, residual[HVDC_BLOCK] = {0};
-    memcpy(x, j->x + at, j->padded ? sizeof x : size);
-    if (j->residual) memcpy(residual, j->residual + at, size);
-    encode_blocks(j, at, 1, end - at, x, j->residual ? residual : NULL);
-    if (j->residual) memcpy(j->residual + at, residual, size);
-    return 0;
-}
-
-static int decode(const hvdc_job *j, size_t begin, size_t end) {
-    if (is_rotated_signs(j->format)) return decode_rotated_signs(j, begin, end);
-    if (j->format->scheme == HVDC_SKETCH) return decode_sketch(j, begin, end);
+static int decode_blocks(const hvdc_job *j, size_t begin, size_t end) {
     const hvdc_format f = *j->format;
     const float count = (float)j->count;
     int status = 0;
@@ -321,7 +295,7 @@ static int decode(const hvdc_job *j, size_t begin, size_t end) {
         vf y[VECTORS];
         for (size_t r = 0; r < j->count; r++) {
             const wire_block *in =
-                (const wire_block *)(j->rows + r * j->stride + index * block_bytes(&f));
+                (const wire_block *)(j->rows + r * j->stride + index * f.block_bytes);
             if (in->scale < 0) status |= HVDC_CORRUPT;
             const target first = {.sum = (float *)y}, later = {first.sum, first.sum, .adds = 1};
             status |= r ? decode_block(&f, in->codes, in->scale / count, later)
@@ -340,4 +314,44 @@ static int decode(const hvdc_job *j, size_t begin, size_t end) {
         if (out == tail) memcpy(j->out + at, tail, (end - at) * sizeof(float));
     }
     return status | finite_status(top);
+}
+
+/* ---- The table of the formats that code blocks ---- */
+
+typedef struct {
+    /* `count` blocks from number `first` on. Each has `filled` values that are not padding. */
+    void (*encode)(const hvdc_job *j, size_t first, size_t count, size_t filled, const float *x,
+                   float *residual);
+    hvdc_kernel *decode;
+} coder;
+
+/* By scheme, and by whether it rotates. */
+static const coder CODERS[HVDC_CAST][2] = {
+    [HVDC_SIGN] = {{encode_blocks, decode_blocks}, {encode_rotated_signs, decode_rotated_signs}},
+    [HVDC_INTEGER] = {{encode_blocks, decode_blocks}, {encode_blocks, decode_blocks}},
+    [HVDC_LINEAR] = {{encode_blocks, decode_blocks}, {encode_blocks, decode_blocks}},
+    [HVDC_NATURAL] = {{encode_blocks, decode_blocks}, {encode_blocks, decode_blocks}},
+    [HVDC_SKETCH] = {{encode_sketch, decode_sketch}, {encode_sketch, decode_sketch}},
+};
+
+INLINE const coder *coder_of(const hvdc_format *f) { return &CODERS[f->scheme][f->rotate != 0]; }
+
+static int encode(const hvdc_job *j, size_t begin, size_t end) {
+    const size_t count = (end - begin) / HVDC_BLOCK, at = begin + count * HVDC_BLOCK;
+    const coder *own = coder_of(j->format);
+    own->encode(j, begin / HVDC_BLOCK, count, HVDC_BLOCK, j->x + begin,
+                j->residual ? j->residual + begin : NULL);
+    if (at == end) return 0;
+
+    const size_t size = (end - at) * sizeof(float);
+    float x[HVDC_BLOCK] = {0}, residual[HVDC_BLOCK] = {0};
+    memcpy(x, j->x + at, j->padded ? sizeof x : size);
+    if (j->residual) memcpy(residual, j->residual + at, size);
+    own->encode(j, at / HVDC_BLOCK, 1, end - at, x, j->residual ? residual : NULL);
+    if (j->residual) memcpy(j->residual + at, residual, size);
+    return 0;
+}
+
+static int decode(const hvdc_job *j, size_t begin, size_t end) {
+    return coder_of(j->format)->decode(j, begin, end);
 }

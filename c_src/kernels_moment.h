@@ -10,7 +10,7 @@ INLINE void denoise_block(const hvdc_job *j, const float *x, float *moment) {
     EACH_IN_BLOCK(
         if (!k) prefetch(x + i * W);
         y[i] = at_least(load(moment + i * W, W) - noise, 0);)
-    const float least = j->keep * BLOCK_SUM(y[i]);
+    const float least = j->momentum_scale * BLOCK_SUM(y[i]);
     if (!isfinite(noise + least)) return;
     EACH_IN_BLOCK(
         if (!k) prefetch(moment + i * W);

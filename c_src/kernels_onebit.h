@@ -1,7 +1,5 @@
 /* Rotated signs, the default codec. All of its work is fused into the passes of the transforms. */
 
-INLINE int is_rotated_signs(const hvdc_format *f) { return f->scheme == HVDC_SIGN && f->rotate; }
-
 #ifndef HAS_TRANSFORMED_SIGNS
 /* `scale`, negated in each lane whose bit is set, after the stages within a vector. */
 INLINE vf transformed_signs(unsigned bits, vf scale) {
@@ -18,7 +16,7 @@ typedef struct {
 /* Add the residual, rotate, and write the signs. */
 INLINE void rotate_block(const hvdc_job *j, const signs *s, const float *x, int feeds_back,
                          float *residual, uint8_t *codes, rotated_block *b) {
-    const float carry = j->carry, release = j->release;
+    const float residual_scale = j->residual_scale, feedback_rate = j->feedback_rate;
     vf *y = b->y, sums[LAST_RUNS];
     FIRST_PASSES(y,
         fetch_share(x, 0, base / 8, VECTORS / 8);
@@ -26,9 +24,9 @@ INLINE void rotate_block(const hvdc_job *j, const signs *s, const float *x, int 
             const vu bits = sign_bits(s, base, k);
             vf v = load(x + base * W + k * W, W);
             if (feeds_back) {
-                const vf carried = carry * load(residual + base * W + k * W, W);
+                const vf carried = residual_scale * load(residual + base * W + k * W, W);
                 store(residual + base * W + k * W, v + carried, W);
-                v += release * carried;
+                v += feedback_rate * carried;
             }
             r[k] = flip(v, bits);)
         EACH_OF(8, r[k] = lane_butterflies(r[k]);));
@@ -81,9 +79,9 @@ INLINE void encode_rotated(const hvdc_job *j, size_t first, size_t count, const 
     }
 }
 
-/* `count` whole blocks, from the job's block number `first` on. */
-static void encode_rotated_signs(const hvdc_job *j, size_t first, size_t count, const float *x,
-                                 float *residual) {
+static void encode_rotated_signs(const hvdc_job *j, size_t first, size_t count, size_t filled,
+                                 const float *x, float *residual) {
+    (void)filled;
     if (residual)
         encode_rotated(j, first, count, x, 1, residual);
     else

@@ -5,6 +5,7 @@
  */
 
 enum { QUARTER = VECTORS / 4 };
+enum { SKETCH_HEAD = 2 }; /* The bytes of a sketch's scale. */
 
 INLINE void transform_quarter(vf *y) {
     EACH_OF(QUARTER, y[k] = lane_butterflies(y[k]);)
@@ -48,7 +49,8 @@ INLINE vi turn_back(vf *y, int quarters, const signs *s, float *out, int subtrac
 /* Add the residual, and rotate as far as it is sent. */
 INLINE void turn(const hvdc_job *j, int quarters, const signs *s, const float *x, int feeds_back,
                  float *residual, vf *y) {
-    const float gain = j->gain, carry = j->carry, release = j->release;
+    const float gain = j->gain, residual_scale = j->residual_scale;
+    const float feedback_rate = j->feedback_rate;
     UNROLL_1 for (unsigned run = 0; run < QUARTER; run++) {
         vf r[4];
         fetch_share(x, 0, run, QUARTER);
@@ -57,9 +59,9 @@ INLINE void turn(const hvdc_job *j, int quarters, const signs *s, const float *x
             const vf own = load(x + at, W);
             vf v = gain * own;
             if (feeds_back) {
-                const vf carried = carry * load(residual + at, W);
+                const vf carried = residual_scale * load(residual + at, W);
                 store(residual + at, own + carried, W);
-                v += release * carried;
+                v += feedback_rate * carried;
             }
             r[k] = flip(v, sign_bits(s, run, k * QUARTER));)
         butterflies(r, 4);
@@ -97,7 +99,7 @@ INLINE void copy_signs(uint8_t *to, const uint8_t *from, size_t length) {
 INLINE void encode_sketch_block(const hvdc_job *j, int quarters, const vu *masks, size_t index,
                                 const float *x, int feeds_back, float *residual) {
     const signs s = draw_signs(j->key, j->first_block + index);
-    const size_t length = block_bytes(j->format);
+    const size_t length = j->format->block_bytes;
     uint8_t *out = j->bytes + index * length, plane[PLANE] = {0};
     vf y[VECTORS];
     turn(j, quarters, &s, x, feeds_back, residual, y);
@@ -129,9 +131,9 @@ INLINE void encode_sketch_block(const hvdc_job *j, int quarters, const vu *masks
     default: { enum { quarters = 4 }; __VA_ARGS__ }             \
     }
 
-/* `count` whole blocks, from the job's block number `first` on. */
-static void encode_sketch(const hvdc_job *j, size_t first, size_t count, const float *x,
-                          float *residual) {
+static void encode_sketch(const hvdc_job *j, size_t first, size_t count, size_t filled,
+                          const float *x, float *residual) {
+    (void)filled;
     vu masks[QUARTER];
     mask_last_quarter(j->format, masks);
     BY_QUARTERS(j->format,
@@ -142,7 +144,7 @@ static void encode_sketch(const hvdc_job *j, size_t first, size_t count, const f
 
 /* The mean of the payloads' block number `index`, still rotated. */
 INLINE int sum_sketches(const hvdc_job *j, int quarters, const vu *masks, size_t index, vf *y) {
-    const size_t length = block_bytes(j->format);
+    const size_t length = j->format->block_bytes;
     uint8_t plane[PLANE] = {0};
     int status = 0;
     for (size_t row = 0; row < j->count; row++) {

@@ -75,7 +75,7 @@ INLINE vf accumulated(const hvdc_job *j, size_t i, size_t m) {
     prefetch(j->x + i);
     if (j->residual) {
         prefetch(j->residual + i);
-        v += j->carry * load(j->residual + i, m);
+        v += j->residual_scale * load(j->residual + i, m);
         store(j->residual + i, v, m);
     }
     return v;
@@ -120,11 +120,11 @@ static int mark(const hvdc_job *job, size_t begin, size_t end) {
     return 0;
 }
 
-/* g = gain x; after = keep before + g; r = g + mu after; out = add ? out + add r : r. */
+/* g = gain x; after = momentum_scale before + g; r = g + mu after; out = add ? out + add r : r. */
 static int nesterov(const hvdc_job *job, size_t begin, size_t end) {
     const hvdc_job j = *job;
     EACH_VECTOR(begin, end,
-        vf g = j.gain * load(j.x + i, m), after = j.keep * load(j.before + i, m) + g;
+        vf g = j.gain * load(j.x + i, m), after = j.momentum_scale * load(j.before + i, m) + g;
         /* An idle weight's momentum would decay into denormals, which are slow. */
         after = (vf)((vu)after & (vu)(magnitude(after) >= (int32_t)float_bits(TINY)));
         vf result = g + j.mu * after;

@@ -45,11 +45,12 @@ INLINE size_t most_candidates(size_t n, size_t k) {
 size_t hvdc_top_scratch(size_t n, size_t k) { return mark_words(n) + 2 * most_candidates(n, k); }
 
 /* A key that very likely has a few more than k values at or above it. Never 0. */
-static uint32_t guess_threshold(const float *x, const float *residual, float carry, size_t n,
-                                size_t k, int64_t *at, float *sample) {
+static uint32_t guess_threshold(const float *x, const float *residual, float residual_scale,
+                                size_t n, size_t k, int64_t *at, float *sample) {
     const size_t count = sample_count(n);
     hvdc_random_positions(0, 0, n, count, at);
-    for (size_t i = 0; i < count; i++) sample[i] = x[at[i]] + (residual ? carry * residual[at[i]] : 0);
+    for (size_t i = 0; i < count; i++)
+        sample[i] = x[at[i]] + (residual ? residual_scale * residual[at[i]] : 0);
     const double expected = (double)count * (double)k / (double)n;
     const size_t rank = (size_t)(expected + 3 * sqrt(expected)) + 3;
     size_t ties;
@@ -59,7 +60,7 @@ static uint32_t guess_threshold(const float *x, const float *residual, float car
 
 /* A sampled threshold thins the values to a few candidates in the pass that adds the residual.
  * If the guess was bad, all values are searched, so the answer is exact either way. */
-void hvdc_top_positions(const hvdc_cpu *cpu, const float *x, float *residual, float carry,
+void hvdc_top_positions(const hvdc_cpu *cpu, const float *x, float *residual, float residual_scale,
                         size_t n, size_t k, uint64_t *scratch, int64_t *positions) {
     const size_t words = mark_words(n), capacity = most_candidates(n, k);
     uint64_t *marks = scratch;
@@ -67,8 +68,8 @@ void hvdc_top_positions(const hvdc_cpu *cpu, const float *x, float *residual, fl
     float *values = (float *)(at + capacity);
     const float *sum = residual ? residual : x;
 
-    const uint32_t threshold = guess_threshold(x, residual, carry, n, k, at, values);
-    hvdc_mark(cpu, x, residual, carry, n, threshold, (uint8_t *)marks);
+    const uint32_t threshold = guess_threshold(x, residual, residual_scale, n, k, at, values);
+    hvdc_mark(cpu, x, residual, residual_scale, n, threshold, (uint8_t *)marks);
     size_t count = 0;
     for (size_t w = 0; w < words && count <= capacity; w++)
         for (uint64_t word = marks[w]; word; word &= word - 1, count++)

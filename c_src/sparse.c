@@ -96,7 +96,8 @@ static void encode_row(const call *c, const hvdc_table *table, size_t row, works
     hvdc_table one = only(table, row, &piece);
     int status = 0;
     if (top && plain) { /* The search adds the residual in its own pass. */
-        hvdc_top_positions(&c->cpu, x, residual, t->carry, p->size, p->count, w.search, w.positions);
+        hvdc_top_positions(&c->cpu, x, residual, t->residual_scale, p->size, p->count, w.search,
+                           w.positions);
         if (one.checksums) hvdc_checksum(&c->cpu, &one);
     } else {
         status = hvdc_accumulate(&c->cpu, &one);
@@ -155,7 +156,7 @@ static int recode_row(const call *c, size_t row, workspace w) {
     const int status = scatter(c, &piece, w, w.dense);
     const hvdc_tensor mean = {.gradient = (const uint8_t *)w.dense, .dtype = HVDC_FLOAT32,
                               .residual = second_residual(c->table, row),
-                              .carry = c->table->tensors[piece.tensor].carry};
+                              .residual_scale = c->table->tensors[piece.tensor].residual_scale};
     piece.tensor = piece.offset = 0;
     encode_row(c, &(hvdc_table){&mean, &piece, 1, .counter = c->table->counter + 1}, 0, w);
     return status & HVDC_CORRUPT;

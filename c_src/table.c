@@ -70,7 +70,8 @@ static const float *read_gradient(const call *c, const chunk *k, float *buffer) 
     const hvdc_tensor *t = k->tensor;
     const float *g = widened(c, k, t->gradient, t->dtype, buffer);
     if (!t->momentum) return g;
-    KERNEL(nesterov, .x = g, .gain = 1, .before = t->momentum + k->offset, .keep = t->keep,
+    KERNEL(nesterov, .x = g, .gain = 1, .before = t->momentum + k->offset,
+           .momentum_scale = t->momentum_scale,
            .mu = c->table->mu, .after = t->next_momentum + k->offset, .out = buffer);
     return buffer;
 }
@@ -96,8 +97,8 @@ static int write_mean(const call *c, const chunk *k, float *y) {
         const float *w = widened(c, k, t->weight, t->weight_dtype, buffer);
         if (t->decay)
             KERNEL(nesterov, .x = w, .gain = t->decay_rate, .before = t->decay + k->offset,
-                   .keep = table->mu, .mu = table->mu, .add = table->loss_scale, .after = buffer,
-                   .out = y);
+                   .momentum_scale = table->mu, .mu = table->mu, .add = table->loss_scale,
+                   .after = buffer, .out = y);
         else
             KERNEL(add, .x = w, .gain = t->decay_rate, .out = y);
     }
@@ -110,11 +111,11 @@ static int write_mean(const call *c, const chunk *k, float *y) {
 
 INLINE size_t payload_start(const hvdc_format *f, const chunk *k) {
     if (f->scheme == HVDC_CAST) return k->piece->start + k->at * width_of(f->dtype);
-    return k->piece->start + k->at / HVDC_BLOCK * block_bytes(f);
+    return k->piece->start + k->at / HVDC_BLOCK * f->block_bytes;
 }
 
 INLINE uint64_t key_of(const hvdc_format *f, const chunk *k, uint64_t counter) {
-    return split_mix(k->piece->seed, f->scheme == HVDC_SKETCH ? counter / 2 * 2 : counter);
+    return split_mix(k->piece->seed, f->kept_share < 1 ? counter / 2 * 2 : counter);
 }
 
 static void encode_values(const call *c, const chunk *k, const float *x, float *residual,
@@ -123,13 +124,14 @@ static void encode_values(const call *c, const chunk *k, const float *x, float *
     uint8_t *bytes = c->payload + payload_start(f, k);
     if (f->scheme != HVDC_CAST) {
         KERNEL(encode, .format = f, .key = key_of(f, k, counter),
-               .gain = counter % 2 ? (float)f->levels / HVDC_BLOCK : 1,
+               .gain = counter % 2 ? f->kept_share : 1,
                .first_block = k->piece->first_block + k->at / HVDC_BLOCK, .x = x,
-               .residual = residual, .carry = k->tensor->carry, .release = c->table->release,
-               .bytes = bytes, .padded = padded);
+               .residual = residual, .residual_scale = k->tensor->residual_scale,
+               .feedback_rate = c->table->feedback_rate, .bytes = bytes, .padded = padded);
     } else if (residual) {
         BUFFER(sent);
-        KERNEL(accumulate, .x = x, .residual = residual, .carry = k->tensor->carry);
+        KERNEL(accumulate, .x = x, .residual = residual,
+               .residual_scale = k->tensor->residual_scale);
         KERNEL(narrow, .dtype = f->dtype, .x = residual, .bytes = bytes);
         KERNEL(mean, .dtype = f->dtype, .rows = bytes, .count = 1, .out = sent);
         KERNEL(add, .x = sent, .gain = -1, .out = residual);
@@ -165,8 +167,8 @@ static int encode_chunk(const call *c, const chunk *k) {
 
 static int recode_chunk(const call *c, const chunk *k) {
     BUFFER(y);
-    /* Cut off from its padding, a sketch's last block would leave the values that are kept. */
-    const int padded = c->format->scheme == HVDC_SKETCH;
+    /* Cut off from its padding, a last block would leave the directions that are kept. */
+    const int padded = c->format->kept_share < 1;
     chunk whole = *k;
     if (padded) whole.size = (k->size + HVDC_BLOCK - 1) / HVDC_BLOCK * HVDC_BLOCK;
     const int status = decode_values(c, &whole, y);
@@ -186,7 +188,8 @@ static int decode_chunk(const call *c, const chunk *k) {
 
 static int accumulate_chunk(const call *c, const chunk *k) {
     BUFFER(buffer);
-    const int status = KERNEL(accumulate, .x = read_gradient(c, k, buffer), .carry = k->tensor->carry,
+    const int status = KERNEL(accumulate, .x = read_gradient(c, k, buffer),
+                              .residual_scale = k->tensor->residual_scale,
                               .residual = from(k->tensor->residual, k->offset));
     return status | checksum_chunk(c, k);
 }
@@ -197,16 +200,18 @@ static int advance_decay_chunk(const call *c, const chunk *k) {
     BUFFER(buffer);
     if (!t->weight || !t->decay) return 0;
     return KERNEL(nesterov, .x = widened(c, k, t->weight, t->weight_dtype, buffer),
-                  .gain = c->undo ? -t->decay_rate / mu : t->decay_rate, .keep = c->undo ? 1 / mu : mu,
-                  .before = t->decay + k->offset, .after = t->decay + k->offset, .out = buffer);
+                  .gain = c->undo ? -t->decay_rate / mu : t->decay_rate,
+                  .momentum_scale = c->undo ? 1 / mu : mu, .before = t->decay + k->offset,
+                  .after = t->decay + k->offset, .out = buffer);
 }
 
 static int denoise_chunk(const call *c, const chunk *k) {
     const hvdc_tensor *t = k->tensor;
     BUFFER(buffer);
     if (!t->residual) return 0;
-    return KERNEL(denoise, .x = widened(c, k, t->gradient, t->dtype, buffer), .gain = t->carry,
-                  .keep = t->keep, .out = t->residual + k->offset);
+    return KERNEL(denoise, .x = widened(c, k, t->gradient, t->dtype, buffer),
+                  .gain = t->residual_scale, .momentum_scale = t->momentum_scale,
+                  .out = t->residual + k->offset);
 }
 
 /* ---- The public functions ---- */

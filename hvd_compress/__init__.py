@@ -18,8 +18,9 @@ from .compressors import (
     RandomK,
     Sketch,
     TopK,
+    from_config,
 )
-from .registry import from_config, register
+from .config.registry import register
 
 __all__ = [
     "BF16",

@@ -8,13 +8,14 @@ from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NoReturn
 
 from . import codecs, seams
-from .codecs import AutoCodec, Codec
-from .engine import Runtime
-from .options import STORED_DEFAULTS, check_own_options, resolve
+from .codecs import AutoCodec, Codec, configured, options_of
+from .config import registry
+from .config.options import CONFIG_VERSION, STORED_DEFAULTS, check_own_options, resolve
+from .exchange import Runtime
+from .kernels import Native
 from .state import WHOLE, dcp, read_snapshot
 from .stats import Stats
 
-CONFIG_VERSION = 1
 #: Format 2 adds two levels and sharded models. All other state is still written in format 1.
 STATE_VERSIONS = (1, 2)
 # Pickles of format 1 name this as the home of `AutoCodec`.
@@ -32,11 +33,11 @@ class Compressor:
             raise TypeError(f"expected an instance of a Codec subclass with a name, not {codec!r}")
         resolved = resolve(codec, options)
         check_own_options(codec)
-        codec = codec._configured(
-            resolved.seed, resolved.threads, resolved.wire_dtype, bool(resolved.ef)
+        codec = configured(
+            codec, resolved.seed, resolved.threads, resolved.wire_dtype, bool(resolved.ef)
         )
-        codec._kernels()  # A wrong HVD_COMPRESS_ISA fails here, not in the first step.
-        config = {"version": CONFIG_VERSION, "compressor": codec.name, **codec._options()}
+        Native()  # A wrong HVD_COMPRESS_ISA fails here, not in the first step.
+        config = {"version": CONFIG_VERSION, "compressor": codec.name, **options_of(codec)}
         self._runtime = Runtime(codec, resolved, {**config, **resolved.config()})
         seams.install()
 
@@ -102,7 +103,7 @@ class Compressor:
                 f"the state has format {version!r} and this release reads formats up to "
                 f"{STATE_VERSIONS[-1]}; upgrade hvd_compress"
             )
-        for name in ("compressor", *self.codec._option_names(), "ef", "momentum"):
+        for name in ("compressor", *options_of(self.codec), "ef", "momentum"):
             theirs, ours = config.get(name), self._runtime.config[name]
             if theirs != ours:
                 raise ValueError(
@@ -111,7 +112,7 @@ class Compressor:
                 )
         for decision in decisions.values():
             if isinstance(self.codec, AutoCodec):
-                self.codec._check_decision(decision)
+                self.codec.check_decision(decision)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Copies and pickles hold the options and the state, and belong to no optimizer."""
@@ -123,7 +124,7 @@ class Compressor:
         defaults = {**resolve(codec, {}).config(), "wire_dtype": type(codec).wire_dtype}
         changed = {k: v for k, v in self._runtime.options.config().items() if v != defaults[k]}
         plain = type(self) is Compressor
-        shown = {**({} if plain else codec._options()), **changed}
+        shown = {**({} if plain else options_of(codec)), **changed}
         arguments = [repr(codec)] * plain + [f"{name}={value!r}" for name, value in shown.items()]
         return f"{type(self).__name__}({', '.join(arguments)})"
 
@@ -133,7 +134,7 @@ def state_version(described: Iterable[Mapping[str, Any]], sharded: bool) -> int:
     return 2 if sharded or any("levels" in state for state in described) else 1
 
 
-def make(kind: type[Compressor], codec: Codec, options: Mapping[str, Any]) -> Compressor:
+def _make(kind: type[Compressor], codec: Codec, options: Mapping[str, Any]) -> Compressor:
     """A compressor of this class around a codec that is already made."""
     compressor = kind.__new__(kind)
     Compressor.__init__(compressor, codec, **options)
@@ -143,7 +144,7 @@ def make(kind: type[Compressor], codec: Codec, options: Mapping[str, Any]) -> Co
 def _rebuild(
     kind: type[Compressor], codec: Codec, options: Mapping[str, Any], state: Mapping[str, Any]
 ) -> Compressor:
-    compressor = make(kind, codec, {**STORED_DEFAULTS, **options})
+    compressor = _make(kind, codec, {**STORED_DEFAULTS, **options})
     compressor.load_state_dict(state)
     return compressor
 
@@ -246,3 +247,15 @@ class Auto(Compressor):
 
     def __init__(self, max_error: float = 1.0, **options: Any) -> None:
         super().__init__(AutoCodec(max_error), **options)
+
+
+_BUILT_IN = {kind.__name__.lower(): kind for kind in Compressor.__subclasses__()}
+
+
+def from_config(config: Mapping[str, Any]) -> Compressor:
+    """The compressor that `get_config` described, or that BytePS's keys ask for.
+
+    Keys and words may have any letter case, and numbers and booleans may be text.
+    """
+    codec, options = registry.read(config)
+    return _make(_BUILT_IN.get(codec.name, Compressor), codec, options)

@@ -9,7 +9,7 @@ import pytest
 import hvd_compress as hc
 from examples.custom_codec import Ternary
 from hvd_compress import from_config
-from tests.engine.job import Job
+from tests.exchange.job import Job
 from tests.support import CONFIGS, assert_same_bits, make, normal
 
 

@@ -10,11 +10,13 @@ import torch.distributed as dist
 
 import hvd_compress as hc
 from examples.custom_codec import Ternary
-from hvd_compress.groups import Collective
-from hvd_compress.torch import back_ends, process_group
-from hvd_compress.torch.kernels import TorchKernels
+from hvd_compress.codecs import formats_of
+from hvd_compress.kernels.torch import TorchKernels
+from hvd_compress.kernels.triton import TritonKernels, checks
+from hvd_compress.torch import back_ends
 from hvd_compress.torch.staging import staged
-from hvd_compress.torch.triton import TritonKernels, checks
+from hvd_compress.transport import torch_distributed
+from hvd_compress.transport.group import Collective
 from tests.kernels.on_device import DEVICE
 
 CUDA, META = torch.device("cuda", 0), torch.device("meta")
@@ -89,7 +91,8 @@ def test_a_kernel_that_is_wrong_on_this_machine_is_found_and_not_used(kernel, as
 
 
 def test_auto_has_all_its_candidates_checked():
-    assert len(checks.of_codec(hc.Auto().codec)) == len(checks.of_codec(hc.OneBit().codec)) + 3
+    auto, one = (checks.trials_of(formats_of(kind().codec)) for kind in (hc.Auto, hc.OneBit))
+    assert len(auto) == len(one) + 3
 
 
 def test_ranks_may_mix_triton_and_torch_unless_their_bits_would_differ():
@@ -135,8 +138,8 @@ def test_data_go_where_the_process_group_serves_them(config, device_data, host_d
     for name in ("all_gather", "all_gather_single"):
         monkeypatch.setattr(dist, name, record(name))
     # A meta tensor has no values to copy to the host.
-    monkeypatch.setattr(process_group.Buffers, "outgoing", lambda self: self.received)
-    group = process_group.connect(None, META)
+    monkeypatch.setattr(torch_distributed.Buffers, "outgoing", lambda self: self.received)
+    group = torch_distributed.connect(None, META)
     for data in (torch.empty(8, dtype=torch.uint8, device=META), np.zeros(8, np.uint8)):
         group.start(Collective(group, "allgather", "name", data))
     calls = {"cpu": "all_gather", "meta": "all_gather_single"}
@@ -149,7 +152,7 @@ def test_data_go_where_the_process_group_serves_them(config, device_data, host_d
 def test_one_real_rank_sends_from_the_host_and_from_its_gpu(backend, tmp_path):
     dist.init_process_group(backend, f"file://{tmp_path}/store", rank=0, world_size=1)
     try:
-        group = process_group.connect(None, CUDA)
+        group = torch_distributed.connect(None, CUDA)
         assert group.gather_json("name", "value") == ["value"]
         for kind in ("allgather", "alltoall"):
             data = torch.arange(8, dtype=torch.uint8, device=CUDA)

@@ -3,21 +3,23 @@
 import ast
 import re
 import types
+from pathlib import Path
 
 import pytest
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from hvd_compress import internals, seams
-from hvd_compress.internals import Has, Uses
+from hvd_compress import seams
+from hvd_compress.seams import internals
+from hvd_compress.seams.internals import Has, Uses
 from tests.support import ROOT
 
-#: These belong to Horovod, whose one release `seams.py` insists on, or to Python.
+#: These belong to Horovod, whose one release `seams` insists on, or to Python.
 PINNED = """
     _DistributedGradientTape _make_allreduce_grads_fn _make_broadcast_group_fn _allreduce_grads
     _local_vars _basics _get_process_set_ids_and_ranks _register_hooks
     _should_synchronize _synchronized _parameter_names _handle_map _alltoall_async _async
-    _allgather_async _asdict
+    _allgather_async
 """
 #: The first FSDP is refused. Its prefix is only taken out of stored names.
 UNUSED = "_fsdp_wrapped_module"
@@ -25,7 +27,7 @@ UNUSED = "_fsdp_wrapped_module"
 
 def private_names():
     """Those that the package reads or names in a string, but defines nowhere."""
-    files = set((ROOT / "hvd_compress").rglob("*.py")) - {ROOT / "hvd_compress" / "internals.py"}
+    files = set((ROOT / "hvd_compress").rglob("*.py")) - {Path(internals.__file__)}
     used, defined = set(), set()
     for node in (node for path in files for node in ast.walk(ast.parse(path.read_text()))):
         if isinstance(node, (ast.FunctionDef, ast.ClassDef)):

@@ -1,55 +1,55 @@
-"""Imports run one way, and only the front ends import a framework."""
+"""Imports run one way, and only the files that serve a framework import it."""
 
 import ast
+import importlib.util
 
 import pytest
 
 from tests.support import ROOT
 
 PACKAGE = ROOT / "hvd_compress"
-#: A layer may import only those before it.
-LAYERS = [
-    *(
-        "_version",
-        "validation",
-        "internals",
-        "signals",
-        "stats",
-        "topology",
-        "kernels",
-        "groups",
-        "codecs",
-    ),
-    *("options", "state", "reducers", "engine", "seams", "compressors", "registry", "checkpoint"),
-    *("suite", "elastic"),
-    *("torch", "tensorflow", "keras", "cli", "__init__"),
-]
+#: A layer may import only those before it. A module is in the longest layer that its name has.
+LAYERS = """
+    _version config.validation seams stats kernels transport codecs config state reducers plan
+    policies exchange compressors checkpoint horovod torch.back_ends torch.work torch.loops
+    torch.horovod torch.ddp torch.fsdp torch.models torch.trainers torch tensorflow
+    keras cli __init__
+""".split()  # noqa: SIM905
+#: No client of the core imports another.
+CLIENTS = {"torch.horovod", "torch.ddp", "torch.fsdp", "tensorflow"}
+#: The places that may import each framework.
 ALLOWED = {
-    "torch": {"torch", "cli"},
-    "triton": {"torch"},
-    "tensorflow": {"tensorflow", "keras", "cli"},
-    "horovod": {"elastic", "torch", "tensorflow", "keras", "cli"},
+    "torch": ("torch", "cli", "kernels.t", "transport.torch_", "transport.horovod_torch"),
+    "triton": ("torch.back_ends", "kernels.triton"),
+    "tensorflow": ("tensorflow", "keras", "cli", "transport.horovod_tensorflow"),
+    "horovod": ("horovod", "torch.horovod", "tensorflow", "keras", "cli", "transport.horovod_"),
 }
+MODULES = {".".join(p.relative_to(PACKAGE).with_suffix("").parts): p for p in PACKAGE.rglob("*.py")}
 
 
-def imports(path):
-    """The top-level names that a file imports: ours as layers, with a dot before them."""
-    depth = len(path.relative_to(PACKAGE).parts)
-    for node in ast.walk(ast.parse(path.read_text())):
+def layer_of(module):
+    return max((layer for layer in LAYERS if f"{module}.".startswith(f"{layer}.")), key=len)
+
+
+def imports(module):
+    package = f"hvd_compress.{module}".rpartition(".")[0]
+    for node in ast.walk(ast.parse(MODULES[module].read_text())):
         if isinstance(node, ast.Import):
-            yield from (alias.name.split(".")[0] for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.level in (0, depth):
-            names = [node.module] if node.module else [alias.name for alias in node.names]
-            yield from ("." * bool(node.level) + name.split(".")[0] for name in names)
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{base}.{alias.name}" for alias in node.names)
 
 
-@pytest.mark.parametrize("layer", sorted({path.stem for path in PACKAGE.glob("*.py")} | {*LAYERS}))
+@pytest.mark.parametrize("layer", LAYERS)
 def test_imports(layer):
-    files = [*PACKAGE.glob(f"{layer}.py"), *PACKAGE.glob(f"{layer}/**/*.py")]
-    assert files and layer in LAYERS
-    for name in {name for path in files for name in imports(path)}:
-        if name.startswith("."):
-            assert LAYERS.index(name[1:]) <= LAYERS.index(layer), name
-            assert (layer, name) not in {("tensorflow", ".torch"), ("keras", ".torch")}
-        else:
-            assert layer in ALLOWED.get(name, {layer}), name
+    modules = [module for module in MODULES if layer_of(module) == layer]
+    assert modules
+    for module in modules:
+        for name in imports(module):
+            top, _, rest = name.partition(".")
+            if top == "hvd_compress":
+                assert LAYERS.index(theirs := layer_of(rest)) <= LAYERS.index(layer), (module, name)
+                assert len({layer, theirs} & CLIENTS) < 2, (module, name)
+            else:
+                assert module.startswith(ALLOWED.get(top, "")), (module, name)

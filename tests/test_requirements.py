@@ -7,7 +7,7 @@ import sys
 import pytest
 import tomllib
 
-from hvd_compress import internals
+from hvd_compress.seams import internals
 from tests.support import ROOT, run
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]

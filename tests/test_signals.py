@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from hvd_compress import signals
+from hvd_compress.transport import signals
 
 
 @pytest.fixture

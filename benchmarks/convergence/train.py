@@ -14,7 +14,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 import hvd_compress
 from benchmarks.inprocess import Cluster, World
 from hvd_compress.state import TensorSpec
-from hvd_compress.torch.second_moment import is_plain_adam, remove_noise
+from hvd_compress.torch.loops.adam import is_plain_adam, remove_noise
 
 from .tasks import Task
 

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from .._version import __version__
-from ..internals import HOROVOD
 from ..kernels import Native, default_threads, has_openmp, instruction_sets
+from ..seams.internals import HOROVOD
 from . import environment, launch, selftest
 from .errors import CommandError
 from .findings import Finding

@@ -9,8 +9,9 @@ from collections.abc import Iterator
 
 import torch
 
+from ..codecs import formats_of
+from ..kernels.torch import TorchKernels
 from ..torch.back_ends import triton_kernels
-from ..torch.kernels import TorchKernels
 from . import selftest_gpu
 from .bench import kernels as bench
 from .bench import methods, report
@@ -49,11 +50,11 @@ def findings(self_test: bool) -> Iterator[Finding]:
 
 def _compare(kernels: TorchKernels, sound: list[str]) -> Iterator[Finding]:
     """Add the methods that pass to `sound`. Kernels that several methods share are tried once."""
-    from ..torch.triton import checks
+    from ..kernels.triton import checks
 
     faults: dict[str, str] = {}
     for method in methods.KERNELS:
-        trials = checks.of_codec(methods.compressor(method).codec)
+        trials = checks.trials_of(formats_of(methods.compressor(method).codec))
         for subject in [subject for subject in trials if subject not in faults]:
             try:
                 wrong = checks.failures(kernels, {subject: trials[subject]})

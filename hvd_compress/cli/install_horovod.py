@@ -22,7 +22,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TextIO
 
-from ..internals import HOROVOD as VERSION
+from ..seams.internals import HOROVOD as VERSION
 from . import environment, horovod_cuda
 from .errors import CommandError
 

@@ -1,7 +1,7 @@
 """Codecs turn floats into bytes and back. They know nothing of ranks or frameworks."""
 
-from .auto import AutoCodec
-from .base import Codec
+from .auto import AutoCodec, formats_of
+from .base import Codec, bucket_of, configured, option_names, options_of, table_pieces
 from .bucket import Bucket, Context, Piece
 from .cast import EXACT, BF16Codec, ExactCodec, FP16Codec
 from .dithering import DitheringCodec
@@ -12,7 +12,14 @@ from .randomk import RandomKCodec
 from .sketch import SketchCodec
 from .topk import TopKCodec
 
+#: What `from_config` finds by name without `register`.
+BUILT_IN = (
+    *(ExactCodec, FP16Codec, BF16Codec, OneBitCodec, SketchCodec, QuantizeCodec, DitheringCodec),
+    *(TopKCodec, RandomKCodec, PowerSGDCodec, AutoCodec),
+)
+
 __all__ = [
+    "BUILT_IN",
     "EXACT",
     "AutoCodec",
     "BF16Codec",
@@ -29,4 +36,10 @@ __all__ = [
     "RandomKCodec",
     "SketchCodec",
     "TopKCodec",
+    "bucket_of",
+    "configured",
+    "formats_of",
+    "option_names",
+    "options_of",
+    "table_pieces",
 ]

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from .. import validation
-from .base import Codec
+from ..config import validation
+from ..kernels import Format
+from .base import Codec, configured
 from .cast import BF16Codec, ExactCodec
 from .onebit import OneBitCodec
 from .quantize import QuantizeCodec
@@ -24,9 +25,9 @@ class AutoCodec(ExactCodec):
     def __init__(self, max_error: float = 1.0) -> None:
         self.max_error = validation.number("max_error", max_error)
 
-    def _check_decision(self, decision: Mapping[str, Any]) -> None:
+    def check_decision(self, decision: Mapping[str, Any]) -> None:
         """Refuse a stored decision that this codec could not have made."""
-        labels, trials = list(self._candidates()), decision.get("trials", {})
+        labels, trials = list(self.candidates()), decision.get("trials", {})
         timed = list(trials) == labels[: len(trials)] and all(len(t) == 2 for t in trials.values())
         if "choice" in decision:
             valid = decision["choice"] in labels and "why" in decision
@@ -35,7 +36,7 @@ class AutoCodec(ExactCodec):
         if not (timed and valid):
             raise ValueError(f"Auto cannot have decided {decision!r}")
 
-    def _candidates(self) -> dict[str, Codec]:
+    def candidates(self) -> dict[str, Codec]:
         """Rotation makes each block Gaussian, so these errors hold for any gradient."""
         ladder: list[tuple[str, Codec, float]] = [
             ("dense", ExactCodec(), 0),
@@ -46,9 +47,15 @@ class AutoCodec(ExactCodec):
             ("sketch", SketchCodec(100), 2.2),
         ]
         return {
-            label: codec._configured(
-                self.seed, self.threads, codec.wire_dtype, bool(self._feeds_back)
+            label: configured(
+                codec, self.seed, self.threads, codec.wire_dtype, bool(self.feeds_back)
             )
             for label, codec, error in ladder
             if error <= self.max_error
         }
+
+
+def formats_of(codec: Codec) -> list[Format]:
+    """Those that the kernels may be asked for in this codec's steps."""
+    codecs = codec.candidates().values() if isinstance(codec, AutoCodec) else [codec]
+    return [each.traits.format for each in codecs]

@@ -1,4 +1,4 @@
-"""The protocol of every codec, and its adapter for codecs that only `pack` and `unpack`."""
+"""The contract of every codec, and its adapter for codecs that only `pack` and `unpack`."""
 
 from __future__ import annotations
 
@@ -9,14 +9,16 @@ import hashlib
 import inspect
 import math
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from ..kernels import (
     BLOCK,
+    FLOATS,
     Array,
     CorruptPayload,
+    Format,
     Kernels,
     Native,
     Table,
@@ -34,6 +36,20 @@ C = TypeVar("C", bound="Codec")
 def _name_seed(seed: int, name: str, salt: int) -> int:
     digest = hashlib.blake2b(f"{seed}/{salt}/{name}".encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little")
+
+
+class Traits(NamedTuple):
+    """What the rest of the package must know of a built-in codec. Others have these defaults."""
+
+    #: How the kernels code its values, or hand them to it.
+    format: Format = FLOATS
+    default_exchange: str = "auto"
+    #: The share of the residual that is offered to each encoding.
+    feedback_rate: float = 1.0
+    #: How many times its noise raises a gradient's mean square, in each of the two stages.
+    noise_inflation: tuple[float, float] = (1, 1)
+    #: Whether the size of the decoded values is unrelated to that of the input.
+    drops_scale: bool = False
 
 
 class Codec:
@@ -56,28 +72,16 @@ class Codec:
     default_min_bytes: int | str = "auto"
     wire_dtypes: tuple[str, ...] = ("float32",)
     on_device = False
-    #: The share of the residual that is offered to each encoding.
-    _release = 1.0
 
     # A compressor's copy of the codec has these from the shared options.
     wire_dtype = "float32"
     seed = 0
     threads: int | None = None
-    _feeds_back: bool | None = None
+    feeds_back: bool | None = None
 
     @property
-    def _proportional(self) -> bool | None:
-        """Whether scaling the input scales the decoded values alike, or None if that is unknown."""
-        return self.wire_dtype != "float16" if self.on_device else None
-
-    @property
-    def _default_exchange(self) -> str:
-        return "auto"
-
-    @property
-    def _swells(self) -> tuple[float, float]:
-        """How many times its noise raises a gradient's mean square, in each of the two stages."""
-        return 1, 1
+    def traits(self) -> Traits:
+        return Traits()
 
     def packed_size(self, size: int, ctx: Context) -> int:
         """How many bytes `pack` gives for `size` values. It cannot depend on step or rank."""
@@ -153,7 +157,7 @@ class Codec:
                 raise ValueError("residual must not share memory with x")
         payload = np.empty(self.payload_size(x.size, ctx), np.uint8)
         if x.size:
-            bucket = self._bucket_of(self._kernels(), np.require(x, np.float32, ["C", "A"]), ctx)
+            bucket = bucket_of(self, self._kernels(), np.require(x, np.float32, ["C", "A"]), ctx)
             if residual is not None:
                 bucket.table.tensors.bind("residual", [0], [residual])
             with np.errstate(all="ignore"):
@@ -180,30 +184,16 @@ class Codec:
         out = np.empty(size, np.float32) if out is None else _check_target("out", out, size)
         if size:
             with np.errstate(all="ignore"):
-                bucket = self._bucket_of(self._kernels(), out, ctx)
+                bucket = bucket_of(self, self._kernels(), out, ctx)
                 self.decode_bucket(bucket, np.ascontiguousarray(payload)[None])
         return out
 
     def __repr__(self) -> str:
-        options = ", ".join(f"{name}={value!r}" for name, value in self._options().items())
+        options = ", ".join(f"{name}={value!r}" for name, value in options_of(self).items())
         return f"{self.name}({options})" if options else self.name
-
-    @classmethod
-    def _option_names(cls) -> list[str]:
-        parameters = inspect.signature(cls).parameters.values()
-        return [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-
-    def _options(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self._option_names()}
 
     def _kernels(self) -> Kernels:
         return Native(self.threads or default_threads())
-
-    def _configured(self: C, seed: int, threads: int | None, wire_dtype: str, ef: bool) -> C:
-        """The codec that these shared options make of this one."""
-        made = copy.copy(self)
-        vars(made).update(seed=seed, threads=threads, wire_dtype=wire_dtype, _feeds_back=ef)
-        return made
 
     def _key(self, ctx: Context, salt: int = 0) -> int:
         """64 bits from the seed, name, step and stage."""
@@ -218,24 +208,6 @@ class Codec:
         """A piece's column `count`."""
         return 0
 
-    def _table_pieces(self, sizes: Sequence[int], contexts: Sequence[Context]) -> np.ndarray:
-        """Rows for a table, with all the columns that depend on the codec."""
-        return make_pieces(
-            size=sizes,
-            length=list(map(self.payload_size, sizes, contexts)),
-            count=list(map(self._count_column, sizes, contexts)),
-            first_block=[ctx.offset // BLOCK for ctx in contexts],
-            seed=[_name_seed(self.seed, ctx.key, int(self._kernel_salt(ctx))) for ctx in contexts],
-        )
-
-    def _bucket_of(self, kernels: Kernels, values: Array, ctx: Context) -> Bucket:
-        """A bucket whose one piece is this flat array."""
-        tensors = Tensors([len(values)])
-        tensors.step = int(ctx.step)
-        tensors.bind("gradient", [0], [values])
-        table = Table(tensors, self._table_pieces([len(values)], [ctx]), int(ctx.stage))
-        return Bucket(kernels, table, [ctx])
-
     def _unpack(self, payload: np.ndarray, size: int, ctx: Context) -> np.ndarray:
         if payload[:4].any():
             return np.full(size, math.nan, np.float32)
@@ -243,6 +215,45 @@ class Codec:
         if values.shape != (size,):
             raise ValueError(f"{type(self).__name__}.unpack gave {values.shape}, not ({size},)")
         return values
+
+
+# These are functions, since a method's name could be that of an option of a user's codec.
+
+
+def option_names(kind: type[Codec]) -> list[str]:
+    parameters = inspect.signature(kind).parameters.values()
+    return [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+
+
+def options_of(codec: Codec) -> dict[str, Any]:
+    return {name: getattr(codec, name) for name in option_names(type(codec))}
+
+
+def configured(codec: C, seed: int, threads: int | None, wire_dtype: str, ef: bool) -> C:
+    """The codec that these shared options make of this one."""
+    made = copy.copy(codec)
+    vars(made).update(seed=seed, threads=threads, wire_dtype=wire_dtype, feeds_back=ef)
+    return made
+
+
+def table_pieces(codec: Codec, sizes: Sequence[int], contexts: Sequence[Context]) -> np.ndarray:
+    """Rows for a table, with all the columns that depend on the codec."""
+    return make_pieces(
+        size=sizes,
+        length=list(map(codec.payload_size, sizes, contexts)),
+        count=list(map(codec._count_column, sizes, contexts)),
+        first_block=[ctx.offset // BLOCK for ctx in contexts],
+        seed=[_name_seed(codec.seed, ctx.key, int(codec._kernel_salt(ctx))) for ctx in contexts],
+    )
+
+
+def bucket_of(codec: Codec, kernels: Kernels, values: Array, ctx: Context) -> Bucket:
+    """A bucket whose one piece is this flat array."""
+    tensors = Tensors([len(values)])
+    tensors.step = int(ctx.step)
+    tensors.bind("gradient", [0], [values])
+    table = Table(tensors, table_pieces(codec, [len(values)], [ctx]), int(ctx.stage))
+    return Bucket(kernels, table, [ctx])
 
 
 def _check_target(name: str, array: np.ndarray, size: int) -> np.ndarray:

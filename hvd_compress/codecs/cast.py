@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ..kernels import CastFormat
+from .base import Traits
 from .kernel import KernelCodec
 
 
@@ -12,8 +13,8 @@ class CastCodec(KernelCodec):
     default_min_bytes: int | str = 0
 
     @property
-    def _format(self) -> CastFormat:
-        return CastFormat(self.wire_dtype)
+    def traits(self) -> Traits:
+        return Traits(CastFormat(self.wire_dtype))
 
 
 class ExactCodec(CastCodec):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from .. import validation
+from ..config import validation
 from ..kernels import BlockFormat
+from .base import Traits
 from .bucket import Context
 from .kernel import KernelCodec
 
@@ -20,11 +21,12 @@ class DitheringCodec(KernelCodec):
         self.levels = validation.integer("levels", levels, 1, _MOST_LEVELS[partition] + 1)
 
     @property
-    def _format(self) -> BlockFormat:
+    def traits(self) -> Traits:
         bits = 1 + self.levels.bit_length()
         # Dithering can add more noise than there was signal, and feeding that back would diverge.
-        shrink = bool(self._feeds_back)
-        return BlockFormat(self.partition, self.normalize, bits, self.levels, shrink=shrink)
+        shrink = bool(self.feeds_back)
+        form = BlockFormat(self.partition, self.normalize, bits, self.levels, shrink=shrink)
+        return Traits(form)
 
     def _kernel_salt(self, ctx: Context) -> int:
         """Ranks round independently, so that their errors average out."""

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import math
 
-from .. import validation
+from ..config import validation
 from ..kernels import BlockFormat
+from .base import Traits
 from .kernel import KernelCodec
 
 # With an unbiased scale, a quarter of the residual a step keeps the residual as small as
 # offering all of it does (variance 1.4 against 1.3 of the gradient's), at half the noise a step.
-UNBIASED_RELEASE = 0.25
+UNBIASED_RATE = 0.25
 #: Unbiased signs of Gaussian values have this many times the values' mean square.
-SIGN_SWELL = math.pi / 2
+SIGN_INFLATION = math.pi / 2
 
 
 class OneBitCodec(KernelCodec):
@@ -30,21 +31,11 @@ class OneBitCodec(KernelCodec):
         self.rotate = self.scaling if rotate is None else validation.flag("rotate", rotate)
         if self.rotate and not self.scaling:
             raise ValueError("rotate=True needs scaling=True: rotated signs alone carry no size")
-        self._release = UNBIASED_RELEASE if self.rotate else 1.0
 
     @property
-    def _default_exchange(self) -> str:
-        return "fewest_bytes" if self.rotate else "auto"
-
-    @property
-    def _swells(self) -> tuple[float, float]:
-        return (SIGN_SWELL, SIGN_SWELL) if self.rotate else (1, 1)
-
-    @property
-    def _proportional(self) -> bool:
-        return self.scaling
-
-    @property
-    def _format(self) -> BlockFormat:
-        scale = "unbiased" if self.rotate else "mean" if self.scaling else "unit"
-        return BlockFormat("sign", scale, 1, rotate=self.rotate)
+    def traits(self) -> Traits:
+        if self.rotate:
+            form = BlockFormat("sign", "unbiased", 1, rotate=True)
+            return Traits(form, "fewest_bytes", UNBIASED_RATE, (SIGN_INFLATION, SIGN_INFLATION))
+        form = BlockFormat("sign", "mean" if self.scaling else "unit", 1)
+        return Traits(form, drops_scale=not self.scaling)

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import math
 
-from .. import validation
+from ..config import validation
 from ..kernels import WIDTHS, Array, Kernels, LowRankFormat, Table, Tensors, make_pieces
-from ..kernels.portable_blocks import random_bits
-from .base import Codec
+from ..kernels.reference.blocks import random_bits
+from .base import Codec, Traits
 from .bucket import Bucket, Context, Piece
 from .cast import EXACT
 
@@ -36,22 +36,26 @@ class PowerSGDCodec(Codec):
         self.warm_start = validation.flag("warm_start", warm_start)
         self.batched = validation.flag("batched", batched)
 
+    @property
+    def traits(self) -> Traits:
+        return Traits(LowRankFormat(self.rank))
+
     def payload_size(self, size: int, ctx: Context | None = None) -> int:
-        sides = self._matrix(int(size), ctx.shape if ctx else None)
-        return self._factor_bytes(sum(sides)) if sides else EXACT.payload_size(size)
+        sides = self.sides(int(size), ctx.shape if ctx else None)
+        return self.factor_bytes(sum(sides)) if sides else EXACT.payload_size(size)
 
     def encode_bucket(self, bucket: Bucket, payload: Array) -> None:
         kernels = bucket.kernels
         for piece in bucket:
             own, x = payload[piece.span], piece.read()
-            if sides := self._matrix(piece.size, piece.ctx.shape):
-                flat, split = kernels.zeros(math.prod(sides)), self._factor_bytes(sides[0])
-                flat[: piece.size] = x
-                matrix, right = flat.reshape(sides), self._start(kernels, None, sides[1], piece.ctx)
-                self._project(kernels, right, matrix, True, own[:split])
-                left = self._factor(kernels, own[None], 0, sides[0])
+            if sides := self.sides(piece.size, piece.ctx.shape):
+                flat, split = kernels.zeros(math.prod(sides)), self.factor_bytes(sides[0])
+                flat[: piece.size], matrix = x, flat.reshape(sides)
+                right = self.first_factor(kernels, None, sides[1], piece.ctx)
+                self.project(kernels, right, matrix, True, own[:split])
+                left = self.mean_factor(kernels, own[None], 0, sides[0])
                 kernels.orthonormalize(left)
-                self._project(kernels, left, matrix, False, own[split:])
+                self.project(kernels, left, matrix, False, own[split:])
             else:
                 kernels.narrow("float32", x, own)
             if piece.feeds_back:
@@ -64,16 +68,16 @@ class PowerSGDCodec(Codec):
     def _values(self, kernels: Kernels, piece: Piece, rows: Array, start: int = 0) -> Array:
         """What the payloads at column `start` stand for."""
         values = kernels.empty(piece.size)
-        if sides := self._matrix(piece.size, piece.ctx.shape):
-            left = self._factor(kernels, rows, start, sides[0])
+        if sides := self.sides(piece.size, piece.ctx.shape):
+            left = self.mean_factor(kernels, rows, start, sides[0])
             kernels.orthonormalize(left)
-            right = self._factor(kernels, rows, start + self._factor_bytes(sides[0]), sides[1])
+            right = self.mean_factor(kernels, rows, start + self.factor_bytes(sides[0]), sides[1])
             expand(kernels, left, right, values)
         else:
             kernels.mean("float32", rows, start, values)
         return values
 
-    def _matrix(self, size: int, shape: tuple[int, ...] | None) -> tuple[int, int] | None:
+    def sides(self, size: int, shape: tuple[int, ...] | None) -> tuple[int, int] | None:
         """Height and width, or None unless factoring at least halves the size.
 
         A tensor is folded where that gives the smallest factors, which suits the convolution
@@ -91,7 +95,7 @@ class PowerSGDCodec(Codec):
             width = size // height
         return (height, width) if 2 * self.rank * (height + width) <= size else None
 
-    def _start(self, kernels: Kernels, warm: Array | None, width: int, ctx: Context) -> Array:
+    def first_factor(self, kernels: Kernels, warm: Array | None, width: int, ctx: Context) -> Array:
         """An orthonormal right factor: the warm one, or a random one that all ranks share."""
         size = self.rank * width
 
@@ -109,20 +113,20 @@ class PowerSGDCodec(Codec):
             kernels.orthonormalize(right)
         return right
 
-    def _project(
+    def project(
         self, kernels: Kernels, factor: Array, matrix: Array, first: bool, payload: Array
     ) -> None:
         """Write this rank's part of the left factor if `first`, else of the right one."""
         product = kernels.matmul(factor, matrix, transpose=first)
         kernels.narrow(self.wire_dtype, product.reshape(-1), payload)
 
-    def _factor(self, kernels: Kernels, rows: Array, start: int, length: int) -> Array:
+    def mean_factor(self, kernels: Kernels, rows: Array, start: int, length: int) -> Array:
         """The mean of the factors at column `start`."""
         factor = kernels.empty(self.rank * length)
         kernels.mean(self.wire_dtype, rows, start, factor)
         return factor.reshape(self.rank, length)
 
-    def _factor_bytes(self, length: int) -> int:
+    def factor_bytes(self, length: int) -> int:
         return self.rank * length * WIDTHS[self.wire_dtype]
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from .. import validation
+from ..config import validation
 from ..kernels import BlockFormat
+from .base import Traits
 from .kernel import KernelCodec
 
 
@@ -15,5 +16,5 @@ class QuantizeCodec(KernelCodec):
         self.rotate = validation.flag("rotate", rotate)
 
     @property
-    def _format(self) -> BlockFormat:
-        return BlockFormat("integer", "max", self.bits, rotate=self.rotate)
+    def traits(self) -> Traits:
+        return Traits(BlockFormat("integer", "max", self.bits, rotate=self.rotate))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ..kernels import SparseFormat
+from .base import Traits
 from .bucket import Context
 from .sparse import SparseCodec
 
@@ -14,8 +15,8 @@ class RandomKCodec(SparseCodec):
     exchanges = ("allreduce", "gather")
 
     @property
-    def _format(self) -> SparseFormat:
-        return SparseFormat("random", self.wire_dtype, rescale=not self._feeds_back)
+    def traits(self) -> Traits:
+        return Traits(SparseFormat("random", self.wire_dtype, rescale=not self.feeds_back))
 
     def _kernel_salt(self, ctx: Context) -> int:
         """Each piece of a tensor draws its own positions."""

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import numbers
 
-from .. import validation
-from ..kernels import BLOCK, BlockFormat
+from ..config import validation
+from ..kernels import BLOCK, SketchFormat
 from ..kernels.formats import SKETCH_HEAD
+from .base import Traits
 from .kernel import KernelCodec
-from .onebit import SIGN_SWELL, UNBIASED_RELEASE
+from .onebit import SIGN_INFLATION, UNBIASED_RATE
 
 _LEAST_RATIO, _MOST_RATIO = 40, 400
 
@@ -31,17 +32,9 @@ class SketchCodec(KernelCodec):
         self.ratio = validation.number("ratio", ratio)
         if self.ratio.is_integer():
             self.ratio = int(self.ratio)
-        self._kept = 8 * (int(4 * BLOCK / self.ratio) - SKETCH_HEAD)
-        self._release = UNBIASED_RELEASE * self._kept / BLOCK
 
     @property
-    def _default_exchange(self) -> str:
-        return "fewest_bytes"
-
-    @property
-    def _swells(self) -> tuple[float, float]:
-        return SIGN_SWELL * BLOCK / self._kept, SIGN_SWELL
-
-    @property
-    def _format(self) -> BlockFormat:
-        return BlockFormat("sketch", "unbiased", 1, self._kept, rotate=True)
+    def traits(self) -> Traits:
+        form = SketchFormat(levels=8 * (int(4 * BLOCK / self.ratio) - SKETCH_HEAD))
+        inflation = SIGN_INFLATION * BLOCK / form.levels, SIGN_INFLATION
+        return Traits(form, "fewest_bytes", UNBIASED_RATE * form.kept_share, inflation)

@@ -6,7 +6,7 @@ import math
 import numbers
 import warnings
 
-from .. import validation
+from ..config import validation
 from ..kernels import WIDTHS
 from .bucket import Context
 from .kernel import KernelCodec

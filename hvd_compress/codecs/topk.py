@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ..kernels import SparseFormat
+from .base import Traits
 from .sparse import SparseCodec
 
 
@@ -12,5 +13,5 @@ class TopKCodec(SparseCodec):
     name = "topk"
 
     @property
-    def _format(self) -> SparseFormat:
-        return SparseFormat("top", self.wire_dtype)
+    def traits(self) -> Traits:
+        return Traits(SparseFormat("top", self.wire_dtype))

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from .. import checkpoint
 from ..compressors import Compressor, compressor_of, is_ours
-from ..tensorflow.horovod_group import connect
+from ..transport.horovod_tensorflow import connect
 from .broadcast import broadcast, optimizers_of, shared_variables
 from .distribution import build, inner_of
 from .optimizer import distribution_of

@@ -11,11 +11,11 @@ import horovod.tensorflow as hvd
 import tensorflow as tf
 from horovod.common import process_sets
 
-from .. import signals
 from ..compressors import Compressor
-from ..engine import rules
+from ..policies import rules
 from ..tensorflow.exchange import GradientExchange, already_reduced
 from ..tensorflow.gradients import Gradient
+from ..transport import signals
 from .accumulator import Accumulator, accumulate_in_keras, passes_so_far
 
 #: An optimizer of Keras 3, tf-keras or Keras 2, which share no base class.

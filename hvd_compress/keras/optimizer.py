@@ -17,9 +17,9 @@ from typing import Any
 import horovod.tensorflow as hvd
 import tensorflow as tf
 
-from .. import internals, seams
-from ..compressors import Compressor
-from ..registry import from_config
+from .. import seams
+from ..compressors import Compressor, from_config
+from ..seams import internals
 from .distribution import Distribution, Optimizer, Settings, inner_of, is_keras_3
 
 #: Of the config in saved models. docs/formats.md describes it.

@@ -10,9 +10,10 @@ from typing import Any
 import horovod._keras as shared
 import horovod.tensorflow as hvd
 
-from .. import seams, validation
+from .. import seams
 from ..compressors import compressor_of, is_ours
-from ..engine.rules import OP_REFUSAL
+from ..config import validation
+from ..policies.rules import OP_REFUSAL
 from . import horovod_callbacks
 from .distribution import Settings
 from .optimizer import copy_of, distribute, distribution_of, prepare

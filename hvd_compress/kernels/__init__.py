@@ -1,4 +1,4 @@
-"""Kernels on tables of pieces: defined portably in `portable`, and overridden in C by `native`."""
+"""Kernels on tables of pieces. `reference` defines them, and each back end overrides that."""
 
 from .formats import (
     BLOCK,
@@ -11,11 +11,12 @@ from .formats import (
     Finite,
     Format,
     LowRankFormat,
+    SketchFormat,
     SparseFormat,
     Squares,
 )
 from .native import Native, default_threads, has_openmp, instruction_sets
-from .portable import Kernels
+from .reference import Kernels
 from .table import PIECE, Table, Tensors, make_pieces
 
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "Kernels",
     "LowRankFormat",
     "Native",
+    "SketchFormat",
     "SparseFormat",
     "Squares",
     "Table",

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, SupportsFloat, Union
+import dataclasses
+from typing import Any, SupportsFloat, Union
 
 import numpy as np
 
@@ -16,10 +17,10 @@ WIDTHS = {"float32": 4, "float16": 2, "bfloat16": 2}
 # Magnitudes below this are sent as zero, so that idle state never decays into slow denormals.
 TINY = 2.0**-100
 
-# On a device, tensors take the place of these arrays. `Arrays` hides where their spellings differ.
-Array = np.ndarray
+# NumPy's array or torch's tensor, whichever the back end makes. It is checked as NumPy's.
+Array = Union[np.ndarray, Any]
 # Whether a result is finite. On a device it is a scalar there, so that nothing waits for it.
-Finite = Union[bool, np.bool_]
+Finite = Union[bool, Any]
 # The squared norms of a coding error and of what was coded, maybe on a device.
 Squares = tuple[SupportsFloat, SupportsFloat]
 
@@ -28,59 +29,94 @@ class CorruptPayload(ValueError):
     """Bytes that no encoder of this codec could have written."""
 
 
-class BlockFormat(NamedTuple):
-    """How each block becomes a scale and `bits` bits a value. See `hvdc_format`."""
+class Format:
+    """How a piece becomes bytes. These are the fields of `hvdc_format` in c_src/hvdc.h.
 
-    scheme: str  # sign, integer, linear, natural or sketch
-    scale: str  # unit, mean, unbiased, max or l2
-    bits: int
-    levels: int = 0  # for a sketch, how many values it keeps
-    rotate: bool = False
-    shrink: bool = False
+    Each back end finds a format's kernels by its `scheme`, in a table of its own.
+    """
+
+    scheme: str
+    scale, bits, levels, rotate, shrink = "unit", 0, 0, False, False
+    dtype, rescale, rank = "float32", False, 0
 
     @property
     def block_bytes(self) -> int:
-        if self.scheme == "sketch":
-            return SKETCH_HEAD + self.levels // 8
         return 4 + BLOCK // 8 * self.bits
+
+    @property
+    def kept_share(self) -> float:
+        """Of a block's directions. Below 1, the second stage keeps those of the first."""
+        return 1.0
 
     def payload_size(self, size: int, count: int = 0) -> int:
         return -(-size // BLOCK) * self.block_bytes
 
 
-class CastFormat(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class BlockFormat(Format):
+    """Each block as a float32 scale and `bits` bits a value."""
+
+    scheme: str  # sign, integer, linear or natural
+    scale: str  # unit, mean, unbiased, max or l2
+    bits: int
+    levels: int = 0
+    rotate: bool = False
+    shrink: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class SketchFormat(Format):
+    """Each block as a bfloat16 scale and the signs of its first `levels` rotated values."""
+
+    scheme, rotate = "sketch", True
+    levels: int
+
+    @property
+    def block_bytes(self) -> int:
+        return SKETCH_HEAD + self.levels // 8
+
+    @property
+    def kept_share(self) -> float:
+        return self.levels / BLOCK
+
+
+@dataclasses.dataclass(frozen=True)
+class CastFormat(Format):
     """Every value, as `dtype`."""
 
+    scheme = "cast"
     dtype: str
 
     def payload_size(self, size: int, count: int = 0) -> int:
         return size * WIDTHS[self.dtype]
 
 
-class SparseFormat(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class SparseFormat(Format):
     """A piece's `count` values as `dtype`: the largest with their positions, or random ones."""
 
     scheme: str  # top or random
     dtype: str
     rescale: bool = False  # whether a sample without a residual is multiplied by size / count
 
-    def payload_size(self, size: int, count: int) -> int:
+    def payload_size(self, size: int, count: int = 0) -> int:
         if not 0 < count <= size:
             raise ValueError(f"cannot choose {count} of {size} positions")
         positions = position_layout(size, count)[0] if self.scheme == "top" else 0
         return count * WIDTHS[self.dtype] + positions
 
 
-class LowRankFormat(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class LowRankFormat(Format):
     """The float32 factors of a matrix whose width is the piece's `count`. It is only decoded."""
 
+    scheme = "low_rank"
     rank: int
 
-    def payload_size(self, size: int, count: int) -> int:
+    def payload_size(self, size: int, count: int = 0) -> int:
         return 4 * self.rank * (-(-size // count) + count)
 
 
-Format = Union[BlockFormat, CastFormat, SparseFormat, LowRankFormat]
 FLOATS = CastFormat("float32")
 
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from ._native import ffi, lib
 from .formats import WIDTHS, Array, CorruptPayload, Format, LowRankFormat, SparseFormat
-from .portable import Kernels
+from .reference import Kernels
 from .table import Table
 
 # A pointer of cffi's, which has no types of its own.
@@ -67,8 +67,7 @@ def _finite(status: int) -> bool:
 
 @functools.cache
 def _format(form: Format) -> Pointer:
-    implied = "low_rank" if isinstance(form, LowRankFormat) else "cast"
-    fields: dict[str, Any] = {"scheme": implied, **form._asdict()}
+    fields = {name: getattr(form, name) for name, _ in ffi.typeof("hvdc_format").fields}
     for name, value in fields.items():
         if isinstance(value, str):
             fields[name] = getattr(lib, f"HVDC_{value.upper()}")
@@ -177,7 +176,7 @@ class Native(Kernels):
             ffi.NULL if tensors.peak is None else ffi.from_buffer("uint32_t[]", tensors.peak),
             table.counter % (1 << 64),
         )
-        numbers = tensors.mu, tensors.release, tensors.loss_scale, tensors.factor
+        numbers = tensors.mu, tensors.feedback_rate, tensors.loss_scale, tensors.factor
         return ffi.new("hvdc_table[1]", [(*fields, *numbers)])
 
     def _payloads(self, rows: np.ndarray, needed: int) -> Pointer:

@@ -22,7 +22,7 @@ _STATE = ("residual", "momentum", "next_momentum", "decay")
 _ARRAYS = ("gradient", "mean", "weight", *_STATE)
 TENSOR = np.dtype(
     [(name, np.uint64) for name in _ARRAYS]
-    + [(name, np.float32) for name in ("carry", "keep", "decay_rate")]
+    + [(name, np.float32) for name in ("residual_scale", "momentum_scale", "decay_rate")]
     + [(name, np.int16) for name in ("dtype", "weight_dtype")]
 )
 _COUNTS = ("tensor", "offset", "size", "start", "length", "count", "first_block", "first_chunk")
@@ -69,11 +69,11 @@ class Tensors:
     def __init__(self, sizes: Sequence[int]) -> None:
         self.sizes = list(sizes)
         self.rows = np.zeros(len(sizes), TENSOR)
-        self.rows["carry"] = 1
+        self.rows["residual_scale"] = 1
         self.arrays: dict[str, list[Array | None]] = {name: [None] * len(sizes) for name in _ARRAYS}
         self.step = 0
         self.mu = 0.0
-        self.release = self.loss_scale = self.factor = 1.0
+        self.feedback_rate = self.loss_scale = self.factor = 1.0
         #: On a device, a flag there that keeps `decode` from writing the means if it is true.
         self.veto: Array | None = None
         #: If this is set, `decode` raises its one float32 to the largest magnitude in the means.
@@ -183,7 +183,7 @@ class Table:
         """The same pieces, each as a float32 tensor of its own that holds no values yet."""
         sizes = self.pieces["size"].tolist()
         tensors, pieces = Tensors(sizes), self.pieces.copy()
-        tensors.step, tensors.release = self.tensors.step, self.tensors.release
+        tensors.step, tensors.feedback_rate = self.tensors.step, self.tensors.feedback_rate
         tensors.bind("gradient", range(len(sizes)), back_end.arena(sizes))
         pieces["tensor"], pieces["offset"] = range(len(sizes)), 0
         return Table(tensors, pieces, self.stage)
@@ -197,5 +197,5 @@ class Table:
         ]
         kept = [array for row in fed if (array := self.second_residuals[row]) is not None]
         means.tensors.bind("residual", fed, kept)
-        means.tensors.rows["carry"] = self.tensors.rows["carry"][self.indices]
+        means.tensors.rows["residual_scale"] = self.tensors.rows["residual_scale"][self.indices]
         return Table(means.tensors, means.pieces, self.stage + 1)

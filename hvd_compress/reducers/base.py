@@ -9,8 +9,8 @@ from typing import Protocol
 import numpy as np
 
 from ..codecs import Bucket, Codec, Context
-from ..groups import Collective, Group, Rounds
 from ..kernels import Array, Finite, Kernels, Squares, Table, Tensors
+from ..transport.group import Collective, Group, Rounds
 from .errors import encode_sampling
 
 #: The handle of a mean that has arrived. Calling it writes the mean, and says if that is finite.

@@ -23,8 +23,8 @@ def encode_sampling(codec: Codec, bucket: Bucket, payload: Array) -> dict[int, S
     """Encode the bucket, and give the squares for the first piece of each tensor."""
     kernels, table = bucket.kernels, bucket.table
     rows = np.flatnonzero(table.pieces["offset"] == 0)
-    if isinstance(codec, KernelCodec) and kernels.measures(codec._format):
-        measured = kernels.encode_and_measure(codec._format, table, payload)
+    if isinstance(codec, KernelCodec) and kernels.measures(codec.traits.format):
+        measured = kernels.encode_and_measure(codec.traits.format, table, payload)
         return {table.indices[row]: measured[row] for row in rows}
     batches = np.cumsum(table.pieces["size"][rows]) // _BATCH_VALUES
     squares: dict[int, Squares] = {}
@@ -64,5 +64,5 @@ def _offered(kernels: Kernels, table: Table) -> list[Array]:
     offered = [values[start // 4 :][:size] for start, size in floats[["start", "size"]].tolist()]
     for row, (index, x) in enumerate(zip(table.indices, offered)):
         if (residual := table.part("residual", row)) is not None:
-            x += residual * (tensors.release * float(tensors.rows["carry"][index]))
+            x += residual * (tensors.feedback_rate * float(tensors.rows["residual_scale"][index]))
     return offered

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ..groups import Collective, Group, Rounds
 from ..kernels import Kernels
+from ..transport.group import Collective, Group, Rounds
 from .base import BucketPlan, Mean, Memory, Reducer, StepNotes
 
 

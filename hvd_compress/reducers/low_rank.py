@@ -11,8 +11,8 @@ import math
 
 from ..codecs import Piece, PowerSGDCodec
 from ..codecs.powersgd import expand
-from ..groups import Group, Rounds
-from ..kernels import Array, Finite, Kernels, LowRankFormat, Squares, Table
+from ..kernels import Array, Finite, Kernels, Squares, Table
+from ..transport.group import Group, Rounds
 from .base import BucketPlan, Mean, Memory, Reducer, StepNotes
 from .errors import square
 from .summed import Allreduce
@@ -57,9 +57,9 @@ class LowRankReducer(Reducer):
         for rows in (
             [slice(0, None)] if codec.batched else (slice(i, i + 1) for i in range(len(sizes)))
         ):
-            sides = codec._matrix(sum(sizes[rows]), plan.contexts[rows.start].shape)
+            sides = codec.sides(sum(sizes[rows]), plan.contexts[rows.start].shape)
             assert sides is not None
-            left, right = (slice(end, end + codec._factor_bytes(n)) for end, n in zip(ends, sides))
+            left, right = (slice(end, end + codec.factor_bytes(n)) for end, n in zip(ends, sides))
             self._layouts.append(_Layout(rows, sides, (left, right)))
             ends = [4 * -(-span.stop // 4) for span in (left, right)]
         self._rounds = [
@@ -83,7 +83,7 @@ class LowRankReducer(Reducer):
         for matrix in matrices:
             matrix.left = self._receive(matrix, rows) * 1
             kernels.orthonormalize(matrix.left)
-            codec._project(kernels, matrix.left, matrix.values, False, self._payload(matrix, 1))
+            codec.project(kernels, matrix.left, matrix.values, False, self._payload(matrix, 1))
         rows = yield from self._rounds[1].run()
         for matrix in matrices:
             right = self._receive(matrix, rows)
@@ -108,9 +108,9 @@ class LowRankReducer(Reducer):
             values = pieces[0].read()
         tensor = self.bucket.table.indices[layout.rows.start]
         warm = self._arenas.warm_factor(tensor) if codec.warm_start else None
-        start = codec._start(kernels, warm, layout.sides[1], pieces[0].ctx)
+        start = codec.first_factor(kernels, warm, layout.sides[1], pieces[0].ctx)
         matrix = _Matrix(layout, tensor, pieces, values.reshape(layout.sides), start)
-        codec._project(kernels, start, matrix.values, True, self._payload(matrix, 0))
+        codec.project(kernels, start, matrix.values, True, self._payload(matrix, 0))
         return matrix
 
     def _parts(self, pieces: list[Piece]) -> list[Array]:
@@ -123,7 +123,7 @@ class LowRankReducer(Reducer):
 
     def _receive(self, matrix: _Matrix, rows: Array) -> Array:
         layout, side = matrix.layout, len(matrix.means)
-        mean = self._codec._factor(
+        mean = self._codec.mean_factor(
             self._kernels, rows, layout.spans[side].start, layout.sides[side]
         )
         matrix.means.append(mean)
@@ -132,7 +132,7 @@ class LowRankReducer(Reducer):
     def _own(self, matrix: _Matrix, side: int) -> Array:
         """The factor that this rank sent."""
         payload = self._payload(matrix, side)[None]
-        return self._codec._factor(self._kernels, payload, 0, matrix.layout.sides[side])
+        return self._codec.mean_factor(self._kernels, payload, 0, matrix.layout.sides[side])
 
     def _write(self, matrices: list[_Matrix]) -> Finite:
         kernels, codec, bucket = self._kernels, self._codec, self.bucket
@@ -146,7 +146,7 @@ class LowRankReducer(Reducer):
         else:
             factors = [side.reshape(-1) for m in matrices for side in (m.left, m.means[1])]
             payloads = kernels.bitcast(kernels.xp.concatenate(factors), "uint8")[None]
-            bucket.finite = kernels.decode(LowRankFormat(codec.rank), self._products, payloads)
+            bucket.finite = kernels.decode(codec.traits.format, self._products, payloads)
         steps, narrow = bucket.table.tensors.step + 1, codec.wire_dtype != "float32"
         if steps % _LEVELLING_STEPS == 0 or (narrow and steps >= _FIRST_STEPS):
             for matrix in matrices:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from ..codecs import Bucket
-from ..groups import Collective, Group, Rounds
 from ..kernels import Kernels, Table
+from ..transport.group import Collective, Group, Rounds
 from .base import BucketPlan, Mean, Memory, Reducer, StepNotes
 
 

@@ -15,10 +15,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ..groups import Collective, Group, Rounds
 from ..kernels import Array, Kernels, Table, Tensors
 from ..state import Arenas
-from ..topology import Topology
+from ..transport.group import Collective, Group, Rounds
+from ..transport.topology import Topology
 from .base import BucketPlan, Mean, Reducer, StepNotes
 from .flat import FLAT_REDUCERS, count_rounds
 
@@ -117,8 +117,8 @@ class _Part:
     def open(self) -> None:
         """Take this step's numbers and residuals from the whole tensors."""
         tensors, whole, indices = self.tensors, self._arenas.tensors, self.owned.indices
-        tensors.step, tensors.release = whole.step, whole.release
-        tensors.rows["carry"] = whole.rows["carry"][indices]
+        tensors.step, tensors.feedback_rate = whole.step, whole.feedback_rate
+        tensors.rows["residual_scale"] = whole.rows["residual_scale"][indices]
         residuals, resting = self.owned.second_residuals, self._arenas.resting
         if residuals is self._bound and resting == self._resting:
             return

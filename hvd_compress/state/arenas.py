@@ -20,8 +20,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from ..kernels import Array, Kernels, Table, Tensors
-from ..topology import Levels
-from . import spikes
+from ..policies import spikes
+from ..transport.topology import Levels
 from .spec import TensorSpec
 from .store import Store, TensorState
 
@@ -104,8 +104,8 @@ class Arenas:
         units = np.full(len(states), 1 / scale) if rates is None else np.array(rates) / scale
         scales = np.array([state.scale for state in states])
         carry = np.array([state.unit for state in states]) / np.where(units, units, 1)
-        tensors.rows["carry"] = carry if amplify else np.minimum(carry, scale / scales)
-        tensors.rows["keep"] = tensors.mu * scale / scales
+        tensors.rows["residual_scale"] = carry if amplify else np.minimum(carry, scale / scales)
+        tensors.rows["momentum_scale"] = tensors.mu * scale / scales
         if not units.all():  # At a learning rate of zero, whatever is sent would be lost.
             self._withhold(np.flatnonzero(units == 0).tolist(), "residual")
         return units

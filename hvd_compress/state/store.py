@@ -13,7 +13,7 @@ import numpy as np
 
 from ..kernels import Array
 from ..kernels.arrays import to_host
-from ..topology import Levels
+from ..transport.topology import Levels
 from .names import name_in, renumbered, unwrapped
 from .sharding import Sharding
 

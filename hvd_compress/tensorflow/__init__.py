@@ -5,7 +5,7 @@ import horovod.tensorflow as hvd
 from .. import seams
 from ..codecs import ExactCodec
 from ..compressors import FP16, Compressor
-from ..suite import Suite, stand_in
+from ..horovod.suite import Suite, stand_in
 
 __all__ = ["Compression"]
 

@@ -12,10 +12,11 @@ import horovod.tensorflow as hvd
 import tensorflow as tf
 from tensorflow.python.eager import record
 
-from .. import signals
-from ..engine import Runtime, rules
-from ..engine.layout import Piece, fill
-from ..groups import is_elastic
+from ..exchange import Runtime
+from ..plan.layout import Piece, fill
+from ..policies import rules
+from ..transport import signals
+from ..transport.group import is_elastic
 from .gradients import DENSE, SPARSE, Gradient, conform, divide, kind_of
 from .keys import underlying
 from .operations import Operations

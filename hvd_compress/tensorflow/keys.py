@@ -13,7 +13,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..engine import Runtime
+from ..exchange import Runtime
 from ..state import TensorSpec, check_dtype
 
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from ..engine import Engine, Runtime, Step
+from ..exchange import Engine, Runtime, Step
+from ..transport.horovod_tensorflow import share
 from .gradients import DENSE, SPARSE, sum_repeats
-from .horovod_group import share
 from .peers import Peers, Request
 
 _TWICE = (

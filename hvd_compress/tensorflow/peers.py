@@ -12,11 +12,11 @@ import functools
 import horovod.tensorflow as hvd
 import numpy as np
 
-from ..engine import Engine, Runtime, handshake
-from ..groups import JOIN_REFUSAL, Collective
+from ..exchange import Engine, Runtime, handshake
 from ..state import TensorSpec
+from ..transport.group import JOIN_REFUSAL, Collective
+from ..transport.horovod_tensorflow import HorovodGroup, connect
 from .gradients import DENSE
-from .horovod_group import HorovodGroup, connect
 from .keys import Keys
 from .pool import Pool
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from .. import seams
 from ..compressors import compressor_of, is_ours
-from ..engine import rules
+from ..policies import rules
 from .exchange import GradientExchange
 from .keys import underlying
 

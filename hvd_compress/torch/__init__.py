@@ -8,14 +8,14 @@ from .attach import attach
 from .ddp import ddp_hook
 
 if TYPE_CHECKING:
-    from .compression import Compression
+    from .horovod.compression import Compression
 
 __all__ = ["Compression", "attach", "ddp_hook"]
 
 
 def __getattr__(name: str) -> Any:
     if name == "Compression":  # It needs Horovod, and the others do not.
-        from .compression import Compression
+        from .horovod.compression import Compression
 
         return Compression
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

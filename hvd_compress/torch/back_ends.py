@@ -8,10 +8,10 @@ import warnings
 
 import torch
 
-from .. import validation
-from ..codecs import Codec, PowerSGDCodec
-from ..engine import Runtime
-from .kernels import TorchKernels
+from ..codecs import Codec, PowerSGDCodec, formats_of
+from ..config import validation
+from ..exchange import Runtime
+from ..kernels.torch import TorchKernels
 
 _VARIABLE = "HVD_COMPRESS_BACKEND"
 _SLOW = "Gradients are coded in torch operations, which is slow."
@@ -61,11 +61,11 @@ def triton_kernels(
         raise ImportError(f"Triton is missing: {_UPGRADE}") from error
     if tuple(map(int, re.findall(r"\d+", triton.__version__)[:2])) < OLDEST_TRITON:
         raise ImportError(f"Triton {triton.__version__} is too old: {_UPGRADE}")
-    from .triton import TritonKernels, checks
+    from ..kernels.triton import TritonKernels, checks
 
     kernels = TritonKernels(device)
     if isinstance(codec, PowerSGDCodec):  # Its factors differ from torch's in their last bits.
         kernels.place = f"Triton on {device.type}"
-    if check and codec and (wrong := checks.failures(kernels, checks.of_codec(codec))):
+    if check and codec and (wrong := checks.failures(kernels, checks.trials_of(formats_of(codec)))):
         raise RuntimeError(f"Triton's results differ from the C library's in {wrong[0]}.")
     return kernels

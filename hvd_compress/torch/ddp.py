@@ -12,13 +12,13 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from .. import internals
 from ..compressors import Compressor
-from ..engine import rules
+from ..policies import rules
+from ..seams import internals
 from ..state import user_names
-from . import optimizers
-from .exchange import GradientExchange, describe
-from .process_group import connect
+from ..transport.torch_distributed import connect
+from .loops import optimizers
+from .work import GradientExchange, describe
 
 
 def ddp_hook(

@@ -25,7 +25,7 @@ def attach_model(
     if isinstance(inner, DistributedDataParallel):
         return attach_ddp(compression, inner, optimizer)
     if _is_sharded(inner):
-        from .fsdp import attach_fsdp  # Older releases of PyTorch lack what this imports.
+        from .fsdp.averager import attach_fsdp  # Older releases of PyTorch lack what this imports.
 
         return attach_fsdp(compression, inner, optimizer)
     raise TypeError(

@@ -8,8 +8,8 @@ import pytest
 import hvd_compress
 from examples.custom_codec import Ternary
 from hvd_compress import Context
+from hvd_compress.config.registry import REGISTRY
 from hvd_compress.kernels import instruction_sets
-from hvd_compress.registry import REGISTRY
 from tests import support
 from tests.support import FIXTURES, assert_same_bits, normal
 

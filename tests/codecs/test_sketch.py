@@ -9,6 +9,7 @@ import scipy.linalg
 import hvd_compress as hc
 from hvd_compress import Context, Sketch
 from hvd_compress.kernels import Kernels
+from hvd_compress.kernels.reference.sketch import SketchCoder
 from tests.support import assert_same_bits, normal, relative_error
 
 
@@ -26,7 +27,7 @@ def test_every_ratio_is_met_with_no_byte_to_spare():
 @pytest.mark.parametrize(("ratio", "kept"), [(40, 392), (60, 256), (100, 144), (400, 24)])
 def test_a_block_is_the_signs_of_its_first_rotated_values(ratio, kept):
     codec, x = Sketch(ratio).codec, normal(512)
-    signs = Kernels()._signs(codec._key(Context("w")), 0, 1)[0]
+    signs = SketchCoder(Kernels(), codec.traits.format).signs(codec._key(Context("w")), 0, 1)[0]
     rows = scipy.linalg.hadamard(512)[:kept] * signs
     y = rows @ x.astype(float)
     wanted = np.sign(y) @ rows * (y @ y) / abs(y).sum() / kept
@@ -37,7 +38,7 @@ def test_a_block_is_the_signs_of_its_first_rotated_values(ratio, kept):
 def test_it_is_nearly_unbiased_with_the_noise_that_the_stats_assume(ratio):
     codec, x = Sketch(ratio).codec, normal(2048, 0) * np.exp(normal(2048, 1))
     sent = np.array([round_trip(codec, x, step=step) for step in range(1000)], float)
-    swell = codec._swells[0]
+    swell = codec.traits.noise_inflation[0]
     assert (sent**2).sum(1).mean() / (x @ x) == pytest.approx(swell, rel=0.06)
     # One rotation leaves a block with a few large values short of Gaussian, and so a small bias.
     assert relative_error(sent.mean(0), x) < 1.1 * math.sqrt((swell - 1) / len(sent) + 0.06**2)

@@ -11,8 +11,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from hvd_compress.codecs import formats_of
 from hvd_compress.kernels import Table, Tensors, make_pieces
-from hvd_compress.torch.triton import checks, kernels
+from hvd_compress.kernels.triton import checks, kernels
 from tests.support import make
 
 CODECS = ["onebit", "sketch", "quantize-4", "dithering-natural", "powersgd"]
@@ -45,10 +46,10 @@ def main():
     back_end = kernels.TritonKernels(torch.device("cpu"))
     back_end._launch = launch
     for name in CODECS:
-        for trial in checks.of_codec(make(name).codec).values():
+        for trial in checks.trials_of(formats_of(make(name).codec)).values():
             list(trial(back_end))
     first = len(built)
-    form = make("onebit").codec._format
+    form = make("onebit").codec.traits.format
     for step, size, ranks in ((0, 1, 1), (1, 16, 16), (2**31, 4096, 3), (8, 70_001, 2)):
         tensors = Tensors([size])
         tensors.step, tensors.loss_scale, tensors.factor = step, 2**ranks, ranks

@@ -5,7 +5,7 @@ import torch
 
 import tests.interpreter  # noqa: F401
 from hvd_compress.kernels import Native, Table
-from hvd_compress.torch.triton import INTERPRETED, TritonKernels
+from hvd_compress.kernels.triton import INTERPRETED, TritonKernels
 from tests.support import assert_same_bits
 
 DEVICE = torch.device("cpu" if INTERPRETED else "cuda")

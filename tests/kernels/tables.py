@@ -10,6 +10,7 @@ from hvd_compress.kernels import (
     BlockFormat,
     CastFormat,
     Kernels,
+    SketchFormat,
     SparseFormat,
     Table,
     Tensors,
@@ -28,7 +29,7 @@ BLOCK_FORMATS = [
     BlockFormat("linear", "max", 16, 32767),
     BlockFormat("natural", "max", 4, 7, shrink=True),
     BlockFormat("natural", "l2", 7, 63),
-    *(BlockFormat("sketch", "unbiased", 1, kept, rotate=True) for kept in (24, 144, 256, 328, 392)),
+    *map(SketchFormat, (24, 144, 256, 328, 392)),
 ]
 FORMATS = [
     *BLOCK_FORMATS,
@@ -38,7 +39,7 @@ FORMATS = [
     SparseFormat("random", "float32"),
     SparseFormat("random", "bfloat16", rescale=True),
 ]
-each_format = pytest.mark.parametrize("form", FORMATS, ids=lambda form: "-".join(map(str, form)))
+each_format = pytest.mark.parametrize("form", FORMATS, ids=str)
 
 SIZES = (1, 7, 9, 65, 511, 512, 513, 2049, 8705)
 SPECIAL = np.float32([0, -0.0, 1e-45, -1e-39, 1e-30, 3e38, -3e38, np.inf, -np.inf, np.nan])
@@ -75,7 +76,7 @@ def laid_out(form, tensors, **columns):
 def single(form, x, residual=None, count=1):
     """A table of one piece, on copies of these arrays."""
     tensors = Tensors([x.size])
-    tensors.step, tensors.release, tensors.rows["carry"] = 3, 0.25, 0.7
+    tensors.step, tensors.feedback_rate, tensors.rows["residual_scale"] = 3, 0.25, 0.7
     tensors.bind("gradient", [0], [unaligned(x)])
     if residual is not None:
         tensors.bind("residual", [0], [unaligned(residual)])
@@ -89,7 +90,7 @@ def drawn(form, seed):
         seed == 0
     )
     tensors, rows = Tensors(sizes), []
-    tensors.step, tensors.mu, tensors.release = seed, 0.9, 0.25
+    tensors.step, tensors.mu, tensors.feedback_rate = seed, 0.9, 0.25
     tensors.loss_scale, tensors.factor = 4.0, rng.choice([1.0, 3.0])
     tensors.peak = np.float32([0.5])
     for index, size in enumerate(sizes):
@@ -110,7 +111,7 @@ def drawn(form, seed):
             bind("mean", dtype)
         if rng.random() < 0.5:
             bind("weight", str(rng.choice(list(WIDTHS))))
-        for column in ("carry", "keep", "decay_rate"):
+        for column in ("residual_scale", "momentum_scale", "decay_rate"):
             tensors.rows[column][index] = rng.uniform(0.1, 2)
         cuts = sorted({0, size, 512 * int(rng.integers(size // 512 + 1))})
         rows += [(index, start, end - start) for start, end in zip(cuts, cuts[1:])]
@@ -139,7 +140,7 @@ def with_moments(seed):
             moment **= 2
             for start, array in ((600, gradient), (1100, moment)):
                 array[start::1536] = np.resize(np.roll(SPECIAL, seed), len(array[start::1536]))
-    for column in ("carry", "keep"):
+    for column in ("residual_scale", "momentum_scale"):
         tensors.rows[column] /= 1024
     return table
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from hvd_compress.kernels import FLOATS, WIDTHS, CorruptPayload, LowRankFormat, SparseFormat
+from hvd_compress.kernels.reference.floats import SparseCoder
 from tests.support import assert_same_bits, normal
 
 from .tables import (
@@ -153,15 +154,14 @@ def test_the_largest_values_are_found_however_they_lie(kernels):
 
 @pytest.mark.parametrize("size", [1, 9, 256, 257, 70_001, 2**24 + 1, 2**33 + 5])
 def test_positions_are_distinct_and_survive_their_code(size):
+    coder = SparseCoder(REFERENCE, form := SparseFormat("top", "float32"))
     for k in {min(size, k) for k in (5, 100, 5000)}:
-        chosen = REFERENCE.random_positions(2**63 + k, size // 3, size, k)
+        chosen = coder.random_positions(2**63 + k, size // 3, size, k)
         assert len(set(chosen)) == k and chosen.min() >= 0 and chosen.max() < size
         for positions in (np.sort(chosen), np.arange(k), size - k + np.arange(k)):
-            packed = np.zeros(
-                SparseFormat("top", "float32").payload_size(size, k) - 4 * k, np.uint8
-            )
-            REFERENCE.pack_positions(positions, size, packed)
-            assert_same_bits(REFERENCE.unpack_positions(packed, size, k), positions)
+            packed = np.zeros(form.payload_size(size, k) - 4 * k, np.uint8)
+            coder.pack_positions(positions, size, packed)
+            assert_same_bits(coder.unpack_positions(packed, size, k), positions)
 
 
 def test_low_rank(kernels):

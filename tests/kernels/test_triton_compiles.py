@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from hvd_compress.torch.triton import programs
+from hvd_compress.kernels.triton import programs
 from tests.support import run
 
 TARGETS = {"sm_80": "cuda 80 32", "sm_90": "cuda 90 32", "gfx942": "hip gfx942 64"}

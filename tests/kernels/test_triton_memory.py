@@ -8,8 +8,9 @@ import pytest
 import torch
 
 from benchmarks.device import accesses
+from hvd_compress.codecs import formats_of
 from hvd_compress.kernels import Table, Tensors, make_pieces
-from hvd_compress.torch.triton import INTERPRETED, TritonKernels, checks, programs
+from hvd_compress.kernels.triton import INTERPRETED, TritonKernels, checks, programs
 from tests.support import assert_same_bits, make, normal
 
 from .on_device import DEVICE, NATIVE, TRITON, on_host
@@ -66,7 +67,7 @@ def audited():
 )
 @pytest.mark.slow
 def test_no_program_touches_what_another_writes_or_leaves_its_arrays(name, audited):
-    assert not checks.failures(audited, checks.of_codec(make(name).codec))
+    assert not checks.failures(audited, checks.trials_of(formats_of(make(name).codec)))
 
 
 @interpreted
@@ -82,7 +83,7 @@ def test_the_audit_sees_a_race_and_an_overrun(audited):
 @pytest.mark.parametrize("name", ["onebit", "fp16"])
 def test_offsets_beyond_32_bits(name):
     """The arrays take gigabytes of addresses, of which a few pages are touched."""
-    form, far, size, outcomes = make(name).codec._format, 2**31 + 512, 700, []
+    form, far, size, outcomes = make(name).codec.traits.format, 2**31 + 512, 700, []
     for kernels, offset in ((NATIVE, 0), (TRITON, far)):
         where = getattr(kernels, "device", "cpu")
         gradient = torch.empty(offset + size, dtype=torch.float16, device=where)

@@ -69,7 +69,7 @@ def unaccounted():
 
 
 def die_after_sending():
-    from hvd_compress.engine import Step
+    from hvd_compress.exchange import Step
 
     Step.finish = lambda *args: os.kill(os.getpid(), signal.SIGKILL)
 

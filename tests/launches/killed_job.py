@@ -7,7 +7,7 @@ from pathlib import Path
 
 from horovod.common.exceptions import HorovodInternalError
 
-from hvd_compress.engine import Step
+from hvd_compress.exchange import Step
 from tests.ranks.world import RANK, ROUTES
 from tests.support import make, normal
 

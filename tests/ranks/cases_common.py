@@ -9,7 +9,7 @@ import pytest
 import hvd_compress as hc
 from examples.custom_codec import Ternary
 from tests import model
-from tests.engine.job import Job, assert_same_means, mean_of
+from tests.exchange.job import Job, assert_same_means, mean_of
 from tests.support import MAIN, assert_same_bits, make, normal, relative_error
 
 from .world import RANK, SIZE, assert_equal_on_all_ranks, hvd
@@ -233,7 +233,7 @@ def test_ranks_that_differ_all_raise_and_name_the_difference(route, fault, monke
     compression = make("topk" if odd == "compressor" else "onebit", seed=int(odd == "seed"))
     shapes = {"w": (9,) if odd == "shape" else (8,)}
     if odd == "version":
-        monkeypatch.setattr("hvd_compress.engine.handshake.__version__", "0.0.1")
+        monkeypatch.setattr("hvd_compress.exchange.handshake.__version__", "0.0.1")
     named = r"\(8,\).*\(9,\)" if fault == "shape" else fault
     with pytest.raises(Exception, match=f"ranks disagree on .*{named}"):
         route(compression, shapes).step(draw(0, shapes)[RANK])

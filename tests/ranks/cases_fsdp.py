@@ -23,12 +23,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 import hvd_compress as hc
 from hvd_compress.cli.hosts import link_bytes
-from hvd_compress.groups import Collective
-from hvd_compress.options import Options
+from hvd_compress.config.options import Options
 from hvd_compress.state import Arenas
 from hvd_compress.torch import attach, back_ends, ddp_hook
-from hvd_compress.torch.fsdp_group import MeshGroup
-from hvd_compress.torch.process_group import connect
+from hvd_compress.transport.group import Collective
+from hvd_compress.transport.torch_distributed import connect
+from hvd_compress.transport.torch_mesh import MeshGroup
 from tests.model import pending as pending_share
 from tests.support import FIXTURES, MAIN, ROOT, make, normal, relative_error
 

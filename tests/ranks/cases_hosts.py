@@ -10,7 +10,7 @@ import pytest
 import hvd_compress as hc
 from benchmarks.inprocess import World
 from hvd_compress.cli.hosts import link_bytes
-from tests.engine.job import Job, assert_same_means, mean_of
+from tests.exchange.job import Job, assert_same_means, mean_of
 from tests.support import MAIN, assert_same_bits, make, relative_error
 
 from .cases_common import HOROVOD, SHAPES, TRANSPORTS, draw, pending, train

@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 import hvd_compress as hc
-from hvd_compress.engine import Step
-from hvd_compress.torch import overlap
+from hvd_compress.exchange import Step
+from hvd_compress.torch.horovod import overlap
 from tests.support import make
 
 from .cases_torch import assert_close, assert_follows, dense, distribute, loss, network, train

@@ -7,7 +7,8 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks.device import Counts
-from hvd_compress.torch import ddp_hook, horovod_group
+from hvd_compress.torch import ddp_hook
+from hvd_compress.transport import horovod_torch
 from tests.kernels.on_device import DEVICE
 from tests.support import make
 
@@ -89,7 +90,7 @@ def test_a_side_stream_follows_the_one_that_horovod_holds_up(monkeypatch):
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: next(streams))
     monkeypatch.setattr(torch.cuda, "default_stream", lambda device: default)
     buffers = fake(received=fake(device=torch.device("cuda")), result=waits.copy)
-    assert [horovod_group._received(buffers) for _ in range(2)] == [[], [default]]
+    assert [horovod_torch._received(buffers) for _ in range(2)] == [[], [default]]
 
 
 @front_ends
@@ -121,5 +122,5 @@ def test_horovod_gets_device_memory_only_where_it_can_take_it(
     monkeypatch.setattr(hvd, "mpi_enabled", lambda: mpi)
     for name, value in settings.items():
         monkeypatch.setenv(name, value)
-    detour = horovod_group.connect().detour
+    detour = horovod_torch.connect().detour
     assert why in detour and bool(why) == bool(detour)

@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...codecs import Context, PowerSGDCodec
+from ...codecs import Context, PowerSGDCodec, bucket_of
 from ...codecs.kernel import KernelCodec
 from ...compressors import Compressor
+from ...config.options import DEFAULT_BUCKET_BYTES
 from ...kernels import Array, Kernels, Native, default_threads, instruction_sets
-from ...options import DEFAULT_BUCKET_BYTES
+from ...kernels.torch import TorchKernels
 from ...stats import break_even_gbit
 from ...torch.back_ends import triton_kernels
-from ...torch.kernels import TorchKernels
 from . import methods
 
 _SECONDS, _MOST_REPEATS, _RUN = 0.4, 200, 4
@@ -57,7 +57,7 @@ def measure_on(kernels: TorchKernels, chosen: Sequence[str], size: int) -> list[
     rows = []
     for method in chosen:
         codec = methods.compressor(method).codec
-        fused = isinstance(codec, KernelCodec) and kernels.measures(codec._format)
+        fused = isinstance(codec, KernelCodec) and kernels.measures(codec.traits.format)
         row = {"method": method, "size": size, "threads": 1, "back_end": kernels.name}
         rows.append({**row, **_time(method, kernels, size if fused else _PIECE, x, residual, out)})
     return rows
@@ -99,8 +99,8 @@ def _passes(
     for offset in range(0, len(x), piece):
         span = slice(offset, offset + piece)
         ctx = Context("x", offset, None if isinstance(codec, PowerSGDCodec) else (len(x),))
-        bucket = codec._bucket_of(kernels, x[span], ctx)
-        bucket.table.tensors.release = codec._release
+        bucket = bucket_of(codec, kernels, x[span], ctx)
+        bucket.table.tensors.feedback_rate = codec.traits.feedback_rate
         bucket.table.tensors.bind("mean", [0], [out[span]])
         if fed:
             bucket.table.tensors.bind("residual", [0], [residual[span]])

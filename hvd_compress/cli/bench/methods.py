@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from ...compressors import Compressor
-from ...registry import from_config
+from ...compressors import Compressor, from_config
 from ..errors import CommandError
 
 ALONE, DENSE = "alone", "hvd-none"

@@ -9,7 +9,7 @@ from typing import Any
 
 from ...compressors import Auto, Compressor
 from ...stats import break_even_gbit
-from ...topology import host_name
+from ...transport.topology import host_name
 from ..hosts import Layout, link_bytes
 from ..links import bytes_sent
 from .report import title

@@ -14,10 +14,10 @@ from typing import Any
 
 import torch
 
-from ... import internals
 from ...compressors import Compressor
+from ...seams import internals
+from ...transport.torch_distributed import connect
 from ..models import is_replicated
-from ..process_group import connect
 from .attachment import Attachment, refuse, wrap
 
 _ENGINES = {"DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM", "XLA": "XLA"}

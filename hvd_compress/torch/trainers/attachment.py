@@ -12,10 +12,10 @@ from typing import Any
 import torch
 
 from ...compressors import Compressor
-from ...engine import rules
+from ...policies import rules
 from ...stats import ALONE, Stats
+from ..loops.optimizers import add_step_hook
 from ..models import Follower, attach_model, unwrapped
-from ..optimizers import add_step_hook
 from . import runs
 
 _MARK = "_hvd_compress"

@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 
-from ... import checkpoint, internals
+from ... import checkpoint
 from ...compressors import Compressor
+from ...seams import internals
 from ..models import replicated_parts
 from .attachment import Attachment, refuse
 

@@ -12,7 +12,7 @@ import weakref
 
 import torch
 
-from ...engine import Runtime
+from ...exchange import Runtime
 
 
 @dataclasses.dataclass

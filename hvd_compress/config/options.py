@@ -1,0 +1,171 @@
+"""The options that all compressors share, checked and with their defaults resolved."""
+
+from __future__ import annotations
+
+import dataclasses
+import numbers
+import re
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ..codecs import Codec, option_names
+from ..kernels import BLOCK
+from . import validation
+
+CONFIG_VERSION = 1
+DEFAULT_BUCKET_BYTES = 16 << 20
+#: `min_bytes="auto"` never comes to more than this.
+SMALL_BYTES = 65536
+#: What a stored config means if it is older than one of these options.
+STORED_DEFAULTS = {"hierarchical": False, "adam_correction": False, "drop_spikes": False}
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    ef: str | bool  # "vanilla", "corrected" or False
+    momentum: float
+    weight_decay: float
+    adam_correction: bool | str  # "blockwise", True or False
+    drop_spikes: bool
+    warmup_steps: int
+    min_bytes: int | str  # a number or "auto"
+    exclude: tuple[str, ...]
+    wire_dtype: str
+    exchange: str
+    hierarchical: bool | int | str  # True, False, "auto" or the ranks in a fast group
+    bucket_bytes: int
+    seed: int
+    threads: int | None
+    loss_scale: Any
+
+    def current_scale(self) -> float:
+        source = self.loss_scale
+        return 1.0 if source is None else float(getattr(source, "get_scale", source)())
+
+    def config(self) -> dict[str, Any]:
+        """All but `loss_scale`, which is a live object, in JSON's types."""
+        values = {name: getattr(self, name) for name in NAMES if name != "loss_scale"}
+        return {**values, "exclude": list(self.exclude)}
+
+
+NAMES = tuple(field.name for field in dataclasses.fields(Options))
+
+
+def resolve(codec: Codec, given: Mapping[str, Any]) -> Options:
+    """Check what a user gave. None stands for an option's default."""
+    for name in given:
+        if name not in NAMES:
+            hint = validation.nearest(name, [*NAMES, *option_names(type(codec))])
+            raise TypeError(f"{codec.name} has no option {name!r}; {hint}")
+
+    def get(name: str, default: Any) -> Any:
+        return default if given.get(name) is None else given[name]
+
+    def own(name: str, default: int | None) -> Any:
+        """A seed or thread count that a user's codec has chosen for itself."""
+        chosen = name in option_names(type(codec)) or codec.feeds_back is None
+        value = getattr(codec, name)
+        return value if chosen and isinstance(value, numbers.Integral) else default
+
+    ef: Any = validation.choice(
+        "ef", get("ef", codec.biased), (True, False, "vanilla", "corrected")
+    )
+    rule: Any = validation.choice(
+        "adam_correction", get("adam_correction", "blockwise"), ("blockwise", True, False)
+    )
+    threads, loss_scale = get("threads", own("threads", None)), given.get("loss_scale")
+    if not (loss_scale is None or callable(getattr(loss_scale, "get_scale", loss_scale))):
+        raise TypeError(f"loss_scale must be a GradScaler or a callable, not {loss_scale!r}")
+    bucket_bytes = validation.integer("bucket_bytes", get("bucket_bytes", DEFAULT_BUCKET_BYTES), 1)
+    if bucket_bytes < 4 * BLOCK:
+        warnings.warn(
+            f"bucket_bytes={bucket_bytes} is in bytes, so every {BLOCK} values will be a message "
+            "of their own, which is very slow. For megabytes, write "
+            f"bucket_bytes={bucket_bytes} * 2**20.",
+            stacklevel=4,
+        )
+    return Options(
+        ef="vanilla" if ef is True else ef,
+        momentum=validation.number("momentum", get("momentum", 0), below=1),
+        weight_decay=validation.number("weight_decay", get("weight_decay", 0)),
+        adam_correction=rule,
+        drop_spikes=validation.flag("drop_spikes", get("drop_spikes", True)),
+        warmup_steps=validation.integer("warmup_steps", get("warmup_steps", 0)),
+        min_bytes=_min_bytes(get("min_bytes", codec.default_min_bytes)),
+        exclude=_patterns(get("exclude", ())),
+        wire_dtype=validation.choice(
+            f"wire_dtype of {codec.name}", get("wire_dtype", codec.wire_dtype), codec.wire_dtypes
+        ),
+        exchange=validation.choice(
+            f"exchange of {codec.name}",
+            get("exchange", codec.traits.default_exchange),
+            ("auto", "fewest_bytes", *exchanges_of(codec)),
+        ),
+        hierarchical=_hierarchy(get("hierarchical", "auto")),
+        bucket_bytes=bucket_bytes,
+        seed=validation.integer("seed", get("seed", own("seed", 0))),
+        threads=None if threads is None else validation.integer("threads", threads, 1),
+        loss_scale=loss_scale,
+    )
+
+
+def check_own_options(codec: Codec) -> None:
+    """Warn of a codec's option that a config could not tell from a shared one."""
+    for name in option_names(type(codec)):
+        if name in {*NAMES, "version", "compressor"} - {"seed", "threads", "wire_dtype"}:
+            warnings.warn(
+                f"{codec.name}'s option {name!r} has the name of a shared option, so configs and "
+                "checkpoints will not hold it. Give it another name.",
+                stacklevel=3,
+            )
+
+
+def exchanges_of(codec: Codec) -> tuple[str, ...]:
+    """The exchanges that a codec allows and can really take part in."""
+    for name in codec.exchanges:
+        validation.choice(f"{codec.name}'s exchanges", name, ("gather", "sharded", "allreduce"))
+    usable = tuple(name for name in codec.exchanges if codec.splittable or name != "sharded")
+    if not usable:
+        raise ValueError(
+            f"{codec.name} allows no exchange; one that is not splittable needs gather"
+        )
+    return usable
+
+
+def _min_bytes(value: Any) -> int | str:
+    if isinstance(value, str) and value.strip().lower() == "auto":
+        return "auto"
+    return validation.integer("min_bytes", value)
+
+
+def _hierarchy(typed: Any) -> bool | int | str:
+    """It often comes from a command line or the environment, so text is read too."""
+    value = typed
+    if isinstance(typed, str):
+        text = typed.strip().lower()
+        value = (
+            int(text) if text.isdecimal() else {**validation.SWITCHES, "none": 0}.get(text, text)
+        )
+    # 1 is refused, since it may mean True, or groups of one rank and so the opposite.
+    if isinstance(value, (bool, np.bool_)) or (isinstance(value, numbers.Real) and not value):
+        return bool(value)
+    if isinstance(value, numbers.Real) and float(value).is_integer() and float(value) > 1:
+        return int(float(value))
+    if isinstance(value, str) and value == "auto":
+        return value
+    raise ValueError(
+        "hierarchical must be 'auto', True, False or the ranks in a fast group, from 2 on, "
+        f"not {typed!r}"
+    )
+
+
+def _patterns(value: Any) -> tuple[str, ...]:
+    if isinstance(value, str):  # Commas separate patterns, except within brackets.
+        value = [part.strip() for part in re.split(r",(?![^\[]*\])", value) if part.strip()]
+    patterns = tuple(value) if isinstance(value, Iterable) else (value,)
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise TypeError(f"exclude must be name patterns such as ['*embed*'], not {value!r}")
+    return patterns

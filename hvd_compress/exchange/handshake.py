@@ -1,0 +1,136 @@
+"""Before an engine's first exchange, ranks check that they will send the same things."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from .._version import __version__
+from ..kernels import Native
+from ..reducers import Allreduce
+from ..state import Merge, TensorSpec, TensorState, in_place
+from ..transport.group import Group, complete
+from .runtime import Runtime
+
+# Ranks compare this before they exchange. Raise it when any payload or message changes.
+WIRE_VERSION = 4
+NAME = "hvd_compress.handshake"
+STATE_DIFFERS = (
+    "Each rank needs its own state of the same step: restore it with "
+    "hvd_compress.load(compression, path) on all ranks, or load each rank's own state_dict. Give "
+    "torch.distributed.checkpoint the compressor itself, and not its state_dict."
+)
+_SAME_JOB = "Give every rank the same model, compressor options and hvd_compress release."
+_MERGE_CHUNK = 1 << 22
+
+
+class Disagreement(ValueError):
+    """Every rank raises it alike. `fact` is the name of what differs."""
+
+    fact = ""
+
+
+def digest(value: object) -> str:
+    text = json.dumps(value, sort_keys=True).encode()
+    return hashlib.blake2b(text, digest_size=8).hexdigest()
+
+
+def agree(
+    runtime: Runtime,
+    specs: Sequence[TensorSpec],
+    reasons: Sequence[str | None],
+    group: Group,
+    setting: Mapping[str, str],
+    serial: int,
+) -> tuple[list[str], int, list[str]]:
+    """Raise the same error on every rank, or give rank 0's order of the keys, a serial number
+    that no rank has used, and each rank's host. After an elastic resize this also merges the
+    ranks' state.
+    """
+    facts: dict[str, object] = {
+        "the wire version": WIRE_VERSION,
+        "the hvd_compress version": __version__,
+        **setting,
+        **{f"the option {k}": v for k, v in runtime.config.items() if k != "threads"},
+    }
+    facts.update({f"the tensor {spec.key!r}": f"{spec.dtype} {spec.shape}" for spec in specs})
+    # These come last, since one tensor that differs may change how the others are sent.
+    facts.update({f"how {s.key!r} is sent": why or "coded" for s, why in zip(specs, reasons)})
+    keys = [spec.key for spec in specs]
+    states = [runtime.store.tensors[key] for key in sorted(keys)]
+    mine = all(not s.ranks or (s.rank, s.ranks) == (group.rank, group.size) for s in states)
+    summary = {
+        "facts": digest(facts),
+        "order": digest(keys),
+        "steps": digest([[s.step for s in states], runtime.store.decisions]),
+        "mine": mine,
+        "serial": serial,
+        "host": digest(group.host()),
+        "link": [runtime.ledger.ring_speed, runtime.timed_ranks],
+    }
+    everyone = group.gather_json(NAME, summary)
+
+    def differ(field: str) -> bool:
+        return any(other[field] != summary[field] for other in everyone)
+
+    if differ("facts"):
+        require_equal(group.gather_json(f"{NAME}.facts", facts))
+    if differ("order"):
+        keys = group.gather_json(f"{NAME}.order", keys)[0]
+    if differ("steps") or not all(other["mine"] for other in everyone):
+        _merge_state(runtime, keys, group)
+    if differ("link") or runtime.timed_ranks != group.size:
+        runtime.ledger.ring_speed, runtime.timed_ranks = 0.0, group.size
+    hosts = [other["host"] for other in everyone]
+    return keys, max(other["serial"] for other in everyone), hosts
+
+
+def require_equal(facts: Sequence[Mapping[str, object]], fix: str = _SAME_JOB) -> None:
+    """Name the first of each rank's facts that differ from rank 0's."""
+    for rank, theirs in enumerate(facts):
+        for name in {**facts[0], **theirs}:
+            first, other = (str(side.get(name, "absent")) for side in (facts[0], theirs))
+            if first != other:
+                error = Disagreement(
+                    f"ranks disagree on {name}: {first} on rank 0, but {other} on rank {rank}. "
+                    + fix
+                )
+                error.fact = name
+                raise error
+
+
+def _merge_state(runtime: Runtime, keys: Sequence[str], group: Group) -> None:
+    store = runtime.store
+    everyone = group.gather_json(f"{NAME}.state", [store.tensors[k].describe() for k in keys])
+    merged = {}
+    for key, described in zip(keys, zip(*everyone)):
+        if in_place(described, group.size):
+            continue
+        if not group.elastic:
+            held = "; ".join(
+                f"rank {rank} has step {s['step']} of rank {s['rank']} of {s['ranks']}"
+                if s["ranks"]
+                else f"rank {rank} has none"
+                for rank, s in enumerate(described[:4])
+            )
+            raise ValueError(f"ranks disagree on the state of {key!r}: {held}. {STATE_DIFFERS}")
+        merge = Merge(described)
+        sums = {
+            name: _sum(group, merge.share(group.rank, store.tensors[key], name))
+            for name in merge.lengths
+        }
+        merged[key] = TensorState.restore(merge.result(group.rank, group.size), sums)
+    store.replace({**store.tensors, **merged}, decisions={})
+
+
+def _sum(group: Group, values: np.ndarray) -> np.ndarray:
+    kernels, total = Native(), np.empty_like(values)
+    for at in range(0, len(values), _MERGE_CHUNK):
+        chunk = values[at : at + _MERGE_CHUNK]
+        allreduce = Allreduce(group, kernels, f"{NAME}.merge", chunk.nbytes, "float32")
+        allreduce.buffer[: chunk.nbytes] = chunk.view(np.uint8)
+        kernels.mean("float32", complete(allreduce.run()), 0, total[at : at + _MERGE_CHUNK])
+    return total * group.size

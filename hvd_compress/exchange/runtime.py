@@ -1,0 +1,106 @@
+"""What a compressor shares with the engines that front ends make from it."""
+
+from __future__ import annotations
+
+import fnmatch
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Mapping
+
+from ..codecs import AutoCodec, Codec
+from ..config.options import Options
+from ..kernels import Kernels, Native, default_threads
+from ..policies.rules import OptimizerTraits, advice, refuse_doubling
+from ..state import Names, Store, TensorSpec
+from ..state.names import unwrapped
+from ..stats import Account, Ledger, shortfall
+from ..transport.group import Group
+
+_CARRY_NOTE = (
+    "The optimizer has momentum or a second moment, so ef='corrected' shrinks the residual when "
+    "the learning rate rises, but does not enlarge it when the rate falls."
+)
+
+
+class Runtime:
+    def __init__(self, codec: Codec, options: Options, config: Mapping[str, object]) -> None:
+        self.codec, self.options, self.config = codec, options, config
+        self.store, self.ledger, self.names = Store(), Ledger(), Names()
+        self.ledger.chooses = isinstance(codec, AutoCodec)
+        #: Makes the group that this compressor trains with, or gives None on a rank outside it.
+        self.connect: Callable[[], Group | None] | None = None
+        #: What the front end shares among all its users of this compressor.
+        self.front_end: object = None
+        #: Whether the optimizer would keep an enlarged residual, and replay it at a higher rate.
+        self.optimizer_has_memory = False
+        #: How many ranks there were when the link was timed.
+        self.timed_ranks = 0
+        self._group_name: Hashable = None
+        self._unmatched = list(options.exclude)
+        self._adaptive: set[bool] = set()  # of each optimizer that has been seen
+        self._advised = self._warned_of_ratio = False
+
+    def join(self, name: Hashable, connect: Callable[[], Group | None]) -> None:
+        """Tie this compressor to one group of ranks, which is then the one that saves it."""
+        if self.connect is not None and self._group_name != name:
+            raise ValueError(
+                "this compressor already serves another framework or process set; "
+                "make one compressor for each"
+            )
+        self._group_name, self.connect = name, connect
+
+    def host_kernels(self, group: Group) -> Kernels:
+        return Native(self.options.threads or default_threads(group.local_size))
+
+    def note_names(self, names: Iterable[str]) -> None:
+        """Take note of weights that the model has, whether or not they train now."""
+        names = list(names)
+        self.store.model_names.update(map(unwrapped, names))
+        self._unmatched = [
+            pattern
+            for pattern in self._unmatched
+            if not any(fnmatch.fnmatchcase(name, pattern) for name in names)
+        ]
+
+    def declare(self, specs: Iterable[TensorSpec]) -> None:
+        """Announce tensors. When new ones come, the state of weights that were freed goes."""
+        new = [spec for spec in specs if spec.key not in self.store.declared]
+        if new:
+            self.store.settle()
+            self.store.forget(self.names.take_dead())
+            self.store.declare({spec.key: spec.shape for spec in new})
+            self.note_names(name for spec in new for name in (spec.key, spec.alias or spec.key))
+
+    def check_exclusions(self) -> None:
+        """Warn once of each pattern in `exclude` that matches no weight."""
+        while self._unmatched:
+            pattern, names = self._unmatched.pop(0), list(self.store.declared)
+            wider = f"*{pattern.strip('*')}*"
+            hits = [name for name in names if fnmatch.fnmatchcase(name, wider)]
+            hint = f"{wider!r} would match {hits[0]!r}" if hits else f"these begin with {names[:3]}"
+            warnings.warn(
+                f"the pattern {pattern!r} in exclude matches no weight so far. A pattern must "
+                f"match a whole name: {hint}.",
+                stacklevel=2,
+            )
+
+    def check_ratio(self, account: Account) -> None:
+        """Warn once of a plan that saves far less than its codec does."""
+        if not self._warned_of_ratio and (text := shortfall(account.tensors)):
+            self._warned_of_ratio = True
+            warnings.warn(f"{self.codec.name} saves far less than it can. {text}", stacklevel=2)
+
+    def note_rate(self, note: str) -> None:
+        """It is left out where no optimizer divides by a second moment."""
+        self.ledger.notes["rate"] = "" if self._adaptive == {False} else note
+
+    def check_optimizer(self, traits: OptimizerTraits, warn: bool) -> None:
+        """Refuse a wrong pair, and warn once of a poor one."""
+        refuse_doubling(self.options, traits)
+        self._adaptive.add(traits.adaptive)
+        if traits.momentum or traits.adaptive:
+            self.optimizer_has_memory = True
+            if self.options.ef == "corrected":
+                self.ledger.notes["carry"] = _CARRY_NOTE
+        if warn and not self._advised and (text := advice(self.codec, self.options, traits)):
+            self._advised = True
+            warnings.warn(text, stacklevel=2)

@@ -1,0 +1,1 @@
+"""What Horovod's front ends for PyTorch and TensorFlow share."""

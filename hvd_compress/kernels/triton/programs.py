@@ -1,0 +1,489 @@
+"""The Triton kernels. c_src/hvdc.h states what each one computes.
+
+Program n of a launch takes chunk n of a table. `pieces` and `tensors` are the addresses of the
+table's rows, and the pieces follow a pair of int32 for each chunk: its piece and its tensor. Only
+the format is a constant. All else is an argument or in those rows, so nothing compiles again.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from ..table import PIECE, TENSOR
+from . import formats
+from .blocks import block_sum, flip, hadamard, repeat, split_mix
+from .values import (
+    BLOCK,
+    CHUNK,
+    FLOAT16,
+    FLOAT16_OVERFLOW,
+    FLOAT32,
+    INFINITY,
+    load,
+    magnitude,
+    mean_of,
+    momentum_after,
+    pointer,
+    report,
+    store,
+    tile,
+)
+
+
+def _columns(row: Any, *names: str) -> list[tl.constexpr]:
+    """Where these columns are, each counted in values of its own type."""
+    return [tl.constexpr(row.fields[name][1] // row[name].itemsize) for name in names]
+
+
+_PIECE_BYTES, _TENSOR_BYTES = tl.constexpr(PIECE.itemsize), tl.constexpr(TENSOR.itemsize)
+_OFFSET, _SIZE, _START, _COUNT = _columns(PIECE, "offset", "size", "start", "count")
+_FIRST_BLOCK, _FIRST_CHUNK, _SEED = _columns(PIECE, "first_block", "first_chunk", "seed")
+_GRADIENT, _MEAN, _WEIGHT, _DECAY = _columns(TENSOR, "gradient", "mean", "weight", "decay")
+_RESIDUAL, _MOMENTUM, _NEXT_MOMENTUM = _columns(TENSOR, "residual", "momentum", "next_momentum")
+_RESIDUAL_SCALE, _MOMENTUM_SCALE = _columns(TENSOR, "residual_scale", "momentum_scale")
+_DECAY_RATE, _DTYPE, _WEIGHT_DTYPE = _columns(TENSOR, "decay_rate", "dtype", "weight_dtype")
+
+
+def _kernel(function: Callable[..., None]) -> Any:
+    """Triton would otherwise compile again for an integer that is 1 or a multiple of 16."""
+    parameters = inspect.signature(function).parameters.values()
+    names = [p.name for p in parameters if p.annotation != "tl.constexpr"]
+    return triton.jit(function, do_not_specialize=names)
+
+
+@triton.jit
+def _locate(pieces: tl.tensor, tensors: tl.tensor) -> tuple[tl.tensor, ...]:
+    """The piece's number and row, its tensor's row, and the chunk: `size` values from value `at`
+    of the piece, which is value `offset` of the tensor.
+    """
+    pair = pointer(pieces, tl.int32) + 2 * (tl.program_id(0) - tl.num_programs(0))
+    number, index = tl.load(pair).to(tl.int64), tl.load(pair + 1).to(tl.int64)
+    piece = pointer(pieces + number * _PIECE_BYTES, tl.int64)
+    tensor = pointer(tensors + index * _TENSOR_BYTES, tl.int64)
+    at = (tl.program_id(0) - tl.load(piece + _FIRST_CHUNK)) * CHUNK
+    size = tl.minimum(tl.load(piece + _SIZE) - at, CHUNK).to(tl.int32)
+    return number, piece, tensor, at, tl.load(piece + _OFFSET) + at, size
+
+
+@triton.jit
+def _column(tensor: tl.tensor, column: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    return tl.load(tensor.to(tl.pointer_type(dtype)) + column)
+
+
+@triton.jit
+def _key(piece: tl.tensor, counter: tl.tensor, kept_share: tl.constexpr) -> tl.tensor:
+    return split_mix(tl.load(piece + _SEED), counter // 2 * 2 if kept_share < 1 else counter)
+
+
+@triton.jit
+def _read_gradient(
+    number: tl.tensor,
+    tensor: tl.tensor,
+    at: tl.tensor,
+    offset: tl.tensor,
+    size: tl.tensor,
+    checksums: tl.tensor,
+) -> tl.tensor:
+    g = load(tl.load(tensor + _GRADIENT), _column(tensor, _DTYPE, tl.int16), offset, size)
+    if checksums != 0:
+        terms = g.to(tl.int32, bitcast=True).to(tl.int64) * (2 * (at + tile()) + 1)
+        tl.atomic_add(pointer(checksums, tl.int64) + number, tl.sum(terms), sem="relaxed")
+    return g
+
+
+@triton.jit
+def _with_momentum(
+    g: tl.tensor, tensor: tl.tensor, offset: tl.tensor, size: tl.tensor, mu: tl.tensor
+) -> tl.tensor:
+    momentum = tl.load(tensor + _MOMENTUM)
+    if momentum != 0:
+        before = load(momentum, FLOAT32, offset, size)
+        after = momentum_after(g, before, _column(tensor, _MOMENTUM_SCALE, tl.float32))
+        store(tl.load(tensor + _NEXT_MOMENTUM), FLOAT32, offset, size, after)
+        g += after * mu
+    return g
+
+
+@triton.jit
+def _send(
+    x: tl.tensor,
+    piece: tl.tensor,
+    tensor: tl.tensor,
+    at: tl.tensor,
+    size: tl.tensor,
+    residual: tl.tensor,
+    offset: tl.tensor,
+    payload: tl.tensor,
+    squares: tl.tensor,
+    counter: tl.tensor,
+    feedback_rate: tl.tensor,
+    wire: tl.tensor,
+    scheme: tl.constexpr,
+    scaling: tl.constexpr,
+    bits: tl.constexpr,
+    levels: tl.constexpr,
+    rotate: tl.constexpr,
+    shrink: tl.constexpr,
+    kept_share: tl.constexpr,
+) -> None:
+    """Encode x with feedback. `squares` may take each chunk's squared error and squared norm."""
+    own = payload + tl.load(piece + _START)
+    total = x
+    if kept_share < 1:
+        x *= tl.where(counter % 2 != 0, kept_share, 1.0)
+    if residual != 0:
+        carried = load(residual, FLOAT32, offset, size)
+        carried *= _column(tensor, _RESIDUAL_SCALE, tl.float32)
+        total += carried
+        x = total if scheme == "cast" else x + carried * feedback_rate
+    if scheme == "cast":
+        sent = store(own, wire, at, size, x)
+        left = total - sent
+    else:
+        key = _key(piece, counter, kept_share)
+        first_block = tl.load(piece + _FIRST_BLOCK) + at // BLOCK
+        scale, sent = formats.send(
+            x, own, at, size, key, first_block, scheme, scaling, bits, levels, rotate, shrink
+        )
+        if rotate:
+            sent = flip(hadamard(sent), key, first_block)
+        left = tl.where(repeat(scale == scale), total - sent, 0.0)
+    if residual != 0:
+        store(residual, FLOAT32, offset, size, left)
+    if squares != 0:
+        error = tl.where(tile() < size, sent - x, 0.0)
+        pair = pointer(squares, tl.float32) + 2 * tl.program_id(0)
+        tl.store(pair, tl.sum(error * error))
+        tl.store(pair + 1, tl.sum(x * x))
+
+
+@triton.jit
+def _receive(
+    piece: tl.tensor,
+    at: tl.tensor,
+    size: tl.tensor,
+    payloads: tl.tensor,
+    stride: tl.tensor,
+    count: tl.tensor,
+    divisor: tl.tensor,
+    counter: tl.tensor,
+    wire: tl.tensor,
+    scheme: tl.constexpr,
+    bits: tl.constexpr,
+    levels: tl.constexpr,
+    rotate: tl.constexpr,
+    kept_share: tl.constexpr,
+) -> tl.tensor:
+    """The sum of `count` payloads, in rank order, over `divisor`."""
+    own = payloads + tl.load(piece + _START)
+    if scheme == "cast":
+        y = mean_of(own, stride, count, divisor, wire, at, size)
+    else:
+        # Adding to a negative zero keeps every bit of the first payload's values.
+        y = (tile() * 0 + -0x80000000).to(tl.float32, bitcast=True)
+        row = tl.full((), 0, tl.int64)
+        while row < count:
+            y += formats.share(
+                own + row * stride, at, size, divisor.to(tl.float32), scheme, bits, levels, rotate
+            )
+            row += 1
+        if rotate:
+            key = _key(piece, counter, kept_share)
+            y = flip(hadamard(y), key, tl.load(piece + _FIRST_BLOCK) + at // BLOCK)
+    return y
+
+
+@triton.jit
+def _write_mean(
+    y: tl.tensor,
+    tensor: tl.tensor,
+    offset: tl.tensor,
+    size: tl.tensor,
+    flags: tl.tensor,
+    veto: tl.tensor,
+    peak: tl.tensor,
+    mu: tl.tensor,
+    loss_scale: tl.tensor,
+    factor: tl.tensor,
+) -> None:
+    mean = tl.load(tensor + _MEAN)
+    dtype = _column(tensor, _DTYPE, tl.int16)
+    finite = magnitude(y) < INFINITY
+    if veto != 0:
+        mean = tl.where(tl.load(pointer(veto, tl.int8)) != 0, 0, mean)
+    if mean != 0:
+        if peak != 0:
+            largest = tl.max(tl.where(tile() < size, magnitude(y), 0))
+            tl.atomic_max(pointer(peak, tl.int32), largest, sem="relaxed")
+        y *= factor
+        limit = tl.where(dtype == FLOAT16, FLOAT16_OVERFLOW, INFINITY)
+        finite &= (magnitude(y) < limit) | (tile() >= size)
+        weight = tl.load(tensor + _WEIGHT)
+        if weight != 0:
+            w = load(weight, _column(tensor, _WEIGHT_DTYPE, tl.int16), offset, size)
+            d = w * _column(tensor, _DECAY_RATE, tl.float32)
+            decay = tl.load(tensor + _DECAY)
+            if decay != 0:
+                after = momentum_after(d, load(decay, FLOAT32, offset, size), mu)
+                d = (d + after * mu) * loss_scale
+            y += d
+        store(mean, dtype, offset, size, y)
+    report(flags, finite)
+
+
+@_kernel
+def encode(
+    pieces: tl.int64,
+    tensors: tl.int64,
+    payload: tl.int64,
+    checksums: tl.int64,
+    squares: tl.int64,
+    counter: tl.int64,
+    mu: tl.float32,
+    feedback_rate: tl.float32,
+    wire: tl.int32,
+    scheme: tl.constexpr,
+    scaling: tl.constexpr,
+    bits: tl.constexpr,
+    levels: tl.constexpr,
+    rotate: tl.constexpr,
+    shrink: tl.constexpr,
+    kept_share: tl.constexpr,
+) -> None:
+    number, piece, tensor, at, offset, size = _locate(pieces, tensors)
+    g = _read_gradient(number, tensor, at, offset, size, checksums)
+    x = _with_momentum(g, tensor, offset, size, mu)
+    _send(
+        x, piece, tensor, at, size, tl.load(tensor + _RESIDUAL), offset, payload, squares,
+        counter, feedback_rate, wire, scheme, scaling, bits, levels, rotate, shrink, kept_share,
+    )  # fmt: skip
+
+
+@_kernel
+def recode(
+    pieces: tl.int64,
+    tensors: tl.int64,
+    second_residuals: tl.int64,
+    payloads: tl.int64,
+    stride: tl.int64,
+    count: tl.int64,
+    reply: tl.int64,
+    counter: tl.int64,
+    feedback_rate: tl.float32,
+    wire: tl.int32,
+    scheme: tl.constexpr,
+    scaling: tl.constexpr,
+    bits: tl.constexpr,
+    levels: tl.constexpr,
+    rotate: tl.constexpr,
+    shrink: tl.constexpr,
+    kept_share: tl.constexpr,
+) -> None:
+    number, piece, tensor, at, _, size = _locate(pieces, tensors)
+    second = tl.load(pointer(second_residuals, tl.int64) + number)
+    residual = tl.where(tl.load(tensor + _RESIDUAL) != 0, second, 0)
+    y = _receive(
+        piece, at, size, payloads, stride, count, count, counter,
+        wire, scheme, bits, levels, rotate, kept_share,
+    )  # fmt: skip
+    if kept_share == 1:  # Otherwise the last block keeps its padding, as in c_src/table.c.
+        y = tl.where(tile() < size, y, 0.0)
+    _send(
+        y, piece, tensor, at, size, residual, at, reply, 0,
+        counter + 1, feedback_rate, wire, scheme, scaling, bits, levels, rotate, shrink, kept_share,
+    )  # fmt: skip
+
+
+@_kernel
+def decode(
+    pieces: tl.int64,
+    tensors: tl.int64,
+    payloads: tl.int64,
+    stride: tl.int64,
+    count: tl.int64,
+    divisor: tl.int64,
+    counter: tl.int64,
+    flags: tl.int64,
+    veto: tl.int64,
+    peak: tl.int64,
+    mu: tl.float32,
+    loss_scale: tl.float32,
+    factor: tl.float32,
+    wire: tl.int32,
+    scheme: tl.constexpr,
+    scaling: tl.constexpr,
+    bits: tl.constexpr,
+    levels: tl.constexpr,
+    rotate: tl.constexpr,
+    shrink: tl.constexpr,
+    kept_share: tl.constexpr,
+) -> None:
+    _, piece, tensor, at, offset, size = _locate(pieces, tensors)
+    y = _receive(
+        piece, at, size, payloads, stride, count, divisor, counter,
+        wire, scheme, bits, levels, rotate, kept_share,
+    )  # fmt: skip
+    _write_mean(y, tensor, offset, size, flags, veto, peak, mu, loss_scale, factor)
+
+
+@_kernel
+def expand(
+    pieces: tl.int64,
+    tensors: tl.int64,
+    payload: tl.int64,
+    rank: tl.int64,
+    flags: tl.int64,
+    veto: tl.int64,
+    peak: tl.int64,
+    mu: tl.float32,
+    loss_scale: tl.float32,
+    factor: tl.float32,
+) -> None:
+    """Decode the product of two factors, and take it out of the residual."""
+    _, piece, tensor, at, offset, size = _locate(pieces, tensors)
+    width = tl.load(piece + _COUNT)
+    height = (tl.load(piece + _SIZE) + width - 1) // width
+    # A width fits 32 bits, in which dividing is much faster.
+    along = (at % width).to(tl.int32) + tile()
+    factors = pointer(payload + tl.load(piece + _START), tl.float32)
+    rows, columns = at // width + along // width.to(tl.int32), along % width.to(tl.int32)
+    inside = tile() < size
+    y = (tile() * 0 + -0x80000000).to(tl.float32, bitcast=True)
+    term = tl.full((), 0, tl.int64)
+    while term < rank:
+        left = tl.load(factors + term * height + rows, inside, 0.0)
+        y += left * tl.load(factors + rank * height + term * width + columns, inside, 0.0)
+        term += 1
+    residual = tl.load(tensor + _RESIDUAL)
+    if residual != 0:
+        store(residual, FLOAT32, offset, size, load(residual, FLOAT32, offset, size) - y)
+    _write_mean(y, tensor, offset, size, flags, veto, peak, mu, loss_scale, factor)
+
+
+@_kernel
+def accumulate(
+    pieces: tl.int64, tensors: tl.int64, checksums: tl.int64, flags: tl.int64, mu: tl.float32
+) -> None:
+    number, _, tensor, at, offset, size = _locate(pieces, tensors)
+    g = _read_gradient(number, tensor, at, offset, size, checksums)
+    x = _with_momentum(g, tensor, offset, size, mu)
+    residual = tl.load(tensor + _RESIDUAL)
+    if residual != 0:
+        x += load(residual, FLOAT32, offset, size) * _column(tensor, _RESIDUAL_SCALE, tl.float32)
+        store(residual, FLOAT32, offset, size, x)
+    report(flags, magnitude(x) < INFINITY)
+
+
+@_kernel
+def checksum(pieces: tl.int64, tensors: tl.int64, checksums: tl.int64) -> None:
+    number, _, tensor, at, offset, size = _locate(pieces, tensors)
+    _read_gradient(number, tensor, at, offset, size, checksums)
+
+
+@_kernel
+def advance_decay(
+    pieces: tl.int64, tensors: tl.int64, scale: tl.float32, divisor: tl.float32
+) -> None:
+    _, _, tensor, _, offset, size = _locate(pieces, tensors)
+    weight, decay = tl.load(tensor + _WEIGHT), tl.load(tensor + _DECAY)
+    if (weight != 0) & (decay != 0):
+        w = load(weight, _column(tensor, _WEIGHT_DTYPE, tl.int16), offset, size)
+        d = w * tl.div_rn(_column(tensor, _DECAY_RATE, tl.float32), divisor)
+        after = momentum_after(d, load(decay, FLOAT32, offset, size), scale)
+        store(decay, FLOAT32, offset, size, after)
+
+
+@_kernel
+def denoise(pieces: tl.int64, tensors: tl.int64) -> None:
+    _, _, tensor, _, offset, size = _locate(pieces, tensors)
+    moment = tl.load(tensor + _RESIDUAL)
+    if moment != 0:
+        g = load(tl.load(tensor + _GRADIENT), _column(tensor, _DTYPE, tl.int16), offset, size)
+        v = load(moment, FLOAT32, offset, size)
+        noise = repeat(block_sum(g * g) * _column(tensor, _RESIDUAL_SCALE, tl.float32))
+        left = tl.where(v < noise, 0.0, v - noise)
+        least = repeat(block_sum(left) * _column(tensor, _MOMENTUM_SCALE, tl.float32))
+        v = tl.where(magnitude(noise + least) < INFINITY, tl.where(left < least, least, left), v)
+        store(moment, FLOAT32, offset, size, v)
+
+
+@_kernel
+def narrow(x: tl.int64, length: tl.int64, payload: tl.int64, wire: tl.int32) -> None:
+    at = tl.program_id(0).to(tl.int64) * CHUNK
+    size = tl.minimum(length - at, CHUNK).to(tl.int32)
+    store(payload, wire, at, size, load(x, FLOAT32, at, size))
+
+
+@_kernel
+def mean(
+    rows: tl.int64,
+    stride: tl.int64,
+    count: tl.int64,
+    wire: tl.int32,
+    out: tl.int64,
+    length: tl.int64,
+    flags: tl.int64,
+) -> None:
+    at = tl.program_id(0).to(tl.int64) * CHUNK
+    size = tl.minimum(length - at, CHUNK).to(tl.int32)
+    y = mean_of(rows, stride, count, count, wire, at, size)
+    store(out, FLOAT32, at, size, y)
+    report(flags, magnitude(y) < INFINITY)
+
+
+@triton.jit
+def _dot(a: tl.tensor, b: tl.tensor, length: tl.tensor) -> tl.tensor:
+    total = tl.full((), 0, tl.float64)
+    at = tl.full((), 0, tl.int64)
+    while at < length:
+        x, y = load(a, FLOAT32, at, length - at), load(b, FLOAT32, at, length - at)
+        total += tl.sum(x.to(tl.float64) * y.to(tl.float64))
+        at += CHUNK
+    return total
+
+
+@triton.jit
+def _take_out(row: tl.tensor, done: tl.tensor, length: tl.tensor) -> None:
+    share = _dot(row, done, length).to(tl.float32)
+    at = tl.full((), 0, tl.int64)
+    while at < length:
+        x, y = load(row, FLOAT32, at, length - at), load(done, FLOAT32, at, length - at)
+        store(row, FLOAT32, at, length - at, x - y * share)
+        at += CHUNK
+    tl.debug_barrier()
+
+
+@triton.jit
+def _settle_row(rows: tl.tensor, index: tl.tensor, length: tl.tensor) -> None:
+    """Take the earlier rows out of this one twice, and scale what is left unless that is noise."""
+    row = rows + 4 * index * length
+    before = _dot(row, row, length)
+    turn = tl.full((), 0, tl.int64)
+    while turn < 2 * index:
+        _take_out(row, rows + 4 * tl.where(turn < index, turn, turn - index) * length, length)
+        turn += 1
+    after = _dot(row, row, length)
+    scale = tl.where(after <= before * 1e-12, 0.0, 1 / tl.sqrt(after))
+    at = tl.full((), 0, tl.int64)
+    while at < length:
+        x = load(row, FLOAT32, at, length - at).to(tl.float64)
+        store(row, FLOAT32, at, length - at, (x * scale).to(tl.float32))
+        at += CHUNK
+    tl.debug_barrier()
+
+
+@_kernel
+def orthonormalize(rows: tl.int64, count: tl.int64, length: tl.int64) -> None:
+    """One program does it all. Barriers show each thread what the others have stored.
+
+    Each loop has a function of its own, since Triton 3.4 crashes on nested ones.
+    """
+    index = tl.full((), 0, tl.int64)
+    while index < count:
+        _settle_row(rows, index, length)
+        index += 1

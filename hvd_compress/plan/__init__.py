@@ -1,0 +1,1 @@
+"""Pure functions from tensors, options and hosts to buckets."""

@@ -1,0 +1,108 @@
+"""The plan's second level: which rank of a host codes which part of each bucket."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ..codecs import EXACT, Codec, PowerSGDCodec
+from ..kernels import make_pieces
+from ..reducers import BucketPlan, TwoLevelPlan
+from ..state import TensorSpec
+from ..transport.topology import Topology
+from .layout import Piece, deal
+
+#: Lays pieces out for an exchange and a codec, as this rank of so many sends them.
+LayOut = Callable[[str, Codec, list[Piece], int, int], BucketPlan]
+# MPI counts a message's bytes in a C int, and a rank may get one bucket from each on its host.
+_MOST_MESSAGE_BYTES = (1 << 31) - (1 << 24)
+# How many times the gradients a rank may be sent inside its host, unless that is little anyway.
+_MOST_COPIES, _HARMLESS_BYTES = 2, 1 << 28
+# Each piece starts on a cache line.
+_LINE_BYTES = 64
+
+
+def obstacle(codec: Codec, coded: Sequence[TensorSpec], sizes: Sequence[int]) -> str:
+    """Why these tensors cannot go through two levels on hosts of these sizes, if they cannot."""
+    # A host's weight in the mean is applied before its values are coded.
+    if min(sizes) < max(sizes) and (codec.traits.drops_scale or codec.wire_dtype == "float16"):
+        return f"{codec!r} has a fixed range, so it cannot weigh hosts of unequal size"
+    for spec in () if codec.splittable else coded:
+        if 4 * spec.size * max(sizes) > _MOST_MESSAGE_BYTES:
+            return (
+                f"{codec.name} takes {spec.key!r} whole, and a host's copies of it exceed the "
+                "2 GB of a message unless it is in `exclude`"
+            )
+    return ""
+
+
+def drawback(
+    codec: Codec, coded: Sequence[TensorSpec], sizes: Sequence[int], bucket_bytes: int
+) -> str:
+    """Why "auto" does better to stay flat, if it does."""
+    if min(sizes) < max(sizes) and not codec.on_device:
+        return (
+            f"the hosts are of unequal size, and {codec.name} may have a fixed range. If its "
+            "result scales with its input, set hierarchical=True"
+        )
+    total = 4 * sum(spec.size for spec in coded)
+    whole = 0 if codec.splittable else max((4 * spec.size for spec in coded), default=0)
+    if isinstance(codec, PowerSGDCodec) and codec.batched:
+        whole = max(whole, min(total, bucket_bytes * min(sizes)))
+    received = max(sizes) * max(total / min(sizes), whole)
+    if received > max(_MOST_COPIES * total, _HARMLESS_BYTES):
+        return (
+            f"one rank would need room for {received / total:.1f} times the gradients. If it has "
+            "that, set hierarchical=True"
+        )
+    return ""
+
+
+class Divider:
+    """Divides buckets among a host's ranks. Every rank finds the same parts."""
+
+    def __init__(self, topology: Topology, rank: int, lay_out: LayOut) -> None:
+        self._topology, self._rank, self._lay_out = topology, rank, lay_out
+        #: The values that each column has been given whole.
+        self._loads = [0] * len(topology.columns)
+        #: The most values in a bucket, with room to spare for padding.
+        self.capacity = _MOST_MESSAGE_BYTES // (8 * max(map(len, topology.hosts)))
+
+    def bucket(self, exchange: str, codec: Codec, pieces: list[Piece]) -> TwoLevelPlan:
+        topology, rank = self._topology, self._rank
+        parts = [
+            self._lay_out(
+                exchange, codec, own, column.index(rank) if rank in column else 0, len(column)
+            )
+            if own
+            else None
+            for own, column in zip(self._divide(codec, pieces), topology.columns)
+        ]
+        rooms, tables = [_LINE_BYTES] * len(topology.host_of(rank)), []
+        for place, part in enumerate(parts):
+            if part:
+                floats = make_pieces(**{n: part.pieces[n] for n in ("tensor", "offset", "size")})
+                floats["length"] = 4 * floats["size"]
+                padded = -(-floats["length"] // _LINE_BYTES) * _LINE_BYTES
+                floats["start"] = sum(rooms[:place]) + np.cumsum(padded) - padded
+                rooms[place] = int(padded.sum())
+                tables.append(floats)
+        contexts = [ctx for part in parts if part for ctx in part.contexts]
+        whole = np.concatenate(tables)
+        return TwoLevelPlan(
+            "two levels", EXACT, whole, contexts, sum(rooms), topology, parts, rooms
+        )
+
+    def _divide(self, codec: Codec, pieces: list[Piece]) -> list[list[Piece]]:
+        """Equal parts or, where the codec takes tensors whole, each to the least busy column."""
+        loads = self._loads
+        if codec.splittable:
+            return deal(pieces, len(loads))
+        batched = isinstance(codec, PowerSGDCodec) and codec.batched
+        parts: list[list[Piece]] = [[] for _ in loads]
+        for unit in [pieces] if batched else [[piece] for piece in pieces]:
+            idlest = loads.index(min(loads))
+            parts[idlest] += unit
+            loads[idlest] += sum(piece.size for piece in unit)
+        return parts

@@ -1,0 +1,101 @@
+"""The ranks of a 2-D mesh, and how all of them come to one verdict.
+
+Each shard has an engine of its own, which knows only the ranks that hold that shard. What one
+engine finds, the rest of the mesh must hear, or it would go on alone.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from ...exchange import handshake
+from ...stats import Ledger
+from ...transport.group import Collective
+from ...transport.topology import arrange
+from ...transport.torch_distributed import connect
+from ...transport.torch_mesh import MeshGroup
+
+_NAME = "hvd_compress.mesh"
+_SPLIT_REPLICA = (
+    "A replica spans hosts, so FSDP's own traffic crosses them too. It is not compressed or "
+    "counted here. Use a mesh of shape (hosts, ranks_per_host)."
+)
+
+
+class Mesh:
+    def __init__(
+        self,
+        ranks: Sequence[Sequence[int]],
+        replicate_group: dist.ProcessGroup,
+        shard_group: dist.ProcessGroup,
+        device: torch.device,
+    ) -> None:
+        self._members = sorted(rank for row in ranks for rank in row)
+        #: The ranks that hold this shard, those of this replica, and all of the mesh.
+        self.replicas, self.shards = connect(replicate_group, device), connect(shard_group, device)
+        whole_job = len(self._members) == dist.get_world_size()
+        self.everyone = (
+            connect(None, device) if whole_job else MeshGroup(self.shards, self.replicas)
+        )
+        #: The ranks of this one's host, if each of several hosts is one replica.
+        self._sharers = 0
+        self._split = False
+
+    def find_hosts(self, hierarchical: bool | int | str) -> None:
+        """Meet the option on the whole mesh, since sharding inside a host is the first level."""
+        names = self.everyone.gather_json(f"{_NAME}.hosts", self.everyone.host())
+        topology, places = arrange(names, hierarchical, elastic=False), self.places()
+        own = topology.host_of(self.everyone.rank)
+        self.replicas.fast_group = topology.hosts.index(own)
+        held = [{places[rank][0] for rank in host} for host in topology.hosts]
+        self._split = sum(map(len, held)) > self.replicas.size
+        if not self._split and len(held) == self.replicas.size:
+            self._sharers = len(own)
+
+    def note_layout(self, ledger: Ledger) -> None:
+        """Say what an engine cannot know, since it sees only the ranks that hold one shard."""
+        if self._split:
+            ledger.notes["mesh"] = _SPLIT_REPLICA
+        elif self._sharers:
+            note = f"Each of the {self.replicas.size} hosts is one replica of the sharded model."
+            ledger.note_layout(note, self._sharers, rings=self._sharers)
+
+    def places(self) -> list[tuple[int, int]]:
+        """The replica and the shard of each rank."""
+        own = self.replicas.rank, self.shards.rank
+        return [(r, s) for r, s in self.everyone.gather_json(f"{_NAME}.places", own)]
+
+    def any(self, flags: Sequence[bool], error: Exception | None) -> list[bool]:
+        """Whether any rank has set each flag. If any has an error, all raise."""
+        bits = np.packbits([error is not None, *flags])
+        for group in (self.shards, self.replicas):
+            if group.size > 1:
+                rows = group.run(Collective(group, "allgather", _NAME, bits))
+                bits = np.bitwise_or.reduce(rows.reshape(group.size, -1))
+        failed, *found = np.unpackbits(bits, count=1 + len(flags)).astype(bool).tolist()
+        if failed:
+            own = error and [isinstance(error, ValueError), str(error) or repr(error)]
+            errors = zip(self._members, self.everyone.gather_json(f"{_NAME}.error", own))
+            rank, (is_refusal, text) = next(pair for pair in errors if pair[1])
+            raise error or (ValueError if is_refusal else RuntimeError)(f"on rank {rank}: {text}")
+        return found
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """If the block raises on any rank, it raises on all. No rank may leave a peer waiting."""
+        error = None
+        try:
+            yield
+        except Exception as failure:
+            error = failure
+        self.any([], error)
+
+    def require_equal(self, facts: Mapping[str, object]) -> None:
+        digests = self.everyone.gather_json(f"{_NAME}.digest", handshake.digest(facts))
+        if len(set(digests)) > 1:
+            handshake.require_equal(self.everyone.gather_json(f"{_NAME}.facts", facts))

@@ -1,0 +1,282 @@
+"""The seam in FSDP2, which is the only place that knows its internals.
+
+FSDP's `set_all_reduce_hook` runs after its dense allreduce between the replicas, so it cannot save
+it. `set_custom_all_reduce` must finish each group's mean before it returns, sees no names, and
+is new in torch 2.16. So the seam hides the replicas from each parameter group of one model. FSDP
+then only averages within a replica, on its own streams, and the result is kept aside until the
+backward pass ends.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ...seams import internals
+
+_MESH = (
+    "Shard within a host and replicate across hosts: pass mesh=init_device_mesh(device, (hosts, "
+    'ranks_per_host), mesh_dim_names=("replicate", "shard")) to every fully_shard, with at least '
+    "2 hosts."
+)
+_NOT_ROOT = (
+    "attach needs the root of the sharded model, and the forward pass must start there. Pass it "
+    "the outermost module that fully_shard was called on, and call that module, or a method that "
+    "register_fsdp_forward_method knows."
+)
+_CUT_SHORT = (
+    "a backward pass was cut short by an error, and FSDP will end no later one, so no gradient "
+    "would reach the optimizer. Call the root's reset_iter_state() on all ranks after the error."
+)
+
+
+@dataclasses.dataclass(eq=False)
+class Shard:
+    """This rank's part of one weight. It outlasts the tensors, which FSDP may replace."""
+
+    _parameter: Any
+    _group: Any
+    #: The mean within this replica of the gradients that have not been exchanged yet.
+    pending: torch.Tensor | None = None
+
+    @property
+    def parameter(self) -> torch.Tensor:
+        """The DTensor that the optimizer updates."""
+        return self._parameter.sharded_param
+
+    @property
+    def registered(self) -> torch.Tensor:
+        """What the model lists now, which is the whole weight while that is gathered."""
+        place = self._parameter._module_info
+        return getattr(place.module, place.param_name)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self._parameter.sharded_size)
+
+    @property
+    def whole_shape(self) -> tuple[int, ...]:
+        return tuple(self.parameter.shape)
+
+    @property
+    def dim(self) -> int:
+        """The dimension on which the weight is cut."""
+        return self._parameter.fsdp_placement.dim
+
+    @property
+    def reduce_dtype(self) -> torch.dtype:
+        """The dtype that FSDP's own allreduce would send."""
+        policy = self._parameter.mp_policy
+        # Before torch 2.15, FSDP reduces in the dtype that it computes in.
+        computed = None if self._follows_grad_dtype else policy.param_dtype
+        return policy.reduce_dtype or computed or self._grad_dtype
+
+    @property
+    def _follows_grad_dtype(self) -> bool:
+        return hasattr(type(self._parameter), "unsharded_grad_dtype")
+
+    @property
+    def _grad_dtype(self) -> torch.dtype:
+        chosen = self.parameter.grad_dtype if self._follows_grad_dtype else None
+        return chosen or self.parameter.dtype
+
+    @property
+    def syncs(self) -> bool:
+        """Whether the loop wants this backward pass to reach the other replicas."""
+        return bool(self._group.reduce_grads and self._group.all_reduce_grads)
+
+    @property
+    def is_summed(self) -> bool:
+        """With a divide factor of the user's, FSDP adds the replicas up and does not average."""
+        return self._group.gradient_divide_factor is not None
+
+    def zeros(self) -> torch.Tensor:
+        """The gradient of a replica that has not used the weight."""
+        return torch.zeros_like(self.parameter, dtype=self._grad_dtype)
+
+    def swap(self) -> None:
+        """Let the pending gradient and the one that the loop sees change places."""
+        parameter = self.parameter
+        parameter.grad, self.pending = self.pending, parameter.grad
+
+
+class ShardedModel:
+    """Making it checks the model and changes nothing."""
+
+    def __init__(self, root: torch.nn.Module) -> None:
+        internals.check("fsdp", "torch")
+        #: Under manual finalization, the shards that are due once FSDP has been waited for.
+        self._finalized: list[Shard] = []
+        modules = [module for module in root.modules() if hasattr(module, "_get_fsdp_state")]
+        self._states = list(dict.fromkeys(module._get_fsdp_state() for module in modules))
+        self._groups = [group for state in self._states for group in state._fsdp_param_groups]
+        if self._states[0]._is_root is False:
+            raise ValueError(_NOT_ROOT)
+        if not self._groups:
+            raise ValueError("the model has no sharded weights, so there is nothing to compress")
+        for group in self._groups:
+            _check_group(group)
+        self.shards = [Shard(p, group) for group in self._groups for p in group.fsdp_params]
+        info = self._groups[0].mesh_info
+        #: The ranks that hold the same shards, and those that make up this replica.
+        self.replicate_group: dist.ProcessGroup = info.replicate_process_group
+        self.shard_group: dist.ProcessGroup = info.shard_process_group
+        #: Where FSDP runs its collectives, which is the current device of this kind.
+        self.device = torch.device(info.mesh.device_type)
+        #: The job's ranks, with a row for each replica.
+        self.ranks: list[list[int]] = info.mesh.mesh.tolist()
+        if any(group.mesh_info.mesh.mesh.tolist() != self.ranks for group in self._groups):
+            raise ValueError(f"the model's weights are on several meshes. {_MESH}")
+        if any(shard.parameter.device_mesh.size() != info.mesh.size() for shard in self.shards):
+            raise ValueError(
+                f"weights that tensor parallelism splits as well are not supported. {_MESH}"
+            )
+        self.check_hooks()
+
+    def check_hooks(self) -> None:
+        """Refuse the hooks that would be skipped, or get one replica's gradient for a mean."""
+        if any(map(_has_custom_all_reduce, self._groups)):
+            raise ValueError(
+                "the compressor takes the place of FSDP's allreduce, so the one from "
+                "set_custom_all_reduce would never run. Use one of the two."
+            )
+        if any(group._all_reduce_hook is not None for group in self._groups):
+            hook = "set_all_reduce_hook"
+        elif any(shard.parameter._post_accumulate_grad_hooks for shard in self.shards):
+            hook = "register_post_accumulate_grad_hook"
+        else:
+            return
+        raise ValueError(
+            f"a hook from {hook} would run before the replicas' gradients are averaged. Remove "
+            "it, and do its work after backward()."
+        )
+
+    def install(self, after_backward: Callable[[list[Shard]], None]) -> None:
+        """From now on gradients gather in `Shard.pending`. `after_backward` averages those due."""
+        by_group: dict[object, list[Shard]] = {group: [] for group in self._groups}
+        for shard in self.shards:
+            by_group[shard._group].append(shard)
+        for group in self._groups:
+            group.__class__ = _without_replicas(group.__class__)
+            group._hvd_compress = self, by_group[group]
+
+        def after_pass() -> None:
+            if not getattr(self._states[0]._state_ctx, "manual_backward_finalization_active", None):
+                after_backward(self._due())
+
+        # Whichever module's backward pass starts first queues the callback that ends it for all.
+        for state in self._states:
+            state._root_post_backward_final_callback = _in_turn(
+                state._root_post_backward_final_callback, after_pass
+            )
+        if hasattr(self._states[0], "finalize_backward"):
+            self._follow_finalization(self._states[0], after_backward)
+
+    def _follow_finalization(self, root: Any, after: Callable[[list[Shard]], None]) -> None:
+        """Under manual finalization, some gradients are reduced only when the loop asks for it."""
+        finalize, wait = root.finalize_backward, root.wait_for_gradient_reduction
+
+        def finalize_backward(*, wait_for_gradient_reduction: bool = True) -> None:
+            finalize(wait_for_gradient_reduction=False)
+            self._finalized = self._due()  # The loop may set its switches again before it waits.
+            if wait_for_gradient_reduction:
+                wait_and_average()
+
+        def wait_and_average(*args: object, **kwargs: object) -> None:
+            wait(*args, **kwargs)
+            due, self._finalized = self._finalized, []
+            after(due)
+
+        root.finalize_backward = finalize_backward
+        root.wait_for_gradient_reduction = wait_and_average
+
+    def _due(self) -> list[Shard]:
+        return [shard for shard in self.shards if shard.syncs]
+
+    def join_streams(self) -> None:
+        """Make the current stream wait for FSDP's. FSDP does so only in a last backward pass."""
+        for group in self._groups:
+            group._wait_for_post_backward()
+        for group in self._groups:  # This forgets the events above, and awaits copies to the host.
+            group.finalize_backward()
+
+    def _check_last_pass(self) -> None:
+        within_backward = torch._C._current_graph_task_id() >= 0  # Activations may be recomputed.
+        if self._states[0]._state_ctx.post_backward_final_callback_queued and not within_backward:
+            raise RuntimeError(_CUT_SHORT)
+
+    def _check_pass(self) -> None:
+        if not self._states[0]._is_root:
+            raise ValueError(_NOT_ROOT)
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """The values of a DTensor that this rank holds, outside autograd."""
+    with torch.no_grad():
+        return tensor.to_local().detach()
+
+
+@functools.cache
+def _without_replicas(base: type) -> type:
+    class ReplicaParamGroup(base):
+        _all_reduce_process_group = None
+
+        @torch.compiler.disable
+        def pre_forward(self, *args: object, **kwargs: object) -> Any:
+            self._hvd_compress[0]._check_last_pass()
+            return super().pre_forward(*args, **kwargs)
+
+        @torch.compiler.disable
+        def post_backward(self, *unused: object) -> None:
+            model, shards = self._hvd_compress
+            model._check_pass()
+            for shard in shards:
+                shard.swap()
+            try:
+                super().post_backward(*unused)
+            finally:
+                for shard in shards:
+                    shard.swap()
+
+        def _reset_iter_state(self) -> None:
+            super()._reset_iter_state()
+            model, shards = self._hvd_compress
+            model._finalized = []
+            for shard in shards:
+                shard.pending = None
+
+    return ReplicaParamGroup
+
+
+def _in_turn(first: Callable[[], None], second: Callable[[], None]) -> Callable[[], None]:
+    @torch.compiler.disable
+    def both() -> None:
+        first()
+        second()
+
+    return both
+
+
+def _has_custom_all_reduce(group: Any) -> bool:
+    reducer = getattr(group, "_all_reduce_comm", None)
+    return reducer is not None and not type(reducer).__module__.startswith("torch.distributed.fsdp")
+
+
+def _check_group(group: Any) -> None:
+    if hasattr(group, "_hvd_compress"):
+        raise ValueError("this model already has a compressor; call attach once for each model")
+    info = group.mesh_info
+    if info.shard_mesh_dim is None:
+        raise ValueError(f"the model is replicated but not sharded. Use DDP. Or: {_MESH}")
+    if info.replicate_mesh_dim is None or info.mesh.size(info.replicate_mesh_dim) == 1:
+        raise ValueError(
+            f"the model's mesh of shape {tuple(info.mesh.shape)} has no replicas, so there is "
+            f"nothing to gain: only gradients between replicas are compressed. {_MESH}"
+        )
+    if group._partial_reduce_output is not None:
+        raise ValueError("the model is accumulating gradients; call attach between steps")

@@ -1,0 +1,123 @@
+"""Takes much of the codec's noise out of Adam's second moment.
+
+Feedback cancels the noise in Adam's first moment over a few steps. But its square stays in the
+second, and would shrink every step as a lower learning rate does. A rotated codec's noise is a
+known share of the squares in each block of a mean, so Adam's last addition of it is taken back.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ...kernels import BLOCK, Kernels, Table, Tensors, make_pieces
+from ...kernels.torch import TorchKernels
+from ...policies import noise
+from ...transport.torch_buffers import HOST
+from ..staging import staged
+
+
+class _Update(NamedTuple):
+    """Adam has just added `newest` times the squares of `mean` to `moment`."""
+
+    mean: torch.Tensor
+    moment: torch.Tensor
+    newest: float
+
+
+@torch.no_grad()
+def remove_noise(
+    optimizer: torch.optim.Optimizer,
+    coded: Iterable[torch.Tensor],
+    swell: float,
+    rule: bool | str,
+    kernels: Kernels,
+) -> bool:
+    """Call it right after a step of a plain Adam. `rule` is the option `adam_correction`.
+
+    It says whether it changed any moment.
+    """
+    # A GradScaler may have had a fused step skipped.
+    if swell == 1 or getattr(optimizer, "found_inf", False):
+        return False
+    # A CUDA graph would replay the kernel with a table that has been freed.
+    capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    blockwise = rule == "blockwise" and not capturing
+    others, by_device = [], collections.defaultdict(list)
+    for update in _updates(optimizer, set(map(id, coded))):
+        # In 16 bits, a step's noise is about as large as the moment's rounding.
+        if blockwise and update.moment.dtype == torch.float32:
+            by_device[update.moment.device].append(update)
+        else:
+            others.append(update)
+    for device, updates in by_device.items():
+        # The gradients may have been coded on the host, but the moments need not go there.
+        here = kernels if device == getattr(kernels, "device", HOST) else TorchKernels(device)
+        _subtract(updates, swell, here, device)
+    if others:
+        _shrink(others, swell)
+    return bool(by_device or others)
+
+
+def is_plain_adam(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether it has squared the gradients as they are, and divides by that very moment."""
+    horovods = "_hvd_compress" in vars(optimizer)  # Horovod makes a subclass of the user's class.
+    kind = type(optimizer).__base__ if horovods else type(optimizer)
+    return kind in (torch.optim.Adam, torch.optim.AdamW) and all(
+        not group["amsgrad"]
+        and (
+            group.get("decoupled_weight_decay", kind is torch.optim.AdamW)
+            or not group["weight_decay"]
+        )
+        for group in optimizer.param_groups
+    )
+
+
+def _updates(optimizer: torch.optim.Optimizer, ids: set[int]) -> Iterator[_Update]:
+    for group in optimizer.param_groups:
+        newest = 1 - float(group["betas"][1])
+        for weight in group["params"]:
+            state = optimizer.state.get(weight, {})
+            if id(weight) in ids and weight.grad is not None and "exp_avg_sq" in state:
+                yield _Update(_local(weight.grad), _local(state["exp_avg_sq"]), newest)
+
+
+def _subtract(
+    updates: Sequence[_Update], swell: float, kernels: Kernels, device: torch.device
+) -> None:
+    """Take the same amount from each value of a block, since its noise is even."""
+    means, moments, newest = zip(*updates)
+    sizes = np.array(list(map(torch.Tensor.numel, moments)))
+    tensors, lent = Tensors(sizes.tolist()), staged(moments, device)
+    tensors.bind("gradient", range(len(sizes)), staged(means, device))
+    tensors.bind("residual", range(len(sizes)), list(map(kernels.flat, lent)))
+    tails = sizes % BLOCK
+    # A tensor's partial block has other factors than its whole ones, and so a call of its own.
+    for offsets, lengths in ((0 * sizes, sizes - tails), (sizes - tails, tails)):
+        if len(rows := np.flatnonzero(lengths)):
+            filled = lengths.clip(1, BLOCK)
+            share, floor = noise.in_block(swell, filled)
+            tensors.rows["residual_scale"] = share * newest / filled
+            tensors.rows["momentum_scale"] = floor / filled
+            pieces = make_pieces(tensor=rows, offset=offsets[rows], size=lengths[rows])
+            kernels.denoise(Table(tensors, pieces))
+    for moment, copy in zip(moments, lent):
+        if copy is not moment:
+            moment.copy_(copy)
+
+
+def _shrink(updates: Sequence[_Update], swell: float) -> None:
+    """Take the same share from each value's own square."""
+    means, moments, newest = zip(*updates)
+    gains = [noise.step_gain(noise.in_tensor(swell, mean.numel())) for mean in means]
+    shares = [own * (gain**-2 - 1) for own, gain in zip(newest, gains)]
+    torch._foreach_addcmul_(moments, means, means, shares)
+    torch._foreach_abs_(moments)  # Denormals may have been rounded below zero.
+
+
+def _local(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor

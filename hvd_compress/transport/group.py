@@ -1,0 +1,174 @@
+"""A group of ranks, which is all that the engine needs from a framework: two collectives on bytes.
+
+Sums are never left to the framework. Horovod's allreduce cannot sum bfloat16, sums float16 in
+half precision, and adds in an order that depends on what it happened to fuse.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+import json
+import os
+import sys
+import time
+from collections.abc import Generator, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ..kernels import Array
+from ..kernels.arrays import to_host
+from .topology import host_name
+
+T = TypeVar("T")
+#: Each kind of group has its own kind of handle.
+Handle = Any
+
+POLL_SECONDS = 1e-4
+#: For each framework, the module here that connects its ranks.
+_TRANSPORTS = {
+    "horovod.torch": ".horovod_torch",
+    "horovod.tensorflow": ".horovod_tensorflow",
+    "torch.distributed": ".torch_distributed",
+}
+JOIN_REFUSAL = (
+    "a rank has called hvd.join() while others still train, and Horovod cannot gather from it. "
+    "Give every rank the same number of steps: a rank with no data may call step() without "
+    "backward()."
+)
+
+
+def is_elastic() -> bool:
+    return os.environ.get("HOROVOD_ELASTIC", "0") != "0"
+
+
+@dataclasses.dataclass(eq=False)
+class Collective:
+    """An allgather of `data`, which is as long on every rank, or an alltoall of it.
+
+    The engine starts the same object every step, so a group may keep buffers in `cache`.
+    """
+
+    group: Group
+    kind: str
+    name: str
+    data: Array
+    #: For an uneven alltoall, the bytes to send to and to receive from each rank.
+    splits: tuple[Sequence[int], Sequence[int]] | None = None
+    #: For an allgather of int64 values: give zeros for a rank that has called `hvd.join()`.
+    roll_call: bool = False
+    cache: Any = None
+
+    @property
+    def bytes_sent(self) -> float:
+        """What leaves this rank, if the splits are even."""
+        ranks = self.group.size
+        return len(self.data) * (ranks - 1) / (1 if self.kind == "allgather" else ranks)
+
+    def addends(self) -> np.ndarray:
+        """Rows whose sum over the ranks is the roll call's result.
+
+        Once a rank has joined, Horovod hangs in any gather that it has cached. Sums work.
+        """
+        rows = np.zeros((self.group.size, len(self.data)), np.uint8)
+        rows[self.group.rank] = self.data
+        return rows.view(np.int64)
+
+
+#: An exchange yields each collective that it needs, is sent the bytes received, and returns a T.
+Rounds = Generator[Collective, Array, T]
+
+
+class Group:
+    """The ranks of one process set, for as long as their membership lasts."""
+
+    rank = 0
+    size = 1
+    local_size = 1
+    #: Whether every rank must start its collectives in the same order.
+    ordered = False
+    #: Whether the bytes cross a real link, which is worth timing.
+    has_link = False
+    #: Whether ranks may come and go, so that differing state is merged and not refused.
+    elastic = False
+    #: Why payloads on the model's device go through host memory, if they do.
+    detour = ""
+    #: The number of this rank's fast group, if the front end has found those among more ranks.
+    fast_group: int | None = None
+
+    def host(self) -> str:
+        """A name that the ranks of one host share."""
+        return host_name() if self.fast_group is None else str(self.fast_group)
+
+    def start(self, collective: Collective) -> Handle:
+        """Begin without waiting, and give a handle."""
+        raise NotImplementedError
+
+    def done(self, handle: Handle) -> bool:
+        raise NotImplementedError
+
+    def result(self, handle: Handle) -> Array:
+        """The flat bytes received by a handle that is done, in rank order and where `data` was."""
+        raise NotImplementedError
+
+    def idle(self, handles: Sequence[Handle]) -> None:
+        """Give up the core until one of these handles may be done."""
+        time.sleep(POLL_SECONDS)
+
+    def release(self) -> None:
+        """Release what was held for the collectives in flight."""
+
+    def expired(self) -> bool:
+        """Whether the framework was shut down or reset since this was made."""
+        return False
+
+    def run(self, collective: Collective) -> np.ndarray:
+        """Start a collective and wait for it."""
+        handle = self.start(collective)
+        while not self.done(handle):
+            self.idle([handle])
+        return to_host(self.result(handle))
+
+    def gather_json(self, name: str, value: Any) -> list[Any]:
+        """Every rank's value."""
+        text = json.dumps(value).encode()
+        own = np.array([len(text)], np.int64).view(np.uint8)
+        longest = self.run(Collective(self, "allgather", f"{name}.size", own)).view(np.int64).max()
+        padded = np.frombuffer(bytearray(text.ljust(longest)), np.uint8)
+        rows = self.run(Collective(self, "allgather", name, padded)).reshape(self.size, -1)
+        return [json.loads(row.tobytes()) for row in rows]
+
+
+class Solo(Group):
+    """One process with no framework."""
+
+    def start(self, collective: Collective) -> Handle:
+        return collective.data
+
+    def done(self, handle: Handle) -> bool:
+        return True
+
+    def result(self, handle: Array) -> Array:
+        return handle
+
+
+def is_running(framework: str) -> bool:
+    return bool(getattr(sys.modules.get(framework), "is_initialized", bool)())
+
+
+def default_group() -> Group | None:
+    """All ranks of whichever framework is running, for a compressor not yet given to one."""
+    module = next((_TRANSPORTS[name] for name in _TRANSPORTS if is_running(name)), None)
+    return importlib.import_module(module, __package__).connect() if module else Solo()
+
+
+def complete(rounds: Rounds[T]) -> T:
+    """Run an exchange in host memory to its end, waiting for each round."""
+    try:
+        collective = next(rounds)
+        while True:
+            collective = rounds.send(collective.group.run(collective))
+    except StopIteration as end:
+        result: T = end.value
+        return result
