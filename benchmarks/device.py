@@ -24,7 +24,9 @@ from hvd_compress.exchange import Outcome
 from hvd_compress.kernels.torch import TorchKernels
 from hvd_compress.kernels.triton import TritonKernels
 from hvd_compress.stats import format_table
-from hvd_compress.torch.work import GradientExchange, describe
+from hvd_compress.torch import back_ends
+from hvd_compress.torch.horovod.speculation import Speculation
+from hvd_compress.torch.loops.loop import Loop, describe
 from hvd_compress.transport.group import Collective, Group
 
 # What makes the host wait for a GPU. On the CPU, only the calls themselves show it.
@@ -132,7 +134,8 @@ def count_step(
     specs = [describe(runtime, f"w{i}", f"w{i}", weight) for i, weight in enumerate(weights)]
     with mock.patch.dict(os.environ, HVD_COMPRESS_BACKEND="triton"):
         group = Echo(ranks, front_end == "ddp", counts)
-        exchange = GradientExchange(runtime, weights, specs, group, None)
+        loop = Loop(compression, [], warn=False)
+        loop.connect(weights, specs, group, back_ends.choose(runtime, {weights[0].device}))
     batches = np.cumsum([weight.numel() for weight in weights]) // _BATCH_VALUES[front_end]
 
     def counted_launch(*arguments: Any) -> None:
@@ -144,15 +147,18 @@ def count_step(
         counts["bytes"] += len(np.unique(addresses)) * width
 
     def step(gradients: list[torch.Tensor]) -> None:
-        exchange.begin(speculative=front_end == "horovod")
+        work = loop.start(loop.context([], revocable=front_end == "horovod"))
+        early = Speculation(work) if front_end == "horovod" else None
         for batch in np.unique(batches):
             indices = np.flatnonzero(batches == batch).tolist()
-            exchange.submit(indices, [gradients[i] for i in indices], front_end == "horovod")
-        if front_end == "horovod":
-            exchange.submit(range(len(gradients)), gradients)
-        outcome = exchange.finish(lambda: True, {}, applied_next=front_end == "horovod")
+            (early or work).add(indices, [gradients[i] for i in indices])
+        if early:
+            work.add(range(len(gradients)), gradients)
+            early.verify()
+        outcome = loop.wait(work)
         assert outcome is Outcome.FINITE
-        exchange.watch.applied()
+        loop.deliver(work, finite=True, applied_next=bool(early))
+        loop.updates.commit()
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(TritonKernels, "_launch", counted_launch))

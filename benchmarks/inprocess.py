@@ -1,4 +1,4 @@
-"""Many ranks of the real engine in one process, a thread each."""
+"""Many ranks of the real core in one process, a thread each."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from hvd_compress import Compressor
-from hvd_compress.exchange import Engine, Outcome
+from hvd_compress.exchange import Exchange, Outcome, StepContext
 from hvd_compress.kernels import Kernels
 from hvd_compress.kernels.arrays import to_host
 from hvd_compress.state import TensorSpec
@@ -105,7 +105,7 @@ class _Member(Group):
 
 
 class Cluster:
-    """An engine for each of these compressors, all over the same tensors."""
+    """An exchange for each of these compressors, all over the same tensors."""
 
     def __init__(
         self,
@@ -117,12 +117,12 @@ class Cluster:
     ) -> None:
         self.compressors, self.world = compressors, world or World(len(compressors))
 
-        def connect(rank: int) -> Engine:
+        def connect(rank: int) -> Exchange:
             runtime, group = compressors[rank]._runtime, self.world.groups[rank]
             runtime.join("in process", lambda: group)
-            return Engine(runtime, specs, group, kernels, summed)
+            return Exchange(runtime, specs, group, kernels, summed)
 
-        self.engines = self.world.each(connect)
+        self.exchanges = self.world.each(connect)
 
     def step(
         self,
@@ -137,13 +137,13 @@ class Cluster:
 
         def step(rank: int) -> bool:
             own, everyone = gradients[rank], range(len(gradients[rank]))
-            step = self.engines[rank].begin(scale, [rate] * len(own))
+            work = self.exchanges[rank].start(StepContext(scale, [rate] * len(own)))
             for batch in [[index] for index in orders[rank]] if orders else [everyone]:
-                step.submit(batch, [own[index] for index in batch])
+                work.add(batch, [own[index] for index in batch])
             if decay:
-                step.decay(everyone, weights, [decay] * len(own))
-            outcome = step.finish()
-            step.commit()
+                work.decay(everyone, weights, [decay] * len(own))
+            outcome = work.wait()
+            work.commit()
             return outcome is Outcome.FINITE
 
         return self.world.each(step)

@@ -63,7 +63,7 @@ def train(args: argparse.Namespace, seed: int, compressed: bool) -> dict[str, ob
         data = [{"input_ids": window, "labels": window} for window in windows]
         trainer = transformers.Trainer(model, settings, train_dataset=data, callbacks=[Clock()])
         if compressed:
-            attach(OneBit(adam_correction=True), trainer)
+            attach(OneBit(), trainer)
         trainer.train()
     seconds, sent = np.median(np.diff(marks, axis=0), 0)
     with torch.no_grad():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import sys
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NoReturn
 
 from . import codecs, seams
@@ -13,11 +13,9 @@ from .config import registry
 from .config.options import CONFIG_VERSION, STORED_DEFAULTS, check_own_options, resolve
 from .exchange import Runtime
 from .kernels import Native
-from .state import WHOLE, dcp, read_snapshot
+from .state import STATE_VERSION, WHOLE, dcp, read_snapshot
 from .stats import Stats
 
-#: Format 2 adds two levels and sharded models. All other state is still written in format 1.
-STATE_VERSIONS = (1, 2)
 # Pickles of format 1 name this as the home of `AutoCodec`.
 sys.modules[f"{__package__}.exchange.tuner"] = codecs.auto
 
@@ -39,6 +37,8 @@ class Compressor:
         Native()  # A wrong HVD_COMPRESS_ISA fails here, not in the first step.
         config = {"version": CONFIG_VERSION, "compressor": codec.name, **options_of(codec)}
         self._runtime = Runtime(codec, resolved, {**config, **resolved.config()})
+        #: For each loop whose last means no optimizer has taken, what finds out if they count.
+        self._undecided: dict[Callable[[], None], None] = {}
         seams.install()
 
     @property
@@ -61,9 +61,17 @@ class Compressor:
         return dcp.boxed_if_asked(self._state())
 
     def _state(self) -> dict[str, Any]:
+        self._require_whole()
         state = self._runtime.store.snapshot()
-        version = state_version(state["tensors"].values(), "shard" in state)
-        return {"version": version, "config": self.get_config(), **state}
+        return {"version": STATE_VERSION, "config": self.get_config(), **state}
+
+    def _conclude_loops(self) -> None:
+        for conclude in list(self._undecided):
+            conclude()
+
+    def _require_whole(self) -> None:
+        self._conclude_loops()
+        self._runtime.require_whole()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take back this rank's own state. If it does not fit, raise and change nothing."""
@@ -79,7 +87,7 @@ class Compressor:
             store.check_shard((shard, shards))
         keys = store.check({key: tensor.shape for key, tensor in tensors.items()})
         store.shard = shard, shards
-        store.replace({keys[key]: tensor for key, tensor in tensors.items()}, decisions)
+        self._runtime.replace({keys[key]: state for key, state in tensors.items()}, decisions)
 
     @staticmethod
     def compress(tensor: object) -> NoReturn:
@@ -98,10 +106,10 @@ class Compressor:
         self, version: int, config: Mapping[str, object], decisions: Mapping[str, Any]
     ) -> None:
         """Refuse state that means something else under this compressor."""
-        if version not in STATE_VERSIONS:
+        if version not in range(1, STATE_VERSION + 1):
             raise ValueError(
                 f"the state has format {version!r} and this release reads formats up to "
-                f"{STATE_VERSIONS[-1]}; upgrade hvd_compress"
+                f"{STATE_VERSION}; upgrade hvd_compress"
             )
         for name in ("compressor", *options_of(self.codec), "ef", "momentum"):
             theirs, ours = config.get(name), self._runtime.config[name]
@@ -129,11 +137,6 @@ class Compressor:
         return f"{type(self).__name__}({', '.join(arguments)})"
 
 
-def state_version(described: Iterable[Mapping[str, Any]], sharded: bool) -> int:
-    """The oldest format that can hold these tensors' states."""
-    return 2 if sharded or any("levels" in state for state in described) else 1
-
-
 def _make(kind: type[Compressor], codec: Codec, options: Mapping[str, Any]) -> Compressor:
     """A compressor of this class around a codec that is already made."""
     compressor = kind.__new__(kind)
@@ -150,10 +153,15 @@ def _rebuild(
 
 
 def is_ours(compression: object) -> bool:
-    """Whether a `compression` argument is for the engine, and not for Horovod."""
+    """Whether a `compression` argument is one of ours, and not one of Horovod's."""
     if isinstance(compression, type) and issubclass(compression, Compressor):
         raise TypeError(f"compression must be an instance: write {compression.__name__}()")
     return isinstance(compression, Compressor) or hasattr(compression, "_for_group")
+
+
+def require_compressor(compression: object) -> None:
+    if not (is_ours(compression) and isinstance(compression, Compressor)):
+        raise TypeError(f"compression must be a compressor such as OneBit(), not {compression!r}")
 
 
 def compressor_of(compression: Any, group: Hashable) -> Compressor:

@@ -14,7 +14,7 @@ from hvd_compress.codecs import formats_of
 from hvd_compress.kernels.torch import TorchKernels
 from hvd_compress.kernels.triton import TritonKernels, checks
 from hvd_compress.torch import back_ends
-from hvd_compress.torch.staging import staged
+from hvd_compress.torch.work import staged
 from hvd_compress.transport import torch_distributed
 from hvd_compress.transport.group import Collective
 from tests.kernels.on_device import DEVICE
@@ -103,7 +103,7 @@ def test_ranks_may_mix_triton_and_torch_unless_their_bits_would_differ():
 
 def test_a_tensor_on_another_device_is_never_given_to_the_kernels():
     tensors = [torch.ones(3), torch.ones(3, device=META)]
-    assert [tensor.device for tensor in staged(tensors, META)] == [META, META]
+    assert [tensor.device for tensor in staged(tensors, TorchKernels(META))] == [META, META]
 
 
 def test_work_on_another_stream_waits_for_the_last_one(monkeypatch):

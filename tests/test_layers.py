@@ -12,11 +12,11 @@ PACKAGE = ROOT / "hvd_compress"
 LAYERS = """
     _version config.validation seams stats kernels transport codecs config state reducers plan
     policies exchange compressors checkpoint horovod torch.back_ends torch.work torch.loops
-    torch.horovod torch.ddp torch.fsdp torch.models torch.trainers torch tensorflow
+    torch.average torch.horovod torch.ddp torch.fsdp torch.models torch.trainers torch tensorflow
     keras cli __init__
 """.split()  # noqa: SIM905
 #: No client of the core imports another.
-CLIENTS = {"torch.horovod", "torch.ddp", "torch.fsdp", "tensorflow"}
+CLIENTS = {"torch.average", "torch.horovod", "torch.ddp", "torch.fsdp", "tensorflow"}
 #: The places that may import each framework.
 ALLOWED = {
     "torch": ("torch", "cli", "kernels.t", "transport.torch_", "transport.horovod_torch"),

@@ -19,14 +19,12 @@ def _ours(name: str, boost: float = 1, seeds: int = 3, **options: object) -> Rec
 ONE_BIT = "OneBit(ef=True)"
 UNCORRECTED = "OneBit(adam_correction=False)"
 RAISED = f"{UNCORRECTED}, rate x 1.7"
-EVEN = "OneBit(adam_correction=True)"
 ON_HOSTS = f"{ONE_BIT} on 2 hosts of 8"
 GATHERED = 'OneBit(exchange="gather")'
 SGD_RECIPE = "OneBit(momentum=0.9)"
 FOUR_BITS = 'Quantize(bits=4, exchange="sharded")'
 SKETCH = "Sketch(100)"
 SKETCH_RAISED = f"{SKETCH}, rate x 1.5"
-SKETCH_EVEN = "Sketch(100, adam_correction=True)"
 PEER = "PyTorch's PowerSGD hook, rank 4"
 _HALVES = {"wire_dtype": "bfloat16", "seeds": 1}
 RECIPES = {
@@ -35,7 +33,6 @@ RECIPES = {
     ONE_BIT: _ours("onebit"),
     UNCORRECTED: _ours("onebit", adam_correction=False),
     RAISED: _ours("onebit", 1.7, adam_correction=False),
-    EVEN: _ours("onebit", adam_correction=True),
     ON_HOSTS: Recipe({"compressor": "onebit"}, hosts=2),
     GATHERED: _ours("onebit", exchange="gather"),
     SGD_RECIPE: _ours("onebit", momentum=0.9),
@@ -43,7 +40,6 @@ RECIPES = {
     FOUR_BITS: _ours("quantize", seeds=1, bits=4, exchange="sharded"),
     SKETCH: _ours("sketch"),
     SKETCH_RAISED: _ours("sketch", 1.5),
-    SKETCH_EVEN: _ours("sketch", adam_correction=True),
     "TopK(0.01)": _ours("topk", k=0.01),
     "TopK(0.01, momentum=0.9)": _ours("topk", k=0.01, momentum=0.9),
     "PowerSGD(rank=4)": _ours("powersgd", rank=4),
@@ -61,7 +57,7 @@ def _rivals(rank: int) -> list[str]:
 
 
 _ONE_BIT = ["dense", ONE_BIT]
-_SKETCHES = [SKETCH, SKETCH_RAISED, SKETCH_EVEN]
+_SKETCHES = [SKETCH, SKETCH_RAISED]
 _NESTEROV = ["dense, Nesterov", SGD_RECIPE]
 _OTHERS = ["OneBit(rotate=False)", "TopK(0.01)", "TopK(0.01, momentum=0.9)", "PowerSGD(rank=4)"]
 #: Recipes by task and number of ranks.
@@ -72,10 +68,10 @@ STUDY = {
     ("cnn", 16): [*_ONE_BIT, *_NESTEROV],
     ("small", 2): _ONE_BIT,
     ("text", 2): _ONE_BIT,
-    ("text", 4): [*_ONE_BIT, EVEN, UNCORRECTED, SKETCH, SKETCH_EVEN, FOUR_BITS, *_rivals(1)],
+    ("text", 4): [*_ONE_BIT, UNCORRECTED, SKETCH, FOUR_BITS, *_rivals(1)],
     ("text", 16): _ONE_BIT,
     ("gpt", 2): [*_ONE_BIT, UNCORRECTED, SKETCH],
-    ("gpt", 4): [*_ONE_BIT, EVEN, UNCORRECTED, RAISED, *_SKETCHES, FOUR_BITS, *_rivals(2)],
+    ("gpt", 4): [*_ONE_BIT, UNCORRECTED, RAISED, *_SKETCHES, FOUR_BITS, *_rivals(2)],
     ("gpt", 16): _ONE_BIT,
     ("distilgpt2", 2): [*_ONE_BIT, UNCORRECTED],
     ("distilgpt2", 4): [*_ONE_BIT, UNCORRECTED, SKETCH, *_rivals(12)],

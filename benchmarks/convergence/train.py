@@ -1,4 +1,4 @@
-"""One training run: dense, under PyTorch's PowerSGD hook, or on ranks of the real engine."""
+"""One training run: dense, under PyTorch's PowerSGD hook, or on ranks of the real core."""
 
 from __future__ import annotations
 
@@ -111,13 +111,13 @@ def _engine(
         for parameter, mean in zip(parameters, gradients[0]):
             parameter.grad = mean
 
-    engine, rule = cluster.engines[0], compressors[0].get_config()["adam_correction"]
+    exchange = cluster.exchanges[0]
 
     def correct(*arguments: object) -> None:
-        coded, swell = engine.noise()
-        remove_noise(optimizer, [parameters[i] for i in coded], swell, rule, engine.kernels)
+        coded, inflation = exchange.noise()
+        remove_noise(optimizer, [parameters[i] for i in coded], inflation, exchange.kernels)
 
-    if rule and is_plain_adam(optimizer):
+    if compressors[0].get_config()["adam_correction"] and is_plain_adam(optimizer):
         optimizer.register_step_post_hook(correct)
 
     def ratio() -> float:

@@ -1,8 +1,4 @@
-"""`save` and `load`: all ranks' state in one file, which only rank 0 touches.
-
-Whatever goes wrong on one rank is raised on all. Each rank's part of the file crosses the network
-once, through a small buffer.
-"""
+"""`save` and `load`: all ranks' state in one file, which only rank 0 touches."""
 
 from __future__ import annotations
 
@@ -10,28 +6,24 @@ import contextlib
 import io
 import json
 import os
+import warnings
 import zipfile
 from collections.abc import Callable, Iterator
 from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
-import numpy as np
-
-from ..compressors import Compressor, state_version
+from ..compressors import Compressor, require_compressor
 from ..kernels.arrays import Arrays
-from ..state import Store, TensorState
+from ..state import STATE_VERSION, Store, TensorState
 from ..transport import signals
-from ..transport.group import Collective, Group, Solo, default_group
+from ..transport.group import Group, Solo, default_group
 from .archive import ArrayStream, Index, Place, Reader, Writer, data_bytes
 from .reshard import ShardReader
+from .transfer import Transfer
 
-_NAME = "hvd_compress.checkpoint"
-_CHUNK_BYTES = 1 << 23
-_RAISED = {
-    error.__name__: error
-    for error in (FileNotFoundError, OSError, MemoryError, RuntimeError, ValueError)
-}
+#: Gives the file or the stream. Only rank 0 calls it.
+Opener = Callable[[], Place]
 
 
 def save(compression: Compressor, path: str | os.PathLike[str]) -> None:
@@ -39,7 +31,7 @@ def save(compression: Compressor, path: str | os.PathLike[str]) -> None:
 
     The file appears whole or not at all, so a kill leaves the previous one.
     """
-    _run(_save, "save", compression, Path(path), path)
+    _run(_save, "save", compression, lambda: Path(path), path)
 
 
 def load(compression: Compressor, path: str | os.PathLike[str]) -> None:
@@ -47,105 +39,67 @@ def load(compression: Compressor, path: str | os.PathLike[str]) -> None:
 
     On another number of ranks, each takes the pending mean residual and the mean momentum.
     """
-    _run(_load, "load", compression, Path(path), path)
+    _run(_load, "load", compression, lambda: Path(path), path)
 
 
 def save_to(compression: Compressor, stream: IO[bytes]) -> None:
     """As `save`, for a trainer that keeps the file within its own checkpoint."""
-    _run(_save, "save", compression, stream, "the compressor's state")
+    _run(_save, "save", compression, lambda: stream, "the compressor's state")
 
 
-def load_from(compression: Compressor, stream: IO[bytes], name: object) -> None:
-    _run(_load, "load", compression, stream, f"the compressor's state in {name}")
+def resume(compression: Compressor, place: Opener, name: object, warn: bool = True) -> bool:
+    """Load the state that belongs to a trainer's checkpoint, and say whether there was any."""
+    try:
+        with explained(name):
+            _run(_load, "load", compression, place, name)
+    except FileNotFoundError as error:
+        if warn:
+            text = f"The residuals started from zero: {error}"
+            compression._runtime.ledger.notes["resumed"] = text
+            if (group := _group_of(compression)) and group.rank == 0:
+                warnings.warn(text, stacklevel=2)
+        return False
+    return True
 
 
-class _Transfer(contextlib.ExitStack):
-    """Holds a rank's first failure, so that it stays in step with the others until they hear."""
+@contextlib.contextmanager
+def explained(name: object) -> Iterator[None]:
+    """A trainer's user did not ask for this state, so an error must say how to do without it."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{error} To resume without that state, delete {name}.") from error
 
-    def __init__(self, group: Group, verb: str, path: object) -> None:
-        super().__init__()
-        self.group, self._verb, self._path = group, verb, path
-        self._failure: tuple[str, str] | None = None
-        self._buffer = np.empty(0, np.uint8)
 
-    def attempt(self, work: Callable[..., Any], *arguments: object) -> Any:
-        """The result of `work`, or None if it, or anything before it, has failed."""
-        if self._failure:
-            return None
-        try:
-            return work(*arguments)
-        except Exception as error:
-            kind = next((name for name, known in _RAISED.items() if isinstance(error, known)), "")
-            if self._verb == "load" and (not kind or isinstance(error, json.JSONDecodeError)):
-                text = f"it is truncated, damaged or not a checkpoint ({error!r})"
-            else:
-                text = str(error) or repr(error)
-            self._failure = kind or "ValueError", text
-            return None
-
-    def share(self, value: object = None) -> list[Any]:
-        """Raise any rank's failure, or give every rank's value."""
-        everyone = self.group.gather_json(f"{_NAME}.outcome", [self._verb, self._failure, value])
-        for rank, (verb, _, _) in enumerate(everyone):
-            if verb != everyone[0][0]:
-                raise RuntimeError(
-                    f"rank 0 called {everyone[0][0]}() while rank {rank} called {verb}(). "
-                    "Make the same calls on all ranks."
-                )
-        for rank, (verb, failure, _) in enumerate(everyone):
-            if failure:
-                raise _RAISED[failure[0]](f"cannot {verb} {self._path} (rank {rank}): {failure[1]}")
-        return [value for _, _, value in everyone]
-
-    def reserve(self) -> None:
-        """Take the memory that `move` needs, while a failure to get it can still be shared."""
-        self._buffer = np.zeros(_CHUNK_BYTES + 8, np.uint8)
-
-    def move(self, source: int, target: int, size: int, reader: Any, writer: Any) -> None:
-        """Send `size` bytes from a stream on one rank to a stream on another, or the same."""
-        group, me = self.group, self.group.rank
-        for at in range(0, size, _CHUNK_BYTES):
-            length = min(_CHUNK_BYTES, size - at)
-            chunk = self._buffer[4 : 4 + length]
-            if me == source:
-                self.attempt(lambda chunk: reader.readinto(chunk.data), chunk)
-            if source != target:
-                # Four bytes to itself keep every rank's tensors from being empty.
-                sends, receives = ([4 * (r == me) for r in range(group.size)] for _ in range(2))
-                sends[target] += length * (me == source)
-                receives[source] += length * (me == target)
-                outgoing = self._buffer[4 * (me > target) :][: sum(sends)]
-                got = group.run(Collective(group, "alltoall", _NAME, outgoing, (sends, receives)))
-                chunk = got[4 * (me < source) :][:length]
-            if me == target:
-                self.attempt(lambda chunk: writer.write(chunk.data), chunk)
+def _group_of(compression: Compressor) -> Group | None:
+    return (compression._runtime.connect or default_group)()
 
 
 def _run(
-    work: Callable[[Compressor, Place, _Transfer], None],
+    work: Callable[[Compressor, Opener, Transfer], None],
     verb: str,
     compression: Compressor,
-    place: Place,
+    place: Opener,
     name: object,
 ) -> None:
-    if not isinstance(compression, Compressor):
-        raise TypeError(f"the first argument must be the compressor, not {compression!r}")
-    group = (compression._runtime.connect or default_group)()
-    if group is None:  # This rank is outside the compressor's process set.
+    require_compressor(compression)
+    if (
+        group := _group_of(compression)
+    ) is None:  # This rank is outside the compressor's process set.
         return
-    with signals.deferred(), _Transfer(group if group.size > 1 else Solo(), verb, name) as transfer:
+    with signals.deferred(), Transfer(group if group.size > 1 else Solo(), verb, name) as transfer:
         transfer.callback(group.release)
         transfer.attempt(transfer.reserve)
         work(compression, place, transfer)
 
 
-def _save(compression: Compressor, place: Place, transfer: _Transfer) -> None:
+def _save(compression: Compressor, place: Opener, transfer: Transfer) -> None:
     store, me, attempt = compression._runtime.store, transfer.group.rank, transfer.attempt
-    attempt(store.require_whole)
+    attempt(compression._require_whole)
     index = {key: state.describe() for key, state in store.tensors.items()}
     text = json.dumps(index).encode()
     own = ArrayStream(store.tensors.values(), index)
-    writer = attempt(lambda: transfer.enter_context(Writer(place))) if me == 0 else None
+    writer = attempt(lambda: transfer.enter_context(Writer(place()))) if me == 0 else None
     indices = []
     for rank, (text_bytes, size) in enumerate(transfer.share([len(text), data_bytes(index)])):
         indices.append(io.BytesIO())
@@ -155,9 +109,7 @@ def _save(compression: Compressor, place: Place, transfer: _Transfer) -> None:
 
     def finish(writer: Writer) -> None:
         ranks = [json.loads(theirs.getvalue()) for theirs in indices]
-        states = (state for theirs in ranks for state in theirs.values())
-        version = state_version(states, store.sharding is not None)
-        manifest = {"version": version, "config": compression.get_config()}
+        manifest = {"version": STATE_VERSION, "config": compression.get_config()}
         if store.sharding:
             manifest["sharding"] = {**store.sharding.describe(), "decisions": decisions}
         writer.finish({**manifest, "decisions": store.decisions, "ranks": ranks})
@@ -168,12 +120,12 @@ def _save(compression: Compressor, place: Place, transfer: _Transfer) -> None:
     transfer.share()
 
 
-def _load(compression: Compressor, place: Place, transfer: _Transfer) -> None:
+def _load(compression: Compressor, place: Opener, transfer: Transfer) -> None:
     store, group, attempt = compression._runtime.store, transfer.group, transfer.attempt
 
     def open_file() -> tuple[Reader | ShardReader, list[bytes]]:
         """With what each rank must know before its values come."""
-        reader = _reader_for(compression, transfer.enter_context(zipfile.ZipFile(place)))
+        reader = _reader_for(compression, transfer.enter_context(zipfile.ZipFile(place())))
         manifest = reader.manifest
         compression._check_stored(manifest["version"], manifest["config"], manifest["decisions"])
         indices = reader.indices(group.size)
@@ -196,6 +148,7 @@ def _load(compression: Compressor, place: Place, transfer: _Transfer) -> None:
     sizes = transfer.share(data_bytes(index))
 
     # The file is sound and fits on every rank, so its values can go straight into the arrays.
+    compression._runtime.abort_work()
     with _cleared_on_failure(store):
         if reader and reader.merges is not None:
             attempt(reader.merge_into, states)
@@ -239,7 +192,6 @@ def _make_room(store: Store, index: Index, keys: dict[str, str]) -> dict[str, Te
 @contextlib.contextmanager
 def _cleared_on_failure(store: Store) -> Iterator[None]:
     """State that was overwritten in part must not be trained with."""
-    store.abort_steps()
     try:
         yield
     except BaseException:

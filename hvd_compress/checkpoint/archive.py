@@ -19,7 +19,7 @@ import numpy as np
 from ..kernels import Array
 from ..kernels.arrays import beside, to_host
 from ..state.merge import Merge, in_place
-from ..state.store import Description, TensorState
+from ..state.store import Description, TensorState, read_snapshot
 
 #: One rank's tensors by name, in the order of their arrays in the file.
 Index = Mapping[str, Description]
@@ -89,9 +89,7 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
 
     def __exit__(self, *failure: object) -> None:
         for close in (self._close_member, self._archive.close):
-            with contextlib.suppress(
-                OSError, ValueError
-            ):  # The first failure is the one to report.
+            with contextlib.suppress(OSError, ValueError):  # Only the first failure is reported.
                 close()
         if isinstance(self._partial, Path):
             self._partial.unlink(missing_ok=True)
@@ -100,6 +98,24 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
         member, self._member = self._member, None
         if member:
             member.close()
+
+
+def from_state_dicts(states: Iterable[Mapping[str, Any]]) -> IO[bytes]:
+    """The archive of every rank's `state_dict()`, each with its model's `sharding`, if any."""
+    ranks, decisions, manifest = [], [], {}
+    with Writer(stream := io.BytesIO()) as writer:
+        for rank, state in enumerate(states):
+            member, index = writer.next_rank(rank), {}
+            for key, tensor in read_snapshot(state).items():
+                index[key] = tensor.describe()
+                member.writelines(array.data for _, array in tensor.items())
+            ranks.append(index)
+            decisions.append(state["decisions"])
+            manifest = {name: state[name] for name in ("version", "config", "decisions")}
+            if "sharding" in state:
+                manifest["sharding"] = {**state["sharding"], "decisions": decisions}
+        writer.finish({**manifest, "ranks": ranks})
+    return stream
 
 
 class Reader:

@@ -132,7 +132,10 @@ def _add(total: TensorState, box: Box, part: _Stored, replica: int, stored: Tens
     """Add one replica's share of the values that both boxes hold, in the units of `total`."""
     common, theirs = overlap(box, part.box), part.merge.result(0, 1)
     assert common is not None
-    gains = {"residual": theirs["unit"] / total.unit, "momentum": total.scale / theirs["scale"]}
+    gains = {
+        "residual": theirs["unit"] / total.residual_unit,
+        "momentum": total.scale / theirs["scale"],
+    }
     for name in total.arrays.keys() & part.merge.lengths.keys():
         share = part.merge.share(replica, stored, name) * gains.get(name, 1)
         if part.box == box:

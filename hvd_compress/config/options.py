@@ -28,7 +28,7 @@ class Options:
     ef: str | bool  # "vanilla", "corrected" or False
     momentum: float
     weight_decay: float
-    adam_correction: bool | str  # "blockwise", True or False
+    adam_correction: bool
     drop_spikes: bool
     warmup_steps: int
     min_bytes: int | str  # a number or "auto"
@@ -73,9 +73,8 @@ def resolve(codec: Codec, given: Mapping[str, Any]) -> Options:
     ef: Any = validation.choice(
         "ef", get("ef", codec.biased), (True, False, "vanilla", "corrected")
     )
-    rule: Any = validation.choice(
-        "adam_correction", get("adam_correction", "blockwise"), ("blockwise", True, False)
-    )
+    correction = get("adam_correction", True)
+    correction = correction == "blockwise" or correction  # Stored configs may have that for True.
     threads, loss_scale = get("threads", own("threads", None)), given.get("loss_scale")
     if not (loss_scale is None or callable(getattr(loss_scale, "get_scale", loss_scale))):
         raise TypeError(f"loss_scale must be a GradScaler or a callable, not {loss_scale!r}")
@@ -91,7 +90,7 @@ def resolve(codec: Codec, given: Mapping[str, Any]) -> Options:
         ef="vanilla" if ef is True else ef,
         momentum=validation.number("momentum", get("momentum", 0), below=1),
         weight_decay=validation.number("weight_decay", get("weight_decay", 0)),
-        adam_correction=rule,
+        adam_correction=validation.choice("adam_correction", correction, (True, False)),
         drop_spikes=validation.flag("drop_spikes", get("drop_spikes", True)),
         warmup_steps=validation.integer("warmup_steps", get("warmup_steps", 0)),
         min_bytes=_min_bytes(get("min_bytes", codec.default_min_bytes)),

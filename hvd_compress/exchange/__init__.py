@@ -1,8 +1,15 @@
-"""The engine, which takes gradients from any framework through a step."""
+"""The core: a compressed mean of named tensors. It knows no training loop, and calls no client.
 
-from .exchange import Engine
-from .outcome import Outcome
+work = exchange.start(context)
+work.add(indices, tensors)
+work.wait()
+work.commit()  # or work.abort()
+"""
+
+from .context import Outcome, StepContext
+from .exchange import Exchange
+from .pool import ExchangePool
 from .runtime import Runtime
-from .work import Step
+from .work import Work
 
-__all__ = ["Engine", "Outcome", "Runtime", "Step"]
+__all__ = ["Exchange", "ExchangePool", "Outcome", "Runtime", "StepContext", "Work"]

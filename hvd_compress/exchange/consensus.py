@@ -1,7 +1,7 @@
-"""The two messages of 16 bytes that frame a step.
+"""The two small messages around a step's buckets.
 
-The roll call opens it, and catches ranks whose state has drifted or that have joined. The vote
-closes it: each rank says whether all that it sent is sound, so that a failure on one rank ends the
+The roll call comes first, and catches ranks whose state has drifted or that have joined. The vote
+comes last: each rank says whether all that it sent is sound, so that a failure on one rank ends the
 step alike on all.
 
 Answers that arrive on a device are read only at the end of the step. Until then a flag there, the
@@ -10,32 +10,94 @@ veto, keeps the kernels from writing means that the answers rule out.
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
 from ..kernels import Array, Finite
-from ..transport.group import JOIN_REFUSAL, Collective, Rounds
-from . import handshake
-from .outcome import Outcome
+from ..transport.group import JOIN_REFUSAL, Collective, Group, Rounds
+from .context import Outcome
+from .handshake import STATE_DIFFERS
 from .pipeline import Pipeline
 
-#: What a rank may answer to the roll call in place of its plan's mark. A joined rank gives 0.
-FOREIGN_STATE, RENEW = -1, -2
-#: A vote's flags.
-FROM_BACKWARD, WITHDRAWN, FAILED, SLOW_LINK = 1, 2, 4, 8
+#: A vote's flags. The client's own follow them.
+WITHDRAWN, FAILED, CLIENT_FLAG = 1, 2, 4
+# An answer as it travels. `count` is twice the step, plus 1 if that is binding.
+_WIRE = np.dtype("u4, u2, u2, u4, u4")
+_WIRE.names = "count", "exchange", "codec", "accumulated", "frozen"
+# These stand in the place of an exchange's number. Horovod sends zeros for a rank that has joined.
+_JOINED, _RENEW = 0, 1
 
 
-class Frame:
+class Answer(NamedTuple):
+    """What a rank says in the roll call. Without a `serial`, it asks for a new exchange."""
+
+    serial: int | None = None
+    #: The codec's mark, or 0 if this rank holds another's state.
+    codec: int = 0
+    step: int = 0
+    #: True if the last step changed the weights or the decay state.
+    binding: bool = True
+    accumulated_digest: int = 0
+    frozen_digest: int = 0
+
+    def pack(self) -> np.ndarray:
+        exchange = _RENEW if self.serial is None else 2 + self.serial % (2**16 - 2)
+        count, digest = (
+            (2 * self.step + self.binding) % 2**32,
+            self.accumulated_digest % (2**32 - 5),
+        )
+        return np.array([(count, exchange, self.codec, digest, self.frozen_digest)], _WIRE).view(
+            "u1"
+        )
+
+
+def check_in_sync(group: Group, answer: Answer) -> bool:
+    """Call the roll and wait for it. False means that all ranks must make a new exchange."""
+    roll = Collective(group, "allgather", "hvd_compress.roll", answer.pack(), roll_call=True)
+    if isinstance(objection := _judge(group.run(roll).view(_WIRE)), Exception):
+        raise objection
+    return objection is None
+
+
+def _judge(answers: np.ndarray) -> Exception | Outcome | None:
+    differ = {name for name in _WIRE.names or () if np.ptp(answers[name])}
+    steps, bindings = np.divmod(answers["count"], 2)
+    if _JOINED in answers["exchange"]:
+        return RuntimeError(JOIN_REFUSAL)
+    if _RENEW in answers["exchange"] or "exchange" in differ:
+        return Outcome.RENEW
+    # Ranks may have ended the last step differently only if none has acted on it.
+    unlike = np.ptp(steps) or "accumulated" in differ
+    if (
+        (unlike and bindings.any())
+        or np.ptp(steps) > 1
+        or "codec" in differ
+        or 0 in answers["codec"]
+    ):
+        return ValueError(
+            f"ranks disagree on the compressor's state: they are at steps {steps.tolist()}, or "
+            "one holds another's. If only some ranks have applied a step, their weights "
+            f"differ: take or skip each step on all ranks. {STATE_DIFFERS}"
+        )
+    if unlike:
+        return Outcome.RECOUNTED if np.ptp(steps) else Outcome.UNEVEN
+    return Outcome.FROZEN if "frozen" in differ else None
+
+
+class Consensus:
+    """The roll call and the vote of one step."""
+
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline, self._kernels = pipeline, pipeline.kernels
-        #: Why the roll call ends the step, once it has been read.
+        #: Why the roll call ends the step, and whether this rank has counted fewer than another.
         self.objection: Exception | Outcome | None = None
-        #: A row of the ranks' flags and one of their digests, once they have been read.
+        self.behind = False
+        #: Each rank's flags, once they have been read.
         self.votes: np.ndarray | None = None
         #: Whether the votes have arrived, read or not.
         self.voted = False
         self.veto: Array | None = None
-        #: The largest magnitude in the means, once it has been read, if spikes are looked for.
-        self.peak = 0.0
         self._unread: dict[Collective, Array] = {}
 
     @property
@@ -43,47 +105,39 @@ class Frame:
         """By what has been read so far."""
         return bool(self.objection or (self.votes is not None and _unsound(self.votes)))
 
-    def call_roll(self, mark: int, basis: int, bound: bool) -> Rounds[None]:
-        pipeline, step = self._pipeline, self._pipeline.arenas.tensors.step
-        self._fill(pipeline.roll_call, 2 * step + bound, _pair(mark, basis))
-        received = yield pipeline.roll_call
-        if not self._take(pipeline.roll_call, received):
-            counts, pairs = self._fields(received)
-            self.veto = ((counts >> 1 != step) | (pairs != _pair(pipeline.mark, basis))).any()
+    def call_roll(self, answer: Answer) -> Rounds[None]:
+        roll, own = self._pipeline.roll_call, answer.pack()
+        self._fill(roll, own)
+        received = yield roll
+        if not self._take(roll, received):
+            counts, digests = self._kernels.bitcast(received, "int64").reshape(-1, 2).T
+            count, digest = own.view(np.int64).tolist()
+            unlike = (counts >> 1 != count >> 1) | (digests != digest)
+            self.veto = unlike.any() | (not answer.codec)
 
-    def vote(self, flags: int, digest: int, changed: Array | None, binding: bool) -> Rounds[None]:
-        """If `changed` holds, this rank withdraws. If `binding`, no mean has been written yet."""
+    def vote(self, flags: int, withdraws: Array | None, revocable: bool) -> Rounds[None]:
+        """`withdraws` is a condition that may be on a device."""
         vote = self._pipeline.vote
-        self._fill(vote, flags, digest)
-        if changed is not None:
-            vote.data[:1] |= self._kernels.cast(changed, "uint8") * WITHDRAWN
+        self._fill(vote, np.array([flags], np.int64).view(np.uint8))
+        if withdraws is not None:
+            vote.data[:1] |= self._kernels.cast(withdraws, "uint8") * WITHDRAWN
         received = yield vote
         self.voted = True
-        if not self._take(vote, received) and binding:
-            unsound = _unsound(self._fields(received))
+        if not self._take(vote, received) and revocable:
+            unsound = _unsound(self._kernels.bitcast(received, "int64"))
             self.veto = unsound if self.veto is None else self.veto | unsound
 
-    def read(self, finite: Finite) -> bool:
-        """Bring the answers, the peak and this verdict to the host, in one wait for a device."""
-        peak = self._pipeline.arenas.tensors.peak
-        peaks = [] if peak is None else [self._kernels.bitcast(peak, "uint8")]
-        known, arrived = self._kernels.fetch(finite, *self._unread.values(), *peaks)
-        if peaks:
-            self.peak = float(arrived.pop().view(np.float32)[0])
-        for collective, received in zip(self._unread, arrived):
+    def read(self, finite: Finite, *others: Array) -> tuple[bool, list[np.ndarray]]:
+        """Bring the answers, this verdict and other bytes to the host, in one wait for a device."""
+        known, arrived = self._kernels.fetch(finite, *others, *self._unread.values())
+        for collective, received in zip(self._unread, arrived[len(others) :]):
             self._take(collective, received)
         self._unread.clear()
-        return known
+        return known, arrived[: len(others)]
 
-    def _fill(self, collective: Collective, *numbers: int) -> None:
-        values, data = np.array(numbers, np.int64).view(np.uint8), collective.data
+    def _fill(self, collective: Collective, values: np.ndarray) -> None:
+        data = collective.data
         data[:] = values if isinstance(data, np.ndarray) else self._kernels.upload(values)
-
-    def _fields(self, received: Array) -> Array:
-        """A row for each of a message's two numbers, with a column for each rank."""
-        if isinstance(received, np.ndarray):
-            return received.view(np.int64).reshape(-1, 2).T
-        return self._kernels.bitcast(received, "int64").reshape(-1, 2).T
 
     def _take(self, collective: Collective, received: Array) -> bool:
         """Read the answers if they are on the host, and say whether they were."""
@@ -91,36 +145,13 @@ class Frame:
             self._unread[collective] = received
             return False
         if collective is self._pipeline.vote:
-            self.votes = self._fields(received)
+            self.votes = received.view(np.int64)
         else:
-            self.objection = self._judge_roll(*self._fields(received))
+            steps = (answers := received.view(_WIRE))["count"] // 2
+            self.objection = _judge(answers)
+            self.behind = steps[collective.group.rank] < steps.max()
         return True
-
-    def _judge_roll(self, counts: np.ndarray, pairs: np.ndarray) -> Exception | Outcome | None:
-        steps, bindings = np.divmod(counts, 2)
-        leeway = 0 if bindings.any() else 1
-        marks, bases = pairs.copy().view(np.int32).reshape(-1, 2).T
-        if not marks.all():
-            return RuntimeError(JOIN_REFUSAL)
-        if RENEW in marks:
-            return Outcome.RENEW
-        if marks[0] < 0 or (marks != marks[0]).any() or np.ptp(steps) > leeway:
-            return ValueError(
-                f"ranks disagree on the compressor's state: they are at steps {steps.tolist()}, or "
-                "one holds another's. If only some ranks have applied a step, their weights "
-                f"differ: take or skip each step on all ranks. {handshake.STATE_DIFFERS}"
-            )
-        if np.ptp(steps):
-            self._pipeline.arenas.recount(int(steps.max()))
-            return Outcome.RECOUNTED
-        return Outcome.UNEVEN if (bases != bases[0]).any() else None
-
-
-def _pair(mark: int, basis: int) -> int:
-    return int(np.array([mark, basis % (2**31 - 1)], np.int32).view(np.int64).item())
 
 
 def _unsound(votes: Array) -> Array:
-    flags, digests = votes
-    unsound: Array = ((flags & (WITHDRAWN | FAILED)) | (digests ^ digests[0])).any()
-    return unsound
+    return (votes & (WITHDRAWN | FAILED)).any()

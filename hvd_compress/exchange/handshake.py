@@ -1,9 +1,7 @@
-"""Before an engine's first exchange, ranks check that they will send the same things."""
+"""Before an exchange's first step, ranks check that they will send the same things."""
 
 from __future__ import annotations
 
-import hashlib
-import json
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -12,30 +10,25 @@ from .._version import __version__
 from ..kernels import Native
 from ..reducers import Allreduce
 from ..state import Merge, TensorSpec, TensorState, in_place
+from ..transport.agreement import digest, require_equal
 from ..transport.group import Group, complete
 from .runtime import Runtime
 
 # Ranks compare this before they exchange. Raise it when any payload or message changes.
-WIRE_VERSION = 4
+WIRE_VERSION = 5
 NAME = "hvd_compress.handshake"
 STATE_DIFFERS = (
     "Each rank needs its own state of the same step: restore it with "
     "hvd_compress.load(compression, path) on all ranks, or load each rank's own state_dict. Give "
     "torch.distributed.checkpoint the compressor itself, and not its state_dict."
 )
-_SAME_JOB = "Give every rank the same model, compressor options and hvd_compress release."
 _MERGE_CHUNK = 1 << 22
 
 
-class Disagreement(ValueError):
-    """Every rank raises it alike. `fact` is the name of what differs."""
-
-    fact = ""
-
-
-def digest(value: object) -> str:
-    text = json.dumps(value, sort_keys=True).encode()
-    return hashlib.blake2b(text, digest_size=8).hexdigest()
+def facts_of(runtime: Runtime) -> dict[str, object]:
+    """What must be equal on all ranks, whatever their tensors."""
+    options = {f"the option {k}": v for k, v in runtime.config.items() if k != "threads"}
+    return {"the wire version": WIRE_VERSION, "the hvd_compress version": __version__, **options}
 
 
 def agree(
@@ -50,12 +43,7 @@ def agree(
     that no rank has used, and each rank's host. After an elastic resize this also merges the
     ranks' state.
     """
-    facts: dict[str, object] = {
-        "the wire version": WIRE_VERSION,
-        "the hvd_compress version": __version__,
-        **setting,
-        **{f"the option {k}": v for k, v in runtime.config.items() if k != "threads"},
-    }
+    facts = {**facts_of(runtime), **setting}
     facts.update({f"the tensor {spec.key!r}": f"{spec.dtype} {spec.shape}" for spec in specs})
     # These come last, since one tensor that differs may change how the others are sent.
     facts.update({f"how {s.key!r} is sent": why or "coded" for s, why in zip(specs, reasons)})
@@ -77,7 +65,7 @@ def agree(
         return any(other[field] != summary[field] for other in everyone)
 
     if differ("facts"):
-        require_equal(group.gather_json(f"{NAME}.facts", facts))
+        require_equal(group, facts)
     if differ("order"):
         keys = group.gather_json(f"{NAME}.order", keys)[0]
     if differ("steps") or not all(other["mine"] for other in everyone):
@@ -86,20 +74,6 @@ def agree(
         runtime.ledger.ring_speed, runtime.timed_ranks = 0.0, group.size
     hosts = [other["host"] for other in everyone]
     return keys, max(other["serial"] for other in everyone), hosts
-
-
-def require_equal(facts: Sequence[Mapping[str, object]], fix: str = _SAME_JOB) -> None:
-    """Name the first of each rank's facts that differ from rank 0's."""
-    for rank, theirs in enumerate(facts):
-        for name in {**facts[0], **theirs}:
-            first, other = (str(side.get(name, "absent")) for side in (facts[0], theirs))
-            if first != other:
-                error = Disagreement(
-                    f"ranks disagree on {name}: {first} on rank 0, but {other} on rank {rank}. "
-                    + fix
-                )
-                error.fact = name
-                raise error
 
 
 def _merge_state(runtime: Runtime, keys: Sequence[str], group: Group) -> None:
@@ -123,7 +97,7 @@ def _merge_state(runtime: Runtime, keys: Sequence[str], group: Group) -> None:
             for name in merge.lengths
         }
         merged[key] = TensorState.restore(merge.result(group.rank, group.size), sums)
-    store.replace({**store.tensors, **merged}, decisions={})
+    runtime.replace({**store.tensors, **merged}, decisions={})
 
 
 def _sum(group: Group, values: np.ndarray) -> np.ndarray:

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import itertools
-import zlib
 from collections.abc import Sequence
 
 import numpy as np
 
-from ..kernels import Kernels, Table, make_pieces
+from ..kernels import Array, Kernels, Table, make_pieces
 from ..plan.buckets import Plan
 from ..plan.traffic import make_account
 from ..reducers import REDUCERS
 from ..state import Arenas, TensorSpec
 from ..transport.group import Collective, Group
 
-ROLL_FIELDS, VOTE_FIELDS = 2, 2
+_ROLL_BYTES, _VOTE_BYTES = 16, 8
 
 
 class Pipeline:
@@ -30,13 +29,8 @@ class Pipeline:
         arenas: Arenas,
         name: str,
     ) -> None:
-        self.plan, self.specs, self.group, self.kernels, self.arenas = (
-            plan,
-            specs,
-            group,
-            kernels,
-            arenas,
-        )
+        self.plan, self.specs, self.group = plan, specs, group
+        self.kernels, self.arenas = kernels, arenas
         self.reducers = [
             REDUCERS[bucket.exchange](
                 bucket, group, kernels, arenas, f"{name}.{plan.codec.name}.{n}"
@@ -53,32 +47,35 @@ class Pipeline:
                 self.buckets_of[index].append(number)
         ends = [0, *itertools.accumulate(len(r.bucket.table) for r in self.reducers)]
         #: Where each bucket's pieces lie among those of all.
-        self.piece_spans = list(map(slice, ends, ends[1:]))
+        self._piece_spans, self.piece_count = list(map(slice, ends, ends[1:])), ends[-1]
         sizes = np.array(arenas.tensors.sizes, np.int64)
         #: Every tensor as one piece.
         self.whole = Table(
             arenas.tensors, make_pieces(tensor=np.flatnonzero(sizes), size=sizes[sizes > 0])
         )
-        #: A positive int32 that tells this plan's codec from others that ranks might choose.
-        self.mark = zlib.crc32(repr(plan.codec).encode()) // 4 + 1
         # Where collectives have names the buckets wait for the roll call, so the host must see it.
-        roll = (kernels if group.ordered else np).zeros(8 * ROLL_FIELDS, "uint8")
+        roll = (kernels if group.ordered else np).zeros(_ROLL_BYTES, "uint8")
         self.roll_call = Collective(group, "allgather", f"{name}.roll", roll, roll_call=True)
-        vote = kernels.zeros(8 * VOTE_FIELDS, "uint8")
+        vote = kernels.zeros(_VOTE_BYTES, "uint8")
         self.vote = Collective(group, "allgather", f"{name}.vote", vote)
+        #: All of a step's messages: the roll call, those of each bucket, and the vote.
+        self.collectives = [[self.roll_call], *(r.collectives for r in self.reducers), [self.vote]]
         self.account = make_account(plan, specs, group, self.reducers, [self.roll_call, self.vote])
         #: Whether a step has measured the codec's error yet.
         self.sampled = False
+
+    def bind_checksums(self, bucket: int, checksums: Array | None) -> Table:
+        """Give a bucket's table its part of an array that has an entry for every piece."""
+        table = self.reducers[bucket].bucket.table
+        table.checksums = None if checksums is None else checksums[self._piece_spans[bucket]]
+        return table
 
     def fit_state(self, feedback: bool) -> None:
         # With two levels, feedback is on the parts that this rank owns and not on its gradients.
         whole = feedback and not self.plan.topology.two_levels
         feeds_back = [whole and not reason for reason in self.plan.reasons]
-        served = [r.served for r in self.reducers if feedback and r.served is not None]
-        owned = [
-            r.owned
-            for r in self.reducers
-            if feedback and r.owned is not None and not self.plan.reasons[r.owned.indices[0]]
-        ]
-        self.arenas.fit(feeds_back, served, owned)
+        reducers, reasons = self.reducers if feedback else [], self.plan.reasons
+        shards = [r.shard_pieces for r in reducers if r.shard_pieces is not None]
+        parts = [r.host_pieces for r in reducers if r.host_pieces is not None]
+        self.arenas.fit(feeds_back, shards, [p for p in parts if not reasons[p.indices[0]]])
         self.arenas.tensors.feedback_rate = self.plan.codec.traits.feedback_rate

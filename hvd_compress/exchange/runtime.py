@@ -1,21 +1,25 @@
-"""What a compressor shares with the engines that front ends make from it."""
+"""What a compressor shares with the exchanges that front ends make from it."""
 
 from __future__ import annotations
 
 import fnmatch
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
 
 from ..codecs import AutoCodec, Codec
 from ..config.options import Options
 from ..kernels import Kernels, Native, default_threads
 from ..policies.rules import OptimizerTraits, advice, refuse_doubling
-from ..state import Names, Store, TensorSpec
+from ..state import Names, Store, TensorSpec, TensorState
 from ..state.names import unwrapped
 from ..stats import Account, Ledger, shortfall
 from ..transport.group import Group
 
-_CARRY_NOTE = (
+if TYPE_CHECKING:
+    from .work import Work
+
+_MEMORY_NOTE = (
     "The optimizer has momentum or a second moment, so ef='corrected' shrinks the residual when "
     "the learning rate rises, but does not enlarge it when the rate falls."
 )
@@ -34,6 +38,8 @@ class Runtime:
         self.optimizer_has_memory = False
         #: How many ranks there were when the link was timed.
         self.timed_ranks = 0
+        #: The steps that have been started, and neither committed nor aborted.
+        self.open_work: list[Work] = []
         self._group_name: Hashable = None
         self._unmatched = list(options.exclude)
         self._adaptive: set[bool] = set()  # of each optimizer that has been seen
@@ -43,7 +49,7 @@ class Runtime:
         """Tie this compressor to one group of ranks, which is then the one that saves it."""
         if self.connect is not None and self._group_name != name:
             raise ValueError(
-                "this compressor already serves another framework or process set; "
+                "this compressor already serves another front end or group of ranks; "
                 "make one compressor for each"
             )
         self._group_name, self.connect = name, connect
@@ -65,10 +71,24 @@ class Runtime:
         """Announce tensors. When new ones come, the state of weights that were freed goes."""
         new = [spec for spec in specs if spec.key not in self.store.declared]
         if new:
-            self.store.settle()
             self.store.forget(self.names.take_dead())
             self.store.declare({spec.key: spec.shape for spec in new})
             self.note_names(name for spec in new for name in (spec.key, spec.alias or spec.key))
+
+    def abort_work(self) -> None:
+        for work in list(self.open_work):
+            work.abort()
+
+    def replace(self, tensors: Mapping[str, TensorState], decisions: Mapping[str, Any]) -> None:
+        self.abort_work()
+        self.store.replace(tensors, decisions)
+
+    def require_whole(self) -> None:
+        if any(work.encoded for work in self.open_work):
+            raise RuntimeError(
+                "a step is under way, and the residuals hold a part of it. Save the state after "
+                "optimizer.step() and before the next backward(), or after a handle's wait()."
+            )
 
     def check_exclusions(self) -> None:
         """Warn once of each pattern in `exclude` that matches no weight."""
@@ -100,7 +120,7 @@ class Runtime:
         if traits.momentum or traits.adaptive:
             self.optimizer_has_memory = True
             if self.options.ef == "corrected":
-                self.ledger.notes["carry"] = _CARRY_NOTE
+                self.ledger.notes["memory"] = _MEMORY_NOTE
         if warn and not self._advised and (text := advice(self.codec, self.options, traits)):
             self._advised = True
             warnings.warn(text, stacklevel=2)

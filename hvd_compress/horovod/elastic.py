@@ -13,7 +13,6 @@ from horovod.common.elastic import ObjectState
 
 from .. import seams
 from ..compressors import Compressor
-from ..exchange import Runtime
 from ..state import read_snapshot
 
 
@@ -36,7 +35,7 @@ def install() -> None:
     def restore(original: seams.Original, state: ObjectState) -> None:
         original(state)
         for runtime, snapshot in vars(state).get("_hvd_compress_commits", ()):
-            runtime.store.replace(read_snapshot(snapshot), snapshot["decisions"])
+            runtime.replace(read_snapshot(snapshot), snapshot["decisions"])
 
     @seams.wrap(ObjectState, "sync", "self")
     def sync(original: seams.Original, state: ObjectState) -> None:
@@ -49,11 +48,11 @@ def install() -> None:
 def _holders(state: ObjectState) -> Iterator[Any]:
     """The compressors in `state`, and what front ends have attached to its optimizers."""
     for value in vars(state).values():
-        holder = getattr(getattr(value, "inner_optimizer", value), "_hvd_compress", value)
-        if isinstance(getattr(holder, "_runtime", None), Runtime):
-            yield holder
+        attached = getattr(getattr(value, "inner_optimizer", value), "_hvd_compress", None)
+        if isinstance(value, Compressor) or hasattr(attached, "compression"):
+            yield attached or value
 
 
 def _commit(state: ObjectState) -> None:
-    runtimes = {holder._runtime for holder in _holders(state)}
-    vars(state)["_hvd_compress_commits"] = [(r, r.store.snapshot()) for r in runtimes]
+    compressors = {getattr(holder, "compression", holder) for holder in _holders(state)}
+    vars(state)["_hvd_compress_commits"] = [(c._runtime, c._state()) for c in compressors]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-import warnings
+from pathlib import Path
 
 import horovod.tensorflow as hvd
 import tensorflow as tf
@@ -63,12 +63,8 @@ class CompressionCallback(tf.keras.callbacks.Callback):
         self._before = self._compression.stats()
         if self._restoring and self._group:
             self._restoring = False
-            try:
-                checkpoint.load(self._compression, self._file(epoch))
-            except FileNotFoundError:
-                if epoch and self._group.rank == 0:
-                    text = f"{self._file(epoch)} is missing, so the residuals start from zero"
-                    warnings.warn(text, stacklevel=2)
+            file = Path(self._file(epoch))
+            checkpoint.resume(self._compression, lambda: file, file, warn=epoch > 0)
 
     def on_train_batch_end(self, batch: int, logs: dict[str, float] | None = None) -> None:
         if not self._group:

@@ -11,6 +11,11 @@ OP_REFUSAL = (
     "compressed gradients can only be averaged or summed. Use op=hvd.Average or op=hvd.Sum, or "
     "for Adasum and the other ops, Horovod's own Compression."
 )
+ACCUMULATION_REFUSAL = (
+    "the compressor's momentum and weight_decay would count twice in a second exchange of "
+    "gradients that already hold a mean. Accumulate under DDP's no_sync(), under a whole sharded "
+    "model's set_requires_all_reduce(False), or with Horovod's backward_passes_per_step."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,13 +28,13 @@ class OptimizerTraits:
 def moves_every_weight(options: Options) -> bool:
     """Whether the compressor does part of the optimizer's work, for rows without a gradient too.
 
-    Then even one rank needs the engine, and no gradient may stay sparse or go around it.
+    Then even one rank needs an exchange, and sparse gradients are sent densely in every front end.
     """
     return bool(options.momentum or options.weight_decay)
 
 
 def refuse_bypass(options: Options, what: str, fix: str = "") -> None:
-    """Refuse gradients that go around the engine, if the optimizer alone cannot update them."""
+    """Refuse gradients that go around the exchange, if the optimizer alone cannot update them."""
     if moves_every_weight(options):
         raise ValueError(
             f"the compressor's momentum and weight_decay would not reach {what}; "

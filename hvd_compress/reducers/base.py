@@ -40,7 +40,7 @@ class StepNotes:
 
 
 class Memory(Protocol):
-    """The tensors that a reducer works on: an engine's arenas, or one rank's part of a bucket."""
+    """The tensors that a reducer works on: an exchange's arenas, or one rank's part of a bucket."""
 
     tensors: Tensors
 
@@ -56,9 +56,9 @@ class Reducer:
     #: What `reduce` yields, in order.
     collectives: Sequence[Collective]
     #: The pieces that this rank encodes a second time.
-    served: Table | None = None
+    shard_pieces: Table | None = None
     #: With two levels, the pieces of its host's mean that this rank encodes.
-    owned: Table | None = None
+    host_pieces: Table | None = None
 
     def __init__(
         self, plan: BucketPlan, group: Group, kernels: Kernels, arenas: Memory, name: str

@@ -23,8 +23,8 @@ class ShardedReducer(Reducer):
         rows = [row for row, ctx in enumerate(plan.contexts) if ctx.rank == group.rank]
         pieces = plan.pieces[rows]
         pieces["start"] -= group.rank * shard_bytes
-        self.served = Table(arenas.tensors, pieces)
-        self._shard = Bucket(kernels, self.served, [plan.contexts[row] for row in rows])
+        self.shard_pieces = Table(arenas.tensors, pieces)
+        self._shard = Bucket(kernels, self.shard_pieces, [plan.contexts[row] for row in rows])
         self._means = Bucket(kernels, Table(arenas.tensors, plan.pieces, stage=1), plan.contexts)
 
     def reduce(self, notes: StepNotes) -> Rounds[Mean]:

@@ -98,7 +98,7 @@ class _Part:
         kernels: Kernels,
         arenas: Arenas,
     ) -> None:
-        self._arenas, self.owned = arenas, Table(arenas.tensors, plan.pieces)
+        self._arenas, self.host_pieces = arenas, Table(arenas.tensors, plan.pieces)
         self.tensors = Tensors([len(piece) for piece in values])
         self.tensors.bind("gradient", range(len(values)), values)
         pieces = plan.pieces.copy()
@@ -106,20 +106,22 @@ class _Part:
         self.reducer = FLAT_REDUCERS[plan.exchange](
             dataclasses.replace(plan, pieces=pieces), column, kernels, self, ""
         )
-        inner = self.reducer.served
-        self.served = None if inner is None else Table(arenas.tensors, plan.pieces[inner.indices])
+        inner = self.reducer.shard_pieces
+        self.shard_pieces = (
+            None if inner is None else Table(arenas.tensors, plan.pieces[inner.indices])
+        )
         self._bound: Sequence[Array | None] = ()
         self._resting: set[int] = set()
 
     def warm_factor(self, index: int) -> Array | None:
-        return self._arenas.warm_factor(self.owned.indices[index])
+        return self._arenas.warm_factor(self.host_pieces.indices[index])
 
     def open(self) -> None:
         """Take this step's numbers and residuals from the whole tensors."""
-        tensors, whole, indices = self.tensors, self._arenas.tensors, self.owned.indices
+        tensors, whole, indices = self.tensors, self._arenas.tensors, self.host_pieces.indices
         tensors.step, tensors.feedback_rate = whole.step, whole.feedback_rate
         tensors.rows["residual_scale"] = whole.rows["residual_scale"][indices]
-        residuals, resting = self.owned.second_residuals, self._arenas.resting
+        residuals, resting = self.host_pieces.second_residuals, self._arenas.resting
         if residuals is self._bound and resting == self._resting:
             return
         self._bound, self._resting = residuals, resting.copy()
@@ -130,13 +132,13 @@ class _Part:
         }
         tensors.unbind("residual")
         tensors.bind("residual", list(fed), list(fed.values()))
-        if (inner := self.reducer.served) is not None and self.served is not None:
-            inner.second_residuals = self.served.second_residuals
-            inner.second_addresses = self.served.second_addresses
+        if (inner := self.reducer.shard_pieces) is not None and self.shard_pieces is not None:
+            inner.second_residuals = self.shard_pieces.second_residuals
+            inner.second_addresses = self.shard_pieces.second_addresses
 
     def report(self, own: StepNotes, notes: StepNotes) -> None:
         """Turn notes on pieces into notes on their tensors."""
-        indices = self.owned.indices
+        indices = self.host_pieces.indices
         notes.factors.update({indices[row]: factor for row, factor in own.factors.items()})
         if notes.errors is not None and own.errors is not None:
             notes.errors.update({indices[row]: squares for row, squares in own.errors.items()})
@@ -157,7 +159,7 @@ class TwoLevelReducer(Reducer):
         if place < len(plan.parts) and (part := plan.parts[place]):
             column = _Column(topology.columns[place], me)
             self._part = _Part(part, self._views(plan, place), column, kernels, arenas)
-            self.owned, self.served = self._part.owned, self._part.served
+            self.host_pieces, self.shard_pieces = self._part.host_pieces, self._part.shard_pieces
             sizes = [
                 dict.fromkeys(
                     column.ranks, len(c.data) // (1 if c.kind == "allgather" else column.size)

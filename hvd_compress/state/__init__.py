@@ -5,9 +5,10 @@ from .merge import Merge, in_place
 from .names import Names, user_names
 from .sharding import Sharding
 from .spec import TensorSpec, check_dtype
-from .store import WHOLE, Description, Store, TensorState, read_snapshot
+from .store import STATE_VERSION, WHOLE, Description, Store, TensorState, read_snapshot
 
 __all__ = [
+    "STATE_VERSION",
     "WHOLE",
     "Arenas",
     "Description",

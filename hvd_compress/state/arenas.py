@@ -1,4 +1,4 @@
-"""An engine's view of the state: the arrays that its kernels use, and what a step does to them.
+"""An exchange's view of the state: the arrays that its kernels use, and what a step does to them.
 
 With g a tensor's gradient, e its residual, w its weight and Q the codec, a step computes
 
@@ -6,11 +6,11 @@ With g a tensor's gradient, e its residual, w its weight and Q the codec, a step
     feedback   sends Q(g + c e), and e = g + c e - what was sent
     decay      u = mu u + wd w, and adds mu u + wd w to the mean
 
-The carry c is 1 unless the loss scale or, for corrected feedback, the learning rate has moved.
+The residual scale c is 1 unless the loss scale or, for corrected feedback, the rate has moved.
 With two levels, feedback is on the host's mean, and each rank keeps e for its parts of that.
 
 The arrays of one kind are made together, as views of one arena. They never move after that, since
-the tables hold their addresses: a new plan, or a second engine on the same tensors, copies nothing.
+the tables hold their addresses: a new plan, or a second exchange of them, copies nothing.
 """
 
 from __future__ import annotations
@@ -20,7 +20,6 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from ..kernels import Array, Kernels, Table, Tensors
-from ..policies import spikes
 from ..transport.topology import Levels
 from .spec import TensorSpec
 from .store import Store, TensorState
@@ -44,10 +43,11 @@ class Arenas:
         #: The tensors whose residuals take no part in the step that is open.
         self.resting: set[int] = set()
         self._identity = object()  # The states must not keep these arenas alive.
-        self._states: list[TensorState] = []
+        self.states: list[TensorState] = []
         #: Tensors that this rank sends exactly, but that have a residual that an earlier plan left.
         self._leftovers: list[int] = []
-        self._amplifies = False  # whether a falling learning rate enlarges the open step's means
+        self.amplifies = False  # whether a falling learning rate enlarges the open step's means
+        self._units: list[float] = []  # that the residuals will be in once it is committed
         self._complete = False  # whether the table lacks none of the states' arrays
 
     def progress(self, rank: int, ranks: int) -> tuple[int, bool]:
@@ -56,22 +56,22 @@ class Arenas:
         owners = {(state.rank, state.ranks) for state in states if state.ranks}
         return max([state.step for state in states], default=0), owners <= {(rank, ranks)}
 
-    def is_bound(self) -> bool:
-        """Whether no state was loaded, or used by another engine, since `fit`."""
+    def is_fitted(self) -> bool:
+        """Whether no state was loaded, or used by another exchange, since `fit`."""
         tensors = self._store.tensors
-        return {tensors[key].bound_by for key in self._keys} <= {self._identity}
+        return {tensors[key].fitted_by for key in self._keys} <= {self._identity}
 
     def fit(
-        self, feeds_back: Sequence[bool], served: Sequence[Table], owned: Sequence[Table]
+        self, feeds_back: Sequence[bool], shards: Sequence[Table], parts: Sequence[Table]
     ) -> None:
         """Give the states what a plan needs: residuals of tensors, and of these tables' pieces."""
-        self._states = states = [self._store.tensors[key] for key in self._keys]
+        self.states = states = [self._store.tensors[key] for key in self._keys]
         adopt = self._kernels.adopt
         for state in states:
             state.arrays = {name: adopt(array) for name, array in state.arrays.items()}
-            state.bound_by, state.next_momentum = self._identity, None
-        self._fit_pieces("shard", served)
-        self._fit_pieces("part", owned)
+            state.fitted_by, state.next_momentum = self._identity, None
+        self._fit_pieces("shard", shards)
+        self._fit_pieces("part", parts)
         for state in states:
             if state.levels not in (None, self._levels):  # Only its old column held this factor.
                 state.arrays.pop("factor", None)
@@ -86,29 +86,27 @@ class Arenas:
                 state.next_momentum = array
         self._complete = False
 
-    def open(
-        self, step: int, scale: float, rates: Sequence[float] | None, amplify: bool
-    ) -> np.ndarray:
-        """Set the table's numbers for a step, and give the unit that each residual will be in.
+    def open(self, step: int, scale: float, rates: Sequence[float] | None, amplify: bool) -> None:
+        """Set the table's numbers for a step.
 
         Unless `amplify`, a falling learning rate does not make the residuals larger.
         """
         if not self._complete:
             self._bind_state()
-        tensors, states = self.tensors, self._states
+        tensors, states = self.tensors, self.states
         tensors.step, tensors.loss_scale = step, scale
         self.resting = set()
-        self._amplifies = amplify and rates is not None
+        self.amplifies = amplify and rates is not None
         if tensors.peak is not None:
             tensors.peak[:] = 0
         units = np.full(len(states), 1 / scale) if rates is None else np.array(rates) / scale
         scales = np.array([state.scale for state in states])
-        carry = np.array([state.unit for state in states]) / np.where(units, units, 1)
-        tensors.rows["residual_scale"] = carry if amplify else np.minimum(carry, scale / scales)
+        ratios = np.array([state.residual_unit for state in states]) / np.where(units, units, 1)
+        tensors.rows["residual_scale"] = ratios if amplify else np.minimum(ratios, scale / scales)
         tensors.rows["momentum_scale"] = tensors.mu * scale / scales
         if not units.all():  # At a learning rate of zero, whatever is sent would be lost.
             self._withhold(np.flatnonzero(units == 0).tolist(), "residual")
-        return units
+        self._units = units.tolist()
 
     def freeze(self, indices: Sequence[int]) -> None:
         """Keep these tensors' state out of the step that is open."""
@@ -122,25 +120,23 @@ class Arenas:
         tensors.bind("weight", indices, weights)
         if tensors.mu:
             self._provide("decay", indices)
-            tensors.bind("decay", indices, [self._states[i].arrays["decay"] for i in indices])
+            tensors.bind("decay", indices, [self.states[i].arrays["decay"] for i in indices])
         # Decay's own momentum is kept without the loss scale.
         gain = 1 if tensors.mu else tensors.loss_scale
         tensors.rows["decay_rate"][list(indices)] = np.array(rates) * gain
 
     def warm_factor(self, index: int) -> Array | None:
-        return self._states[index].arrays.get("factor")
+        return self.states[index].arrays.get("factor")
 
-    def commit(self, units: np.ndarray, factors: dict[int, Array], rank: int, ranks: int) -> None:
-        tensors, states = self.tensors, self._states
+    def commit(self, factors: dict[int, Array], rank: int, ranks: int) -> None:
+        tensors, states = self.tensors, self.states
         step, scale = tensors.step + 1, tensors.loss_scale
-        bound = zip(
-            states, units.tolist(), tensors.arrays["residual"], tensors.arrays["next_momentum"]
-        )
+        rows = zip(states, self._units, tensors.arrays["residual"], tensors.arrays["next_momentum"])
         resting = self.resting
-        for index, (state, unit, residual, momentum) in enumerate(bound):
+        for index, (state, unit, residual, momentum) in enumerate(rows):
             state.step, state.rank, state.ranks = step, rank, ranks
             if residual is not None or (state.pieces["part"] and index not in resting):
-                state.unit = unit
+                state.residual_unit = unit
             if momentum is not None:
                 state.arrays["momentum"], state.next_momentum = momentum, state.arrays["momentum"]
             if momentum is not None or not tensors.mu:
@@ -153,33 +149,21 @@ class Arenas:
             self._leftovers.remove(index)
             self._complete = False
 
-    def drop_spike(self, peak: float) -> bool:
-        """Take note of the open step's peak. If it is a spike's, zero the residuals and say so."""
-        if self._amplifies:
-            return False
-        peak /= self.tensors.loss_scale
-        usual = max([state.peak for state in self._states], default=0.0)
-        spiked, usual = spikes.is_spike(peak, usual), spikes.next_usual(peak, usual)
-        for state in self._states:
-            state.peak = usual
-        if spiked:
-            self.discard(range(len(self._states)))
-        return spiked
-
-    def recount(self, steps: int) -> None:
-        for state in self._states:
-            state.step = steps
+    def count_step(self) -> None:
+        """Count a step that this rank has aborted, and others have committed."""
+        for state in self.states:
+            state.step = self.tensors.step + 1
 
     def discard(self, indices: Iterable[int]) -> None:
         """Zero the residuals that a step has changed. Restoring them would take a copy of them."""
         for index in indices:
             if index not in self.resting:
-                for array in self._states[index].residuals():
+                for array in self.states[index].residuals():
                     array[:] = 0
 
     def _fit_pieces(self, kind: str, tables: Sequence[Table]) -> None:
         """Bind a residual of this kind to each piece of the tables."""
-        states, adopt = self._states, self._kernels.adopt
+        states, adopt = self.states, self._kernels.adopt
         wanted: list[dict[int, int]] = [{} for _ in states]
         for table in tables:
             for index, offset, size in table.pieces[["tensor", "offset", "size"]].tolist():
@@ -206,13 +190,13 @@ class Arenas:
             table.bind_second_residuals([states[index].pieces[kind][at] for index, at in places])
 
     def _provide(self, kind: str, indices: Iterable[int]) -> None:
-        lacking = [self._states[i] for i in indices if kind not in self._states[i].arrays]
+        lacking = [self.states[i] for i in indices if kind not in self.states[i].arrays]
         if lacking:
             for state, array in zip(lacking, self._kernels.arena([s.size for s in lacking])):
                 state.arrays[kind] = array
 
     def _bind_state(self) -> None:
-        tensors, states = self.tensors, self._states
+        tensors, states = self.tensors, self.states
         tensors.unbind("residual", "momentum", "next_momentum")
         fed = [index for index, state in enumerate(states) if "residual" in state.arrays]
         tensors.bind("residual", fed, [states[index].arrays["residual"] for index in fed])

@@ -56,7 +56,7 @@ class Merge:
                 weight = state.weight(kind) / state.ranks
                 for offset, piece in held.items():
                     share[offset : offset + len(piece)] += weight * to_host(piece)
-            return share * (state.unit / self._first["unit"])
+            return share * (state.residual_unit / self._first["unit"])
         if name == "momentum":
             return own * (self._first["scale"] / state.scale / len(self._holders))
         return own if index == self._sources[name] else share

@@ -31,6 +31,6 @@ def check_dtype(name: str, dtype: str) -> str:
     if dtype not in _WIDTHS:
         raise TypeError(
             f"{name} is {dtype}, and only {', '.join(_WIDTHS)} can be compressed. "
-            "Give it to an optimizer of its own, without `compression`."
+            "Leave it out, and exchange it without `compression`."
         )
     return dtype

@@ -7,7 +7,7 @@ import dataclasses
 import math
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Protocol, SupportsIndex
+from typing import Any, SupportsIndex
 
 import numpy as np
 
@@ -21,13 +21,15 @@ from .sharding import Sharding
 Description = Mapping[str, Any]
 Shapes = Mapping[str, tuple[int, ...]]
 
+#: Of checkpoints and `state_dict()`. Format 1 is the same, without two levels and shards.
+STATE_VERSION = 2
 FIELDS = ("residual", "momentum", "decay", "factor")
 #: The only shard of a model that is not sharded.
 WHOLE = (0, 1)
 #: The kinds of residual that cover a piece of a tensor: that of the sharded exchange's second
 #: stage, and with two levels that of the host's mean. Their arrays are called `kind@offset`.
 PIECES = ("shard", "part")
-_SCALARS: dict[str, type] = {"step": int, "rank": int, "ranks": int, "scale": float, "unit": float}
+_SCALARS: dict[str, type] = {"step": int, "rank": int, "ranks": int, "scale": float}
 
 
 @dataclasses.dataclass
@@ -39,7 +41,7 @@ class TensorState:
     rank: int = 0  # whose state this is
     ranks: int = 0  # and among how many; 0 before the first step
     scale: float = 1.0  # the loss scale that the momentum is in
-    unit: float = 1.0  # what 1 in the residuals is worth: learning rate, or 1, over loss scale
+    residual_unit: float = 1.0  # what 1 in them is worth: learning rate, or 1, over loss scale
     peak: float = 0.0  # the usual peak of its model's means, without loss scale; 0 if unknown
     arrays: dict[str, Array] = dataclasses.field(default_factory=dict)
     #: For each of PIECES, the residuals of the pieces that this rank encodes, by offset.
@@ -51,7 +53,7 @@ class TensorState:
     #: Where a step writes the new momentum, which counts only once the step is committed.
     next_momentum: Array | None = None
     #: The arenas whose tables hold the addresses of these arrays.
-    bound_by: object = None
+    fitted_by: object = None
 
     @property
     def size(self) -> int:
@@ -73,7 +75,7 @@ class TensorState:
 
     def describe(self) -> dict[str, Any]:
         """All but the values, in JSON's types."""
-        scalars = {name: getattr(self, name) for name in _SCALARS}
+        scalars = {name: getattr(self, name) for name in _SCALARS} | {"unit": self.residual_unit}
         lengths = {name: len(array) for name, array in self.items()}
         levels = {"levels": list(self.levels)} if self.levels else {}
         peak = {"peak": self.peak} if self.peak else {}
@@ -98,7 +100,7 @@ class TensorState:
         """Refuse a description that no training could have left, or give a state with no arrays."""
         scalars = {name: kind(described[name]) for name, kind in _SCALARS.items()}
         state = cls(tuple(map(int, described["shape"])), **scalars)
-        state.peak = float(described.get("peak", 0))
+        state.residual_unit, state.peak = float(described["unit"]), float(described.get("peak", 0))
         if "levels" in described:
             state.levels = Levels(*map(int, described["levels"]))
         valid = {
@@ -108,7 +110,7 @@ class TensorState:
             "rank": state.ranks == 0 or 0 <= state.rank < state.ranks,
             "scale": 0 < state.scale < math.inf,
             "peak": 0 <= state.peak < math.inf,
-            "unit": 0 < abs(state.unit) < math.inf,
+            "unit": 0 < abs(state.residual_unit) < math.inf,
         }
         for name in valid:
             if not valid[name]:
@@ -125,15 +127,6 @@ class TensorState:
         return state
 
 
-class OpenStep(Protocol):
-    """A step that has changed the state and has not ended yet."""
-
-    def settle(self) -> bool:
-        """End the step if its means were delivered, and say whether the state is whole."""
-
-    def abort(self) -> None: ...
-
-
 class Store:
     """The state of one compressor on one rank."""
 
@@ -145,7 +138,6 @@ class Store:
         self.declared: dict[str, tuple[int, ...]] = {}
         #: The names of all weights that the models are known to have, trainable or not.
         self.model_names: set[str] = set()
-        self.open_steps: list[OpenStep] = []
         #: Which shard of the weights the tensors are, and of how many.
         self.shard = WHOLE
         #: What all ranks hold, once the compressor serves a sharded model.
@@ -201,27 +193,10 @@ class Store:
             )
 
     def replace(self, tensors: Mapping[str, TensorState], decisions: Mapping[str, Any]) -> None:
-        self.abort_steps()
         fresh = {key: TensorState(shape) for key, shape in self.declared.items()}
         self.tensors, self.decisions = {**fresh, **tensors}, copy.deepcopy(dict(decisions))
 
-    def abort_steps(self) -> None:
-        for step in list(self.open_steps):
-            step.abort()
-
-    def settle(self) -> bool:
-        """End the steps whose means were delivered, and say whether the state is now whole."""
-        return all([step.settle() for step in list(self.open_steps)])  # noqa: C419
-
-    def require_whole(self) -> None:
-        if not self.settle():
-            raise RuntimeError(
-                "a step is under way, and the residuals hold a part of it. Save the state after "
-                "optimizer.step() and before the next backward()."
-            )
-
     def snapshot(self) -> dict[str, Any]:
-        self.require_whole()
         tensors = {
             key: {
                 **state.describe(),

@@ -42,7 +42,7 @@ class Ledger:
         self.steps = self.skipped_steps = self.spikes = self.messages = 0
         self.codec_seconds = self.wait_seconds = self._overhead = self._local_bytes = 0.0
         self._sharers = 1  # the ranks that share this one's slow link
-        self._rings = 1  # how many engines of this host were timing the link together
+        self._rings = 1  # how many exchanges of this host were timing the link together
         self._layout, self._source = "", next(_SERIALS)
         #: Whether `Auto` chooses the codec.
         self.chooses = False
@@ -54,14 +54,14 @@ class Ledger:
         #: The last sample of each tensor's squared error and squared size, maybe on a device.
         self.errors: dict[str, tuple[SupportsFloat, SupportsFloat]] = {}
         self._tensors: dict[str, TensorStats] = {}
-        self._unsettled: dict[Account, int] = {}
+        self._uncounted: dict[Account, int] = {}
 
     def count(self, account: Account, finite: bool) -> None:
         self.steps += 1
         self.skipped_steps += not finite
-        if account not in self._unsettled and len(self._unsettled) >= 8:
-            self._settle()
-        self._unsettled[account] = self._unsettled.pop(account, 0) + 1
+        if account not in self._uncounted and len(self._uncounted) >= 8:
+            self._add_up()
+        self._uncounted[account] = self._uncounted.pop(account, 0) + 1
 
     def count_waste(self, account: Account) -> None:
         """Count the bytes and messages of a step that had to be made again."""
@@ -71,14 +71,14 @@ class Ledger:
 
     def count_idle(self, keys: Iterable[str]) -> None:
         """The step that was just counted sent zeros for these tensors, and dense would not have."""
-        account = next(reversed(self._unsettled))
+        account = next(reversed(self._uncounted))
         for key in keys:
             counted = account.tensors[key]
             self.add(key, TensorStats(counted.method, -counted.dense_bytes))
         self.notes["idle"] = _IDLE
 
     def count_alone(self) -> None:
-        """Count a step of a single rank, which needed no engine."""
+        """Count a step of a single rank, which needed no exchange."""
         self.steps += 1
         self.notes["ranks"] = ALONE
 
@@ -103,17 +103,17 @@ class Ledger:
         self._local_bytes += size * (ranks - 1) - leaving
         self.add(key, TensorStats("sparse, bypassed", leaving, leaving))
 
-    def _settle(self) -> None:
-        for account, times in self._unsettled.items():
+    def _add_up(self) -> None:
+        for account, times in self._uncounted.items():
             self._overhead += times * account.overhead
             self._local_bytes += times * account.local_bytes
             self.messages += times * account.messages
             for key, sent in account.tensors.items():
                 self.add(key, sent, times)
-        self._unsettled.clear()
+        self._uncounted.clear()
 
     def report(self, since: Stats | None = None) -> Stats:
-        self._settle()
+        self._add_up()
         squares = {key: (float(error), float(size)) for key, (error, size) in self.errors.items()}
         tensors = {
             key: TensorStats(
@@ -145,7 +145,7 @@ class Ledger:
             _source=self._source,
         )  # fmt: skip
         stats = stats._since(since) if since else stats
-        if "ranks" in self.notes:
+        if self.notes.get("ranks"):
             stats.verdict = "Compression changes nothing until the job has a second rank."
         else:
             stats.saved_seconds, stats.verdict = verdict.judge(

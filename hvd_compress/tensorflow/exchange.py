@@ -144,13 +144,13 @@ class GradientExchange:
                 request = Request(request.specs, self.peers.kinds_for_graph(request), self._summed)
         step = Operations(self._runtime, self.peers, request, decays, self._tape)
         if eager:
-            step.attend(fixed=False)
+            step.agree(fixed=False)
         specs, dense, sparse = request.specs, *map(step.request.positions, (DENSE, SPARSE))
         gradients = list(map(conform, gradients, specs, step.request.kinds))
 
         def begin(scale: float | tf.Tensor, rate: float | tf.Tensor, *first: tf.Tensor) -> None:
             if not eager:
-                step.attend(fixed=True)
+                step.agree(fixed=True)
             step.begin(scale, rate)
             step.submit(*first)
 

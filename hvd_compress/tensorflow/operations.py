@@ -1,4 +1,4 @@
-"""One step of the engine on eager tensors. In a graph, each method is an operation."""
+"""One step of the core on eager tensors. In a graph, each method is an operation."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from ..exchange import Engine, Runtime, Step
+from ..exchange import Exchange, Runtime, StepContext, Work
 from ..transport.horovod_tensorflow import share
 from .gradients import DENSE, SPARSE, sum_repeats
 from .peers import Peers, Request
@@ -19,7 +19,7 @@ _TWICE = (
 
 
 class Operations:
-    """`attend`, `begin`, `submit` the dense gradients in the engine's order, `hold`, `finish`.
+    """`agree`, `begin`, `submit` the dense gradients in the exchange's order, `hold`, `finish`.
 
     `decays` has a coefficient for each weight of the request. TensorFlow's tensors must not be
     changed, so the means go to arrays of their own. A step counts as applied once it is finished.
@@ -30,34 +30,35 @@ class Operations:
     ) -> None:
         self.request = request
         self._runtime, self._peers, self._decays, self._tape = runtime, peers, decays, tape
-        self._engine: Engine | None = None
-        self._step: Step | None = None
+        self._exchange: Exchange | None = None
+        self._work: Work | None = None
         self._means: list[np.ndarray] = []
         self._held: list[tf.Tensor] = []
 
-    def attend(self, fixed: bool) -> None:
+    def agree(self, fixed: bool) -> None:
         keys, taped = (spec.key for spec in self.request.specs), self._peers.taped
         if self._tape:
             taped.update(keys)
         elif not taped.isdisjoint(keys):
             taped.clear()
             raise ValueError(_TWICE)
-        self.request, self._engine = self._peers.attend(self.request, fixed)
+        self.request, self._exchange = self._peers.agree(self.request, fixed)
 
     def begin(self, scale: tf.Tensor, rate: tf.Tensor) -> None:
         """A `scale` of 0 stands for the compressor's own `loss_scale`."""
-        engine, self._engine, self._means = self._engine, None, []
-        assert engine is not None
+        exchange, self._exchange, self._means = self._exchange, None, []
+        assert exchange is not None
         scale = float(scale) or self._runtime.options.current_scale()
-        self._step = engine.begin(scale, [float(rate)] * len(engine.specs), roll_call=False)
+        context = StepContext(scale, [float(rate)] * len(exchange.specs), checked=True)
+        self._work = exchange.start(context)
 
     def submit(self, *gradients: tf.Tensor) -> None:
-        assert self._step is not None
+        assert self._work is not None
         arrays, pools, first = list(map(share, gradients)), self._peers.pools, len(self._means)
         specs = [self.request.specs[p] for p in self.request.positions(DENSE)[first:]]
         means = [pools[s.key].take(a.size, a.dtype).reshape(s.shape) for s, a in zip(specs, arrays)]
         self._means += means
-        self._step.submit(range(first, len(self._means)), arrays, means)
+        self._work.add(range(first, len(self._means)), arrays, means)
 
     def hold(self, *tensors: tf.Tensor) -> None:
         """Take each sparse gradient's values and indices, then the dense weights that decay."""
@@ -65,22 +66,18 @@ class Operations:
 
     def finish(self) -> list[np.ndarray]:
         """The dense means, then the values and indices of each sparse one."""
-        step, held, means, specs = self._step, iter(self._held), self._means, self.request.specs
-        assert step is not None
-        self._step, self._held, self._means = None, [], []
+        work, held, means, specs = self._work, iter(self._held), self._means, self.request.specs
+        assert work is not None
+        self._work, self._held, self._means = None, [], []
         sparse = [(specs[p].key, next(held), next(held)) for p in self.request.positions(SPARSE)]
         rates = [self._decays[position] for position in self.request.positions(DENSE)]
         if decayed := [index for index, rate in enumerate(rates) if rate]:
-            step.decay(decayed, list(map(share, held)), [rates[index] for index in decayed])
-        gathered: list[np.ndarray] = []
-
-        def gather_sparse() -> bool:
-            for key, values, indices in sparse:
-                gathered.extend(self._gather(key, values, indices))
-            return all(np.isfinite(values).all() for values in gathered[::2])
-
-        step.finish(gather_sparse)
-        step.commit()
+            work.decay(decayed, list(map(share, held)), [rates[index] for index in decayed])
+        work.wait()
+        gathered = [part for gradient in sparse for part in self._gather(*gradient)]
+        if not all(np.isfinite(values).all() for values in gathered[::2]):
+            work.reject()
+        work.commit()
         return means + gathered
 
     def _gather(self, key: str, values: tf.Tensor, indices: tf.Tensor) -> list[np.ndarray]:

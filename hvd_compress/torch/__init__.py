@@ -1,16 +1,17 @@
-"""The PyTorch front ends: Horovod's optimizer, DistributedDataParallel and FSDP2."""
+"""The PyTorch front ends: Horovod's optimizer, DistributedDataParallel, FSDP2 and `average`."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
 from .attach import attach
+from .average import average
 from .ddp import ddp_hook
 
 if TYPE_CHECKING:
     from .horovod.compression import Compression
 
-__all__ = ["Compression", "attach", "ddp_hook"]
+__all__ = ["Compression", "attach", "average", "ddp_hook"]
 
 
 def __getattr__(name: str) -> Any:

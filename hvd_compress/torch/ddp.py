@@ -3,66 +3,48 @@
 DDP compares a hook's annotations with its own types, so they must not be postponed here.
 """
 
-import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, Optional
+from collections.abc import Callable, Sequence
+from typing import Any, Optional, Union
 
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
-from ..compressors import Compressor
+from ..compressors import Compressor, require_compressor
 from ..policies import rules
 from ..seams import internals
 from ..state import user_names
 from ..transport.torch_distributed import connect
-from .loops import optimizers
-from .work import GradientExchange, describe
+from . import back_ends
+from .loops.loop import Loop, describe
+from .loops.optimizers import as_list
+from .work import TensorWork
+
+_JOINED_REFUSAL = (
+    "a rank has joined, and the compressor's weight_decay with momentum needs every rank's weights "
+    "in each step. Leave the decay to the optimizer."
+)
 
 
 def ddp_hook(
     compression: Compressor,
     model: DistributedDataParallel,
-    optimizer: Optional[torch.optim.Optimizer] = None,
+    optimizer: Union[Optimizer, Sequence[Optimizer], None] = None,
 ) -> tuple[object, Callable[..., torch.futures.Future]]:
-    """The arguments for `model.register_comm_hook`. Call it on all ranks.
-
-    `optimizer` gives the learning rate for corrected feedback and the groups for weight decay,
-    and lets momentum or decay in both places be refused.
-    """
-    if not isinstance(compression, Compressor):
-        raise TypeError(f"compression must be a compressor such as OneBit(), not {compression!r}")
+    """The arguments for `model.register_comm_hook`. Call it on all ranks, as `attach`."""
+    require_compressor(compression)
     if not isinstance(getattr(model, "module", None), torch.nn.Module):
         raise TypeError(f"model must be a DistributedDataParallel, not {type(model).__name__}")
-    internals.check("ddp", "torch")
-    if getattr(model, "skip_all_reduce_unused_params", False):
-        raise ValueError("ddp_hook needs every bucket; set skip_all_reduce_unused_params=False")
-    if getattr(model, "_use_python_reducer", False):
-        raise ValueError(
-            "ddp_hook needs DDP's buckets, which its python_reducer does not make; leave "
-            "torch._dynamo.config.optimize_ddp at its default"
-        )
-    return _State(compression, model, optimizer), _hook
+    return _State(compression, model, as_list(optimizer)), _hook
 
 
 def attach_ddp(
-    compression: Compressor,
-    model: DistributedDataParallel,
-    optimizer: Optional[torch.optim.Optimizer],
-) -> Callable[[torch.optim.Optimizer], None]:
-    internals.check("ddp", "torch")
-    if model._get_ddp_logging_data().get("comm_hook"):
-        raise ValueError(
-            "this model already has a compressor or another communication hook, and DDP takes "
-            "only one; call attach once for each model"
-        )
-    if optimizer is None:
-        rules.require_rate(compression._runtime.options, "attach", "pass it optimizer=")
-    state, hook = ddp_hook(compression, model, optimizer)
-    model.register_comm_hook(state, hook)
-    assert isinstance(state, _State)
-    return state.follow
+    compression: Compressor, model: DistributedDataParallel, optimizers: list[Optimizer]
+) -> Loop:
+    model.register_comm_hook(state := _State(compression, model, optimizers), _hook)
+    return state.loop
 
 
 def _hook(state: "_State", bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
@@ -73,37 +55,26 @@ class _State:
     """DDP's buckets only deliver gradients. Ours are laid out by name, and outlast its rebuild."""
 
     def __init__(
-        self,
-        compression: Compressor,
-        model: DistributedDataParallel,
-        optimizer: Optional[torch.optim.Optimizer],
+        self, compression: Compressor, model: DistributedDataParallel, optimizers: list[Optimizer]
     ) -> None:
         self._runtime = runtime = compression._runtime
         self._group = group = model.process_group
-        reconnect = functools.partial(connect, group, model.device)
-        runtime.join(("ddp", tuple(dist.get_process_group_ranks(group))), reconnect)
         parameters, sparse = _reduced_parameters(model)
-        if any(sparse):
-            fix = "make the embeddings with sparse=False, or "
-            rules.refuse_bypass(runtime.options, "sparse gradients under DDP", fix)
-        if optimizer is None:
-            rules.require_rate(runtime.options, "ddp_hook", "pass it optimizer=")
-        else:
-            optimizers.check(runtime, optimizer, warn=dist.get_rank() == 0)
+        self._ranks = functools.partial(connect, group, model.device)
+        runtime.join(("ddp", tuple(dist.get_process_group_ranks(group))), self._ranks)
+        self.loop = Loop(compression, optimizers, warn=dist.get_rank() == 0)
         aliases = {parameter: name for name, parameter in model.module.named_parameters()}
         names = dict(zip(aliases, user_names(list(aliases.values()))))
         runtime.note_names([*aliases.values(), *names.values()])
         self._specs = {p: describe(runtime, names[p], aliases[p], p) for p in parameters}
-        coded = [p for p, is_sparse in zip(parameters, sparse) if not is_sparse][::-1]
-        self._indices = {id(parameter): index for index, parameter in enumerate(coded)}
-        specs = [self._specs[parameter] for parameter in coded]
-        self._exchange_for = lambda used: GradientExchange(runtime, coded, specs, reconnect(), used)
-        self._pass: Optional[_Pass] = None
-        self.follow(optimizer)
-
-    def follow(self, optimizer: Optional[torch.optim.Optimizer]) -> None:
-        self._exchange = self._exchange_for(optimizer)
-        optimizers.after_each_step(optimizer, self._exchange.applied_by)
+        densify = rules.moves_every_weight(runtime.options)
+        self._coded = [p for p, around in zip(parameters, sparse) if densify or not around][::-1]
+        self._indices = {id(parameter): index for index, parameter in enumerate(self._coded)}
+        #: The step of the backward pass that is running, and what the hook has had and given in it.
+        self._work: Optional[TensorWork] = None
+        self._seen: set[int] = set()
+        self._futures: list[tuple[torch.futures.Future, torch.Tensor]] = []
+        self._connect()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """DDP registers no hook on a copy of itself, so the copy needs nothing of ours."""
@@ -111,50 +82,52 @@ class _State:
 
     def reduce(self, bucket: dist.GradBucket) -> torch.futures.Future:
         buffer, parameters = bucket.buffer(), bucket.parameters()
-        # The buckets' own numbers cannot be used: in a static graph's first pass they are all 0.
-        if self._pass is None or id(parameters[0]) in self._pass.seen:
-            self._pass = self._begin()
-        current = self._pass
         identities = list(map(id, parameters))
-        current.seen.update(identities)
-        if buffer.is_sparse:
+        # The buckets' own numbers cannot be used: in a static graph's first pass they are all 0.
+        if (work := self._work) is None or identities[0] in self._seen:
+            self._work, self._seen, self._futures = None, set(), []
+            work = self._work = self._start()
+        self._seen.update(identities)
+        if identities[0] not in self._indices:
             buffer = self._reduce_sparse(parameters[0], buffer)
-            current.finite = current.finite and bool(buffer._values().isfinite().all())
         else:
-            gradients = bucket.gradients()
-            if not all(map(torch.Tensor.is_contiguous, parameters)):
+            gradients = [buffer] if buffer.is_sparse else bucket.gradients()
+            if not (buffer.is_sparse or all(map(torch.Tensor.is_contiguous, parameters))):
                 gradients = list(map(_in_layout_of, parameters, gradients))
-            indices = [self._indices[identity] for identity in identities]
-            current.submitted.append((indices, gradients))
-            self._exchange.submit(indices, gradients)
-        future = torch.futures.Future(devices=None if buffer.is_cpu else [buffer.device])
-        current.futures.append((future, buffer))
-        if len(current.seen) == len(self._specs):
-            self._pass = None
-            self._finish(current)
+            work.add([self._indices[identity] for identity in identities], gradients)
+        future: torch.futures.Future = torch.futures.Future(
+            devices=None if buffer.is_cpu else [buffer.device]
+        )
+        self._futures.append((future, buffer))
+        if len(self._seen) == len(self._specs):
+            self._finish(work)
         return future
 
-    def _begin(self) -> "_Pass":
-        self._exchange.begin()
-        frozen = [i for i, p in enumerate(self._exchange.parameters) if not p.requires_grad]
-        self._exchange.freeze(frozen)
-        return _Pass(frozen)
+    def _connect(self) -> None:
+        kernels = back_ends.choose(self._runtime, {p.device for p in self._coded})
+        self.loop.connect(
+            self._coded, [self._specs[p] for p in self._coded], self._ranks(), kernels
+        )
 
-    def _finish(self, current: "_Pass") -> None:
+    def _start(self) -> TensorWork:
+        if self.loop.exchange is None:
+            self._connect()
+        frozen = [index for index, p in enumerate(self._coded) if not p.requires_grad]
+        return self.loop.start(self.loop.context(frozen))
+
+    def _finish(self, work: TensorWork) -> None:
+        futures, self._work, self._futures = self._futures, None, []
         # Under DDP's join(), a rank that is out of data calls the hook outside any backward pass.
         joined, options = torch._C._current_graph_task_id() < 0, self._runtime.options
-        facts: dict[str, object] = {}
-        if options.weight_decay:  # Each rank adds the decay of its own weights.
-            facts["the weights that are frozen"] = current.frozen
-        if options.weight_decay and options.momentum:
-            facts["whether they have joined, which weight_decay with momentum rules out"] = joined
-        while not self._exchange.finish(lambda: current.finite, facts, joined).has_means:
-            self._begin()
-            for indices, gradients in current.submitted:
-                self._exchange.submit(indices, gradients)
-        if joined:
-            self._exchange.watch.applied(here=False)
-        for future, buffer in current.futures:
+        self.loop.wait(work, flags=joined)
+        if options.weight_decay and options.momentum and any(work.attempt.flags):
+            work.attempt.abort()
+            raise ValueError(_JOINED_REFUSAL)
+        finite = all(bool(b._values().isfinite().all()) for _, b in futures if b.is_sparse)
+        self.loop.deliver(work, finite, applied_next=joined)
+        if joined:  # This rank takes it on trust that the others apply the means.
+            self.loop.updates.commit(tentative=True)
+        for future, buffer in futures:
             future.set_result(buffer)
 
     def _reduce_sparse(self, parameter: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
@@ -166,21 +139,21 @@ class _State:
         return mean
 
 
-@dataclasses.dataclass
-class _Pass:
-    """What the hook has been given in one backward pass."""
-
-    frozen: list[int]
-    seen: set[int] = dataclasses.field(default_factory=set)
-    submitted: list[tuple[list[int], list[torch.Tensor]]] = dataclasses.field(default_factory=list)
-    futures: list[tuple[torch.futures.Future, torch.Tensor]] = dataclasses.field(
-        default_factory=list
-    )
-    finite: bool = True
-
-
 def _reduced_parameters(model: DistributedDataParallel) -> tuple[list[torch.Tensor], list[bool]]:
     """The weights in DDP's buckets, by its own rule, and whether each one's gradient is sparse."""
+    internals.check("ddp", "torch")
+    if model._get_ddp_logging_data().get("comm_hook"):
+        raise ValueError(
+            "this model already has a compressor or another communication hook, and DDP takes "
+            "only one; call attach once for each model"
+        )
+    if getattr(model, "skip_all_reduce_unused_params", False):
+        raise ValueError("ddp_hook needs every bucket; set skip_all_reduce_unused_params=False")
+    if getattr(model, "_use_python_reducer", False):
+        raise ValueError(
+            "ddp_hook needs DDP's buckets, which its python_reducer does not make; leave "
+            "torch._dynamo.config.optimize_ddp at its default"
+        )
     parameters, sparse = model._build_params_for_reducer()
     if len(parameters) != model._get_ddp_logging_data()["num_parameter_tensors"]:
         raise ValueError(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,23 +10,22 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..compressors import Compressor
 from .ddp import attach_ddp
+from .loops.loop import Loop
 
-#: Gives an attached model another optimizer. Call it on all ranks, between steps.
-Follower = Callable[[torch.optim.Optimizer], None]
 # The attributes under which torch.compile and activation checkpointing keep what they wrap.
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
 def attach_model(
-    compression: Compressor, model: object, optimizer: torch.optim.Optimizer | None
-) -> Follower:
+    compression: Compressor, model: object, optimizers: list[torch.optim.Optimizer]
+) -> Loop:
     inner = unwrapped(model)
     if isinstance(inner, DistributedDataParallel):
-        return attach_ddp(compression, inner, optimizer)
+        return attach_ddp(compression, inner, optimizers)
     if _is_sharded(inner):
         from .fsdp.averager import attach_fsdp  # Older releases of PyTorch lack what this imports.
 
-        return attach_fsdp(compression, inner, optimizer)
+        return attach_fsdp(compression, inner, optimizers)
     raise TypeError(
         "model must be a DistributedDataParallel or sharded by fully_shard, not "
         f"{type(inner).__name__}. {_advice(inner)}"

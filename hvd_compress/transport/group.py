@@ -1,4 +1,4 @@
-"""A group of ranks, which is all that the engine needs from a framework: two collectives on bytes.
+"""A group of ranks, which is all that the core needs from a framework: two collectives on bytes.
 
 Sums are never left to the framework. Horovod's allreduce cannot sum bfloat16, sums float16 in
 half precision, and adds in an order that depends on what it happened to fuse.
@@ -47,7 +47,7 @@ def is_elastic() -> bool:
 class Collective:
     """An allgather of `data`, which is as long on every rank, or an alltoall of it.
 
-    The engine starts the same object every step, so a group may keep buffers in `cache`.
+    The core starts the same object every step, so a group may keep buffers in `cache`.
     """
 
     group: Group

@@ -87,7 +87,7 @@ class HorovodGroup(Group):
             return operation(tf.convert_to_tensor(data), process_set=self._process_set, **how)
         except tf.errors.OpError as error:
             if "with Join" in error.message:
-                raise ValueError(JOIN_REFUSAL) from error
+                raise RuntimeError(JOIN_REFUSAL) from error
             if not isinstance(error, tf.errors.UnknownError):
                 raise
             # A graph keeps only the text of this, and `hvd.elastic.run` looks for this word in it.

@@ -121,7 +121,7 @@ class Scheduler:
         exchange, result = self._exchanges[index], None
         try:
             if exchange is not None:
-                exchange.send(received)  # type: ignore[arg-type]
+                exchange.send(received)
         except StopIteration as end:
             result = end.value
         except BaseException as error:

@@ -38,10 +38,10 @@ def test_a_block_is_the_signs_of_its_first_rotated_values(ratio, kept):
 def test_it_is_nearly_unbiased_with_the_noise_that_the_stats_assume(ratio):
     codec, x = Sketch(ratio).codec, normal(2048, 0) * np.exp(normal(2048, 1))
     sent = np.array([round_trip(codec, x, step=step) for step in range(1000)], float)
-    swell = codec.traits.noise_inflation[0]
-    assert (sent**2).sum(1).mean() / (x @ x) == pytest.approx(swell, rel=0.06)
+    inflation = codec.traits.noise_inflation[0]
+    assert (sent**2).sum(1).mean() / (x @ x) == pytest.approx(inflation, rel=0.06)
     # One rotation leaves a block with a few large values short of Gaussian, and so a small bias.
-    assert relative_error(sent.mean(0), x) < 1.1 * math.sqrt((swell - 1) / len(sent) + 0.06**2)
+    assert relative_error(sent.mean(0), x) < 1.1 * math.sqrt((inflation - 1) / len(sent) + 0.06**2)
 
 
 def test_the_second_stage_passes_one_ranks_sketch_on_unchanged():

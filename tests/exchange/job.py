@@ -1,4 +1,4 @@
-"""Ranks of the real engine in this process."""
+"""Ranks of the real core in this process."""
 
 import numpy as np
 
@@ -32,7 +32,7 @@ class Job:
 
     def step(self, gradients, weights=None, **how):
         """The means by name, which all ranks must agree on. `finite` keeps their verdict."""
-        adopt = self.cluster.engines[0].kernels.adopt
+        adopt = self.cluster.exchanges[0].kernels.adopt
         flat = [
             [adopt(np.array(own[n], np.float32).ravel()) for n in self.shapes] for own in gradients
         ]

@@ -201,8 +201,8 @@ def test_ranks_that_call_different_functions_are_told(path):
 
 
 def test_save_and_load_take_little_memory(path, monkeypatch):
-    monkeypatch.setattr("hvd_compress.checkpoint._CHUNK_BYTES", 1 << 16)
-    monkeypatch.setattr("hvd_compress.state.archive._READ_BYTES", 1 << 16)
+    monkeypatch.setattr("hvd_compress.checkpoint.transfer._CHUNK_BYTES", 1 << 16)
+    monkeypatch.setattr("hvd_compress.checkpoint.archive._READ_BYTES", 1 << 16)
     job = Job(lambda: make("onebit"), 2, {"w": (1 << 21,)})
     job.train([0])
     wanted = job.pending("w")

@@ -7,9 +7,11 @@ import torch
 from benchmarks.device import count_step, gpt2_shapes
 from benchmarks.inprocess import World
 from hvd_compress import OneBit
-from hvd_compress.exchange import Outcome
+from hvd_compress.exchange import Exchange, Outcome, StepContext
 from hvd_compress.kernels.torch import TorchKernels
 from hvd_compress.kernels.triton import INTERPRETED
+from hvd_compress.torch.horovod.speculation import Speculation
+from hvd_compress.torch.work import TensorWork
 from tests.kernels.on_device import DEVICE, TRITON, on_host
 from tests.support import MAIN, assert_same_bits, make
 
@@ -54,17 +56,19 @@ def test_a_changed_gradient_vetoes_the_means_on_all_ranks(name, ordered, kernels
     job = Job(lambda: make(name), world=World(2, ordered), kernels=kernels)
 
     def attempt(rank, change):
-        step, own = job.cluster.engines[rank].begin(speculative=True), own_gradients(job, 0, rank)
-        step.submit(EVERYONE, own, early=True)
+        work = TensorWork(job.cluster.exchanges[rank], StepContext(revocable=True))
+        step, own = work.attempt, own_gradients(job, 0, rank)
+        (early := Speculation(work)).add(EVERYONE, own)
         own[0].view(torch.int32)[4321] ^= change and rank == 1
         given = [gradient.clone() for gradient in own]
-        step.submit(EVERYONE, own)
-        outcome = step.finish()
+        step.add(EVERYONE, own)
+        early.verify()
+        outcome = step.wait()
         step.commit()
         return outcome, step.withdrawn, all(map(torch.equal, given, own)), on_host(own[0])
 
     first = job.cluster.world.each(lambda rank: attempt(rank, True)[:3])
-    assert first == [(Outcome.REDO, False, True), (Outcome.REDO, True, True)]
+    assert first == [(Outcome.WITHDRAWN, False, True), (Outcome.WITHDRAWN, True, True)]
     wanted = Job(lambda: make(name), kernels=kernels).train([0])["matrix"].ravel()
     for outcome, _, _, mean in job.cluster.world.each(lambda rank: attempt(rank, False)):
         assert outcome is Outcome.FINITE
@@ -72,26 +76,30 @@ def test_a_changed_gradient_vetoes_the_means_on_all_ranks(name, ordered, kernels
 
 
 @back_ends
-@pytest.mark.parametrize("objection", ["UNEVEN", "RENEW", "RECOUNTED", "ranks disagree"])
+@pytest.mark.parametrize("objection", ["UNEVEN", "FROZEN", "RECOUNTED", "RENEW", "ranks disagree"])
 def test_a_roll_call_that_is_read_last_still_leaves_the_gradients_alone(objection, kernels):
     job = Job(lambda: make("fp16"), world=World(2, ordered=True), kernels=kernels)
 
     def run(rank):
-        engine = job.cluster.engines[rank]
-        step = engine.begin()
-        step.submit(EVERYONE, own_gradients(job, 0, rank))
-        step.finish()
-        step.moved_weights = objection != "RECOUNTED"
-        step.abort() if rank and objection in ("RECOUNTED", "ranks disagree") else step.commit()
-        step = engine.begin(
-            renew=rank and objection == "RENEW", basis=rank * (objection == "UNEVEN")
-        )
-        step.submit(EVERYONE, own := own_gradients(job, 1, rank))
+        exchange = job.cluster.exchanges[rank]
+        step = exchange.start(StepContext())
+        step.add(EVERYONE, own_gradients(job, 0, rank))
+        step.wait()
+        if rank and objection in ("RECOUNTED", "ranks disagree"):
+            step.abort()
+        else:
+            step.commit(tentative=objection in ("RECOUNTED", "UNEVEN"))
+        if rank and objection == "RENEW":
+            exchange.retire()
+            return
+        frozen, digest = [0] * (rank and objection == "FROZEN"), rank * (objection == "UNEVEN")
+        step = exchange.start(StepContext(frozen=frozen, accumulated_digest=digest))
+        step.add(EVERYONE, own := own_gradients(job, 1, rank))
         if objection.isupper():
-            assert step.finish() is Outcome[objection]
+            assert step.wait() is Outcome[objection]
         else:
             with pytest.raises(ValueError, match=objection):
-                step.finish()
+                step.wait()
         assert all(map(torch.equal, own, own_gradients(job, 1, rank)))
 
     job.cluster.world.each(run)
@@ -136,18 +144,17 @@ def test_no_codec_waits_twice_or_works_more_with_more_ranks(name):
 @pytest.mark.parametrize("name", MAIN)
 def test_on_a_gpu_nothing_waits_before_the_end_of_a_step(name):
     from benchmarks.device import Counts, Echo
-    from hvd_compress.exchange import Engine
     from hvd_compress.state import TensorSpec
 
     specs = [TensorSpec("w", (300, 300))]
-    engine = Engine(make(name)._runtime, specs, Echo(4, True, Counts()), TRITON)
+    exchange = Exchange(make(name)._runtime, specs, Echo(4, True, Counts()), TRITON)
     for mode in ("default", "error"):
         gradient = torch.randn(300 * 300, device=DEVICE)
         torch.cuda.set_sync_debug_mode(mode)
         try:
-            step = engine.begin()
-            step.submit([0], [gradient])
+            step = exchange.start(StepContext())
+            step.add([0], [gradient])
         finally:
             torch.cuda.set_sync_debug_mode("default")
-        assert step.finish() is Outcome.FINITE
+        assert step.wait() is Outcome.FINITE
         step.commit()

@@ -59,10 +59,10 @@ def test_partial_blocks_are_not_shrunk_nor_is_their_noise_overrated(name, ranks)
     drawn = [job.draw(step) for step in range(200)]
     sent = [job.step(gradients) for gradients in drawn]
     for key, (size,) in shapes.items():
-        swell = noise.in_tensor(job.cluster.engines[0].noise()[1], size)
+        inflation = noise.in_tensor(job.cluster.exchanges[0].noise()[1], size)
         x, y = np.array([mean_of(each, key) for each in drawn]), np.array([s[key] for s in sent])
         assert (x * y).sum() / (x * x).sum() == pytest.approx(1, abs=0.12), key
-        assert 0.9 < (y * y).sum() / (x * x).sum() / swell < 4, key
+        assert 0.9 < (y * y).sum() / (x * x).sum() / inflation < 4, key
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 5])

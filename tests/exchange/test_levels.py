@@ -12,6 +12,7 @@ import hvd_compress as hc
 from benchmarks.inprocess import World
 from examples.custom_codec import Ternary
 from hvd_compress.cli.hosts import Layout
+from hvd_compress.exchange import StepContext
 from hvd_compress.kernels.torch import TorchKernels
 from hvd_compress.plan import parts
 from tests import model
@@ -158,10 +159,10 @@ def test_a_codec_that_fails_on_one_host_raises_on_all_and_the_next_step_trains(s
     job.train([0])
 
     def fail(rank):
-        step = job.cluster.engines[rank].begin()
-        step.submit(EVERYONE, flat(job, 50, rank))
+        step = job.cluster.exchanges[rank].start(StepContext())
+        step.add(EVERYONE, flat(job, 50, rank))
         with pytest.raises((MemoryError, RuntimeError), match=r"no room|rank 3 failed"):
-            step.finish()
+            step.wait()
 
     job.cluster.world.each(fail)
     for compression in job.compressors:
@@ -218,7 +219,7 @@ def test_where_it_stays_flat_it_says_why_and_gives_the_flat_bits(layout, wanted,
     job = on(layout, lambda: make("onebit", hierarchical=wanted))
     assert_same_means(job.train(range(2)), Job(lambda: make("onebit"), 4).train(range(2)))
     assert layout_note(job).endswith(note) and bool(layout_note(job)) == bool(note)
-    assert job.compressors[0].state_dict()["version"] == 1
+    assert job.compressors[0].state_dict()["version"] == 2
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,13 @@ import torch
 
 import hvd_compress as hc
 from benchmarks.inprocess import World
-from hvd_compress.exchange import Outcome
+from hvd_compress.exchange import Outcome, StepContext
 from hvd_compress.kernels import Native
 from hvd_compress.plan.buckets import make_plan
 from hvd_compress.reducers import REDUCERS, StepNotes
 from hvd_compress.state import Arenas, TensorSpec
+from hvd_compress.torch.horovod.speculation import Speculation
+from hvd_compress.torch.work import TensorWork
 from hvd_compress.transport.group import complete
 from tests.support import MAIN, assert_same_bits, make, normal
 
@@ -42,12 +44,12 @@ def test_an_aborted_step_leaves_nothing_of_its_gradients(name, stage, ordered):
         before = arrays(job)
 
         def abort(rank):
-            step, own = job.cluster.engines[rank].begin(), flat(job, dropped, rank)
+            step, own = job.cluster.exchanges[rank].start(StepContext()), flat(job, dropped, rank)
             count = 1 if stage == "one tensor" else len(own)
-            step.submit(range(count), own[:count])
+            step.add(range(count), own[:count])
             if stage == "finished":
                 step.decay(EVERYONE, flat(job, dropped, 0), [0.1] * len(own))
-                assert step.finish() is Outcome.FINITE
+                assert step.wait() is Outcome.FINITE
             step.abort()
             step.commit()  # It has ended, so this does nothing.
 
@@ -67,17 +69,19 @@ def test_one_changed_bit_in_an_early_gradient_makes_all_ranks_redo_the_step(name
     twin, gradients = Job(lambda: make(name, bucket_bytes=8000), 3), job.draw(0)
 
     def attempt(rank, change):
-        step, own = job.cluster.engines[rank].begin(speculative=True), flat(job, 0, rank)
-        step.submit(EVERYONE, own, early=True)
-        own[0].view(np.uint32)[4321] ^= change and rank == 1
-        given = own[0].copy()
-        step.submit(EVERYONE, own)
-        outcome = step.finish()
-        step.commit()
+        work = TensorWork(job.cluster.exchanges[rank], StepContext(revocable=True))
+        own = list(map(torch.from_numpy, flat(job, 0, rank)))
+        (early := Speculation(work)).add(EVERYONE, own)
+        own[0].numpy().view(np.uint32)[4321] ^= change and rank == 1
+        given = own[0].clone()
+        work.add(EVERYONE, own)
+        early.verify()
+        outcome = work.attempt.wait()
+        work.attempt.commit()
         return outcome, given, own[0]
 
     for outcome, given, left in job.cluster.world.each(lambda rank: attempt(rank, True)):
-        assert outcome is Outcome.REDO
+        assert outcome is Outcome.WITHDRAWN
         assert_same_bits(left, given)
     wanted = twin.step(gradients)["matrix"].ravel()
     for outcome, _, mean in job.cluster.world.each(lambda rank: attempt(rank, False)):
@@ -132,10 +136,10 @@ def test_a_failure_on_one_rank_is_raised_on_all_and_the_next_step_trains(stage, 
     job.train([0])
 
     def fail(rank):
-        step = job.cluster.engines[rank].begin()
-        step.submit(EVERYONE, flat(job, 50, rank))
+        step = job.cluster.exchanges[rank].start(StepContext())
+        step.add(EVERYONE, flat(job, 50, rank))
         with pytest.raises(MemoryError if rank == 2 else RuntimeError, match=r"no room|rank 2"):
-            step.finish()
+            step.wait()
 
     job.cluster.world.each(fail)
     for compression in job.compressors:
@@ -149,13 +153,13 @@ def test_ranks_that_disagree_on_whether_a_step_was_applied_all_raise():
 
     def run(rank):
         for number in range(2):
-            step = job.cluster.engines[rank].begin()
-            step.submit(EVERYONE, flat(job, number, rank))
+            step = job.cluster.exchanges[rank].start(StepContext())
+            step.add(EVERYONE, flat(job, number, rank))
             if number:
                 with pytest.raises(ValueError, match=r"at steps \[1, 0\]"):
-                    step.finish()
+                    step.wait()
             else:
-                step.finish()
+                step.wait()
                 step.abort() if rank else step.commit()
 
     job.cluster.world.each(run)
@@ -163,8 +167,8 @@ def test_ranks_that_disagree_on_whether_a_step_was_applied_all_raise():
 
 def test_the_state_cannot_be_read_in_the_middle_of_a_step():
     job = Job(lambda: make("onebit"))
-    step = job.cluster.engines[0].begin()
-    step.submit(EVERYONE, flat(job, 0, 0))
+    step = job.cluster.exchanges[0].start(StepContext())
+    step.add(EVERYONE, flat(job, 0, 0))
     with pytest.raises(RuntimeError, match="a step is under way"):
         job.compressors[0].state_dict()
 
@@ -215,10 +219,10 @@ def count_calls(job, gradients, one_by_one=False):
     def run(rank, counting):
         own = [gradient.clone() for gradient in gradients]
         sys.setprofile(note if counting and not rank else None)
-        step = job.cluster.engines[rank].begin()
+        step = job.cluster.exchanges[rank].start(StepContext())
         for batch in [[i] for i in range(len(own))] if one_by_one else [range(len(own))]:
-            step.submit(batch, [own[index] for index in batch])
-        step.finish()
+            step.add(batch, [own[index] for index in batch])
+        step.wait()
         step.commit()
         sys.setprofile(None)
 
@@ -228,7 +232,7 @@ def count_calls(job, gradients, one_by_one=False):
 
 
 @pytest.mark.parametrize("name", [name for name in MAIN if name != "powersgd"])
-def test_a_further_tensor_costs_the_engine_no_python_call(name):
+def test_a_further_tensor_costs_the_core_no_python_call(name):
     def calls(count):
         shapes = {f"w{index}": (600 if index % 2 else 8,) for index in range(count)}
         job = Job(lambda: make(name, momentum=0.5, min_bytes=100), 2, shapes)

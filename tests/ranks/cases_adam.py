@@ -1,4 +1,4 @@
-"""Adam's second moment keeps little of the swell that the codec's noise would give it."""
+"""Adam's second moment keeps little of the inflation that the codec's noise would give it."""
 
 import contextlib
 
@@ -16,7 +16,7 @@ from .world import RANK, SIZE, assert_equal_on_all_ranks, hvd
 SHAPES, STEPS = {"coded": (64, 128), "exact": (64, 128)}, 40
 
 
-def swells(compression, ddp=False, kind=torch.optim.AdamW, passes=1, scaler=None, **options):
+def inflations(compression, ddp=False, kind=torch.optim.AdamW, passes=1, scaler=None, **options):
     """Each weight's mean second moment, over that of exact means of the same gradients."""
     model = weights = Weights(SHAPES)
     optimizer = kind(weights.parameters(), betas=(0.9, 0.95), **options)
@@ -49,15 +49,13 @@ def swells(compression, ddp=False, kind=torch.optim.AdamW, passes=1, scaler=None
         ("onebit", {}, (1.02, 1.17)),
         ("onebit", {"ef": False}, (1.01, 1.1)),
         ("sketch", {}, (1.85, 2.4)),
-        ("onebit", {"adam_correction": True}, (1.14, 1.31)),
-        ("sketch", {"adam_correction": True}, (1.67, 2.86)),
     ],
 )
 def test_coded_weights_are_corrected_and_exact_ones_are_not(name, options, left, ddp):
     """This beta2 averages only about 20 steps, so the floor keeps some of the noise."""
     compression = make(name, exclude="exact", **options)
     with contextlib.nullcontext() if RANK else pytest.warns(UserWarning, match="`exclude`"):
-        coded, exact = swells(compression, ddp)
+        coded, exact = inflations(compression, ddp)
     assert coded == pytest.approx(left[SIZE - 2], rel=0.15 if name == "sketch" else 0.04)
     assert exact == pytest.approx(1, abs=0.02)
     assert "keep dense training's learning rate" in (text := str(compression.stats()))
@@ -65,18 +63,18 @@ def test_coded_weights_are_corrected_and_exact_ones_are_not(name, options, left,
 
 
 def test_a_sum_of_means_has_less_noise_to_correct():
-    assert swells(make("onebit"), ddp=True, passes=4) == pytest.approx([1, 1], abs=0.04)
+    assert inflations(make("onebit"), ddp=True, passes=4) == pytest.approx([1, 1], abs=0.04)
 
 
 def test_exact_first_steps_are_left_alone():
-    assert swells(make("onebit", warmup_steps=STEPS - 5)) == pytest.approx([1, 1], abs=0.03)
+    assert inflations(make("onebit", warmup_steps=STEPS - 5)) == pytest.approx([1, 1], abs=0.03)
 
 
 @pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="it cannot scale on a CPU")
 @pytest.mark.parametrize("fused", [False, True])
 def test_loss_scaling_and_a_skipped_step_do_not_disturb_it(fused):
     scaler = torch.amp.GradScaler("cpu", 64.0, growth_interval=7)
-    got = swells(make("onebit", loss_scale=scaler), ddp=True, scaler=scaler, fused=fused)
+    got = inflations(make("onebit", loss_scale=scaler), ddp=True, scaler=scaler, fused=fused)
     assert got == pytest.approx([1, 1], abs=0.05)
 
 
@@ -94,5 +92,5 @@ def test_loss_scaling_and_a_skipped_step_do_not_disturb_it(fused):
 )
 def test_where_it_is_not_corrected_the_stats_give_the_rate(config, how):
     compression = hc.from_config({"compressor": "onebit", "min_bytes": 0, **config})
-    assert swells(compression, **how) == pytest.approx([1.7, 1.7], abs=0.04)
+    assert inflations(compression, **how) == pytest.approx([1.7, 1.7], abs=0.04)
     assert "learning rate by about 1.2" in str(compression.stats())

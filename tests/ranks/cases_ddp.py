@@ -215,9 +215,9 @@ def test_the_python_reducer_is_refused():
         hooked(network(), hc.OneBit())
 
 
-def either(front_end, model, compression):
+def either(front_end, model, compression, **options):
     if front_end == "ddp":
-        return hooked(model, compression)
+        return hooked(model, compression, **options)
     return model, distribute(model, compression)
 
 

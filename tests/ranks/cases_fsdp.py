@@ -179,19 +179,15 @@ def test_what_was_applied_and_what_is_pending_add_up_to_the_gradients(name, opti
 
 
 def test_adams_second_moment_is_corrected():
-    moments, rules = [], ("blockwise", True, False)
+    moments, rules = [], (True, False)
     for compression in (make("none"), *(make("onebit", adam_correction=rule) for rule in rules)):
         model = shard(Network())
         optimizer = torch.optim.AdamW(model.parameters(), 0)
         attach(compression, model, optimizer)
         train(model, optimizer, range(12))
         moments.append(optimizer.state[model.second.weight]["exp_avg_sq"].full_tensor())
-    dense, blockwise, even, plain = (float(moment.mean()) for moment in moments)
-    assert plain / even == pytest.approx(1.49, abs=0.02)
-    assert [blockwise / dense, even / dense] == pytest.approx([1.14] * 2, abs=0.28)
-    # Only the blockwise rule leaves the loudest values nearly as they were.
-    loudest = [float(moment.max()) for moment in moments]
-    assert plain / blockwise > 1.3 and loudest[1] > 1.15 * loudest[2]
+    dense, corrected, plain = (float(moment.mean()) for moment in moments)
+    assert corrected / dense == pytest.approx(1.14, abs=0.28) and plain / corrected > 1.3
 
 
 def test_the_loss_follows_dense():

@@ -12,10 +12,10 @@ import torch
 from torch import nn
 
 import hvd_compress as hc
-from hvd_compress.exchange import Step
 from hvd_compress.torch.horovod import overlap
 from tests.support import make
 
+from .cases_ddp import either
 from .cases_torch import assert_close, assert_follows, dense, distribute, loss, network, train
 from .world import RANK, SIZE, hvd
 
@@ -96,13 +96,13 @@ def test_a_large_model_is_sent_early_only_on_a_slow_link(waiting, early_steps, m
     train(twin, distribute(twin, make("onebit", **SMALL_BUCKETS)), range(12))
     monkeypatch.setattr(overlap, "_CACHED_VALUES", 1000)
     monkeypatch.setattr(overlap, "_EARLY_STEPS", 3)
-    monkeypatch.setattr(Step, "waited_long", RANK in waiting)
+    monkeypatch.setattr(overlap, "_waited_long", lambda work: RANK in waiting)
     model, compression, early = network(), make("onebit", **SMALL_BUCKETS), []
     optimizer = distribute(model, compression)
     for step in range(12):
         optimizer.zero_grad()
         loss(model, step).backward()
-        early += [step] * len(compression._runtime.store.open_steps)
+        early += [step] * len(compression._runtime.open_work)
         optimizer.step()
     assert early == early_steps
     assert_close(model, twin)
@@ -152,15 +152,24 @@ def test_ctrl_c_while_a_rank_waits_comes_after_the_whole_step():
     assert_follows(train(model, optimizer, [3]), dense(range(4)))
 
 
-def test_ranks_that_freeze_different_weights_all_raise_and_can_go_on():
-    model = network()
-    optimizer = distribute(model, make("quantize-8"))
-    train(model, optimizer, range(2))
-    model[0].bias.requires_grad = RANK == 0
-    with pytest.raises(ValueError, match=r"the weights that are frozen.*0\.bias"):
-        train(model, optimizer, [9])
-    model.requires_grad_()
-    assert_follows(train(model, optimizer, [2]), dense(range(3)))
+@pytest.mark.parametrize("front_end", ["horovod", "ddp"])
+def test_a_weight_rests_only_if_it_is_frozen_on_all_ranks(front_end):
+    def frozen(step, rank):
+        return step in ((2, 3, 4), (4, 5))[rank]
+
+    model, twin = network(), network()
+    compression = make("none", momentum=0.5, weight_decay=0.1)
+    wrapped, optimizer = either(front_end, model, compression, find_unused_parameters=True)
+    plain = torch.optim.SGD(twin.parameters(), 0.1, 0.5, weight_decay=0.1, nesterov=True)
+    for step in range(7):
+        model[0].bias.requires_grad = not frozen(step, RANK)
+        train(wrapped, optimizer, [step])
+        plain.zero_grad()
+        for rank in range(SIZE):
+            twin[0].bias.requires_grad = not frozen(step, rank)
+            (loss(twin, step, rank) / SIZE).backward()
+        plain.step()
+    assert_close(model, twin, 1e-6)
 
 
 def test_a_save_in_the_middle_of_a_step_is_refused_on_all_ranks(tmp_path):

@@ -8,28 +8,26 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-import weakref
-from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
 
-from ..._version import __version__
 from ...compressors import Compressor
-from ...exchange import Outcome, Runtime
+from ...exchange import Outcome, StepContext, handshake
 from ...policies import rules
 from ...state import Sharding, TensorSpec, check_dtype, user_names
 from ...transport import signals
+from ...transport.agreement import require_equal
 from .. import back_ends
-from ..loops import optimizers
-from .exchange import ShardExchange
+from ..loops.loop import Loop
+from ..work import TensorWork, dtype_name, local
 from .mesh import Mesh
-from .seam import Shard, ShardedModel, local
+from .seam import Shard, ShardedModel
 
 
 def attach_fsdp(
-    compression: Compressor, root: torch.nn.Module, optimizer: torch.optim.Optimizer | None
-) -> Callable[[torch.optim.Optimizer], None]:
+    compression: Compressor, root: torch.nn.Module, optimizers: list[torch.optim.Optimizer]
+) -> Loop:
     runtime, model = compression._runtime, ShardedModel(root)
     mesh = Mesh(model.ranks, model.replicate_group, model.shard_group, model.device)
     aliases = {parameter: name for name, parameter in root.named_parameters()}
@@ -37,52 +35,37 @@ def attach_fsdp(
     position = {parameter: number for number, parameter in enumerate(aliases)}
     shards = sorted(model.shards, key=lambda shard: position[shard.registered])
     names = {shard: (plain[shard.registered], aliases[shard.registered]) for shard in shards}
-    facts: dict[str, object] = {"the hvd_compress version": __version__}
-    facts.update({f"the option {k}": v for k, v in runtime.config.items() if k != "threads"})
+    facts = handshake.facts_of(runtime)
     for shard, (name, _) in names.items():
         facts[f"the tensor {name!r}"] = f"{shard.reduce_dtype} {shard.whole_shape}"
         facts[f"the dimension on which {name!r} is sharded"] = shard.dim
-    mesh.require_equal(facts)
+    require_equal(mesh.everyone, facts)
     mesh.find_hosts(runtime.options.hierarchical)
 
-    averager = _Averager(runtime, model, mesh, names, optimizer)
-    with mesh.together():  # Stored state may fit some shards and not others.
-        averager.check()
+    # Nothing changes until all is checked. Stored state may fit some shards and not others.
+    with mesh.together():
+        if runtime.connect is None and runtime.store.tensors:
+            runtime.store.check_shard((mesh.shards.rank, mesh.shards.size))
+        loop = Loop(compression, optimizers, warn=dist.get_rank() == 0, in_place=False)
+    averager = _Averager(loop, model, mesh, names)
     with mesh.together():
         averager.declare()
     model.install(averager.after_backward)
-    averager.follow(optimizer)
-    follow = weakref.WeakMethod(averager.follow)  # The averager would keep the model alive.
-    return lambda other: follow()(other)  # type: ignore[misc]
+    return loop
 
 
 class _Averager:
     """Turns the shards' pending gradients into means, and adds those to what the loop sees."""
 
     def __init__(
-        self,
-        runtime: Runtime,
-        model: ShardedModel,
-        mesh: Mesh,
-        names: dict[Shard, tuple[str, str]],
-        optimizer: torch.optim.Optimizer | None,
+        self, loop: Loop, model: ShardedModel, mesh: Mesh, names: dict[Shard, tuple[str, str]]
     ) -> None:
-        self._runtime, self._model, self._mesh = runtime, model, mesh
-        self._names, self._optimizer = names, optimizer
-        #: It is made in the first step, since the weights may be on the meta device until then.
-        self._exchange: ShardExchange | None = None
+        self._loop, self._runtime = loop, loop.compression._runtime
+        self._model, self._mesh, self._names = model, mesh, names
+        #: Those in the exchange. The first step makes it, as they may be on the meta device before.
+        self._shards: list[Shard] = []
         self._overflowed = False
         self._sharding = Sharding(mesh.places())
-
-    def check(self) -> None:
-        """Refuse an optimizer or a loaded state that does not fit, before anything changes."""
-        runtime, shards = self._runtime, self._mesh.shards
-        if runtime.connect is None and runtime.store.tensors:
-            runtime.store.check_shard((shards.rank, shards.size))
-        if self._optimizer is None:
-            rules.require_rate(runtime.options, "attach", "pass it optimizer=")
-        else:
-            optimizers.check(runtime, self._optimizer, warn=dist.get_rank() == 0)
 
     def declare(self) -> None:
         """Announce the weights, so that their state can be loaded before the first step."""
@@ -94,14 +77,6 @@ class _Averager:
             self._sharding.weights.setdefault(name, (shard.whole_shape, shard.dim))
         runtime.note_names(itertools.chain(*self._names.values()))
         runtime.declare([self._describe(s) for s in self._names if s.parameter.requires_grad])
-
-    def follow(self, optimizer: torch.optim.Optimizer | None) -> None:
-        self._optimizer, self._exchange = optimizer, None
-        optimizers.after_each_step(optimizer, self.applied_by)
-
-    def applied_by(self, optimizer: torch.optim.Optimizer) -> None:
-        if self._exchange is not None:
-            self._exchange.applied_by(optimizer)
 
     def after_backward(self, due: list[Shard]) -> None:
         if not due:
@@ -115,37 +90,46 @@ class _Averager:
                 shard.pending = None
 
     def _average(self, due: set[Shard]) -> None:
-        shards, spoiled, error = list(self._names), False, None
+        loop, shards, spoiled, error = self._loop, list(self._names), False, None
+        loop.parameters[:] = [s.parameter for s in self._shards]  # Loading may have replaced them.
         try:
             if any(shard.pending is not None for shard in due):  # `autograd.grad` leaves none.
-                self._check_loop()
+                self._model.check_hooks()
+                if rules.moves_every_weight(self._runtime.options) and loop.updates.keeps_means():
+                    raise ValueError(rules.ACCUMULATION_REFUSAL)
             spoiled = self._overflowed and not all(map(_has_finite_gradient, shards))
         except Exception as refusal:
             error = refusal
         # Replicas may have used different weights, and must still send the same tensors.
         flags = [shard in due and shard.pending is not None for shard in shards]
-        flags += [shard.parameter.requires_grad for shard in shards]
-        spoiled, *flags = self._mesh.any([spoiled, *flags], error)
+        flags = self._mesh.any(flags + [shard.parameter.requires_grad for shard in shards], error)
         used = set(itertools.compress(shards, flags))
         if not used:
             return
         trained = used.union(itertools.compress(shards, flags[len(shards) :]))
-        exchange, gradients = self._prepare(trained, used)
+        context, gradients = self._prepare(trained, used)
 
-        finite = False
+        work, finite = None, False
         try:
-            finite = self._exchange_means(exchange, gradients, used, spoiled)
+            work = loop.start(context)
+            work.add(range(len(gradients)), gradients)
+            finite = loop.wait(work) is Outcome.FINITE
         except Exception as failure:
             error = failure
         try:
-            (self._overflowed,) = self._mesh.any([not finite], error)
+            (self._overflowed,) = self._mesh.any([spoiled or not finite], error)
         except Exception:
-            if finite:
-                self._drop()
+            if work:
+                work.attempt.abort()
             raise
+        assert work is not None
+        self._deliver(work, used, finite)
+
+    def _deliver(self, work: TensorWork, used: set[Shard], finite: bool) -> None:
+        if idle := [work.exchange.specs[index].key for index in work.context.frozen]:
+            self._runtime.ledger.count_idle(idle)  # FSDP itself would have sent nothing for these.
+        self._loop.deliver(work, finite=not self._overflowed)
         if finite and self._overflowed:  # Another shard is not finite, so all ranks must skip.
-            self._drop()
-            self._runtime.ledger.skipped_steps += 1
             for shard in used:
                 local(shard.pending).fill_(math.nan)
         for shard in used:
@@ -154,63 +138,34 @@ class _Averager:
             else:
                 local(shard.parameter.grad).add_(local(shard.pending))
 
-    def _check_loop(self) -> None:
-        self._model.check_hooks()
-        if self._optimizer is not None:
-            optimizers.check(self._runtime, self._optimizer)
-        if self._exchange is not None and rules.moves_every_weight(self._runtime.options):
-            watch = self._exchange.watch
-            if watch.holds_means() and not watch.weights_moved():
-                raise ValueError(
-                    "the compressor's momentum and weight_decay would count twice in a second "
-                    "exchange of gradients that already hold a mean. Accumulate under "
-                    "the whole model's set_requires_all_reduce(False) or "
-                    "set_requires_gradient_sync(False)."
-                )
-
     def _prepare(
         self, trained: set[Shard], used: set[Shard]
-    ) -> tuple[ShardExchange, list[torch.Tensor]]:
+    ) -> tuple[StepContext, list[torch.Tensor]]:
         """The mesh must hear of a failure here, or its other ranks would send to one that has left.
 
-        A weight joins the engine once it is thawed, so frozen ones cost nothing until then.
+        A weight joins the exchange once it is thawed, so frozen ones cost nothing until then.
         """
-        runtime, mesh, exchange = self._runtime, self._mesh, self._exchange
-        wanted = trained.union(exchange.shards if exchange else ())
-        if renew := exchange is None or len(wanted) > len(exchange.shards):
-            with mesh.together():
-                shards = [shard for shard in self._names if shard in wanted][::-1]
-                runtime.declare(specs := list(map(self._describe, shards)))
-                kernels = back_ends.choose(runtime, {s.parameter.device for s in shards})
+        runtime, mesh, loop = self._runtime, self._mesh, self._loop
+        wanted = trained.union(self._shards if loop.exchange else ())
+        if loop.exchange is None or len(wanted) > len(self._shards):
+            self._shards = shards = [shard for shard in self._names if shard in wanted][::-1]
+            try:
+                with mesh.together():
+                    runtime.declare(specs := list(map(self._describe, shards)))
+                    kernels = back_ends.choose(runtime, {s.parameter.device for s in shards})
+                with mesh.together():
+                    loop.connect([s.parameter for s in shards], specs, mesh.replicas, kernels)
+            except BaseException:
+                loop.exchange = None
+                raise
+            mesh.note_layout(runtime.ledger)
         with mesh.together():
-            if renew or exchange is None:
-                how = mesh.replicas, self._optimizer, kernels
-                exchange = ShardExchange(runtime, shards, specs, *how)
-                mesh.note_layout(runtime.ledger)
-            exchange.prepare()
-            gradients = [self._offer(shard, shard in used) for shard in exchange.shards]
-        self._exchange = exchange
-        return exchange, gradients
-
-    def _exchange_means(
-        self,
-        exchange: ShardExchange,
-        gradients: list[torch.Tensor],
-        used: set[Shard],
-        spoiled: bool,
-    ) -> bool:
-        """Put the means in place of the pending gradients, and say whether they are finite."""
-        idle = [i for i, shard in enumerate(exchange.shards) if shard not in used]
-        while True:
-            exchange.begin()
-            exchange.freeze(idle)
-            exchange.submit(range(len(gradients)), gradients)
-            outcome = exchange.finish(lambda: not spoiled, {})
-            if outcome.has_means:
-                break
-        if idle:  # FSDP itself would have sent nothing for these.
-            self._runtime.ledger.count_idle(exchange.engine.specs[i].key for i in idle)
-        return outcome is Outcome.FINITE
+            assert loop.exchange is not None
+            loop.updates.before_addition()
+            context = loop.context([i for i, s in enumerate(self._shards) if s not in used])
+            loop.exchange.prepare(context)
+            gradients = [self._offer(shard, shard in used) for shard in self._shards]
+        return context, gradients
 
     def _offer(self, shard: Shard, used: bool) -> torch.Tensor:
         """This replica's gradient, which is zero for a weight that it has not used."""
@@ -221,13 +176,9 @@ class _Averager:
         gradient = local(shard.pending)
         return gradient.mul_(self._mesh.replicas.size) if shard.is_summed else gradient
 
-    def _drop(self) -> None:
-        assert self._exchange is not None
-        self._exchange.watch.dropped()
-
     def _describe(self, shard: Shard) -> TensorSpec:
         (name, alias), names = self._names[shard], self._runtime.names
-        dtype = check_dtype(name, str(shard.reduce_dtype).removeprefix("torch."))
+        dtype = check_dtype(name, dtype_name(shard.reduce_dtype))
         spec = names.find(shard) or names.add(shard, name, shard.shape, dtype, alias)
         self._sharding.weights[spec.key] = shard.whole_shape, shard.dim
         return dataclasses.replace(spec, dtype=dtype, whole_size=shard.parameter.numel())

@@ -1,20 +1,20 @@
 """The ranks of a 2-D mesh, and how all of them come to one verdict.
 
-Each shard has an engine of its own, which knows only the ranks that hold that shard. What one
-engine finds, the rest of the mesh must hear, or it would go on alone.
+Each shard has an exchange of its own, which knows only the ranks that hold that shard. What one
+exchange finds, the rest of the mesh must hear, or it would go on alone.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
-from ...exchange import handshake
 from ...stats import Ledger
+from ...transport.agreement import raise_together
 from ...transport.group import Collective
 from ...transport.topology import arrange
 from ...transport.torch_distributed import connect
@@ -35,10 +35,9 @@ class Mesh:
         shard_group: dist.ProcessGroup,
         device: torch.device,
     ) -> None:
-        self._members = sorted(rank for row in ranks for rank in row)
+        whole_job = sum(map(len, ranks)) == dist.get_world_size()
         #: The ranks that hold this shard, those of this replica, and all of the mesh.
         self.replicas, self.shards = connect(replicate_group, device), connect(shard_group, device)
-        whole_job = len(self._members) == dist.get_world_size()
         self.everyone = (
             connect(None, device) if whole_job else MeshGroup(self.shards, self.replicas)
         )
@@ -58,7 +57,7 @@ class Mesh:
             self._sharers = len(own)
 
     def note_layout(self, ledger: Ledger) -> None:
-        """Say what an engine cannot know, since it sees only the ranks that hold one shard."""
+        """Say what an exchange cannot know, since it sees only the ranks that hold one shard."""
         if self._split:
             ledger.notes["mesh"] = _SPLIT_REPLICA
         elif self._sharers:
@@ -79,23 +78,15 @@ class Mesh:
                 bits = np.bitwise_or.reduce(rows.reshape(group.size, -1))
         failed, *found = np.unpackbits(bits, count=1 + len(flags)).astype(bool).tolist()
         if failed:
-            own = error and [isinstance(error, ValueError), str(error) or repr(error)]
-            errors = zip(self._members, self.everyone.gather_json(f"{_NAME}.error", own))
-            rank, (is_refusal, text) = next(pair for pair in errors if pair[1])
-            raise error or (ValueError if is_refusal else RuntimeError)(f"on rank {rank}: {text}")
+            raise_together(self.everyone, error)
         return found
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
-        """If the block raises on any rank, it raises on all. No rank may leave a peer waiting."""
+        """As `agreement.together`, but with two small messages, since it runs in every step."""
         error = None
         try:
             yield
         except Exception as failure:
             error = failure
         self.any([], error)
-
-    def require_equal(self, facts: Mapping[str, object]) -> None:
-        digests = self.everyone.gather_json(f"{_NAME}.digest", handshake.digest(facts))
-        if len(set(digests)) > 1:
-            handshake.require_equal(self.everyone.gather_json(f"{_NAME}.facts", facts))

@@ -215,12 +215,6 @@ class ShardedModel:
             raise ValueError(_NOT_ROOT)
 
 
-def local(tensor: torch.Tensor) -> torch.Tensor:
-    """The values of a DTensor that this rank holds, outside autograd."""
-    with torch.no_grad():
-        return tensor.to_local().detach()
-
-
 @functools.cache
 def _without_replicas(base: type) -> type:
     class ReplicaParamGroup(base):

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from ...exchange import Step
+from ...exchange import Work
 from ...stats import Ledger
 
 _STEPS_AFTER_A_DROP = 100
@@ -55,10 +55,10 @@ class Overlap:
     def note_weights(self, weights: Sequence[torch.Tensor]) -> None:
         self._costly = sum(w.numel() for w in weights if w.device.type == "cpu") > _CACHED_VALUES
 
-    def note_exchange(self, step: Step, began_early: bool) -> None:
+    def note_exchange(self, work: Work, began_early: bool, all_waited: bool) -> None:
         """A link is slow if all ranks wait. If only some do, they wait for a slower rank."""
-        self.waited_long = not began_early and step.waited_long
-        self._slow_steps = self._slow_steps + 1 if step.slow_link else 0
+        self.waited_long = not began_early and _waited_long(work)
+        self._slow_steps = self._slow_steps + 1 if all_waited else 0
         slow = self._slow_steps >= _SLOW_STEPS
         self._early_steps = _EARLY_STEPS if slow else max(self._early_steps - 1, 0)
 
@@ -80,6 +80,11 @@ class Overlap:
 
     def stop(self) -> None:
         self._pause, self._ledger.notes["overlap"] = math.inf, _NOTE
+
+
+def _waited_long(work: Work) -> bool:
+    """For more than half as long as the coding took."""
+    return work.meter.wait_seconds > work.meter.seconds / 3
 
 
 def _memory(gradient: torch.Tensor) -> int:

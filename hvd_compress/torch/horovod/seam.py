@@ -14,7 +14,7 @@ from ... import seams
 from ...compressors import compressor_of, is_ours
 from ...policies.rules import OP_REFUSAL
 from ...seams import internals
-from . import unnamed
+from ...transport import horovod_unnamed
 from .synchronizer import Synchronizer, owner_of
 
 
@@ -30,9 +30,9 @@ def install() -> None:
             if optimizer.op not in (hvd.Average, hvd.Sum) and hvd.size() > 1:
                 raise ValueError(OP_REFUSAL)
             group = "torch", optimizer.process_set.process_set_id
-            runtime = compressor_of(optimizer._compression, group)._runtime
-            optimizer._hvd_compress = Synchronizer(optimizer, runtime)
-            unnamed.install()
+            compression = compressor_of(optimizer._compression, group)
+            optimizer._hvd_compress = Synchronizer(optimizer, compression)
+            horovod_unnamed.install()
             _install_scaler()
 
     @seams.wrap(_DistributedOptimizer, "_register_hooks", "self")

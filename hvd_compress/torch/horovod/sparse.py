@@ -21,7 +21,7 @@ class SparseGradients:
         self._bypassed: list[str] = []
 
     def agree(self, group: Group, parameters: Mapping[str, torch.Tensor]) -> set[str]:
-        """The keys that go around the engine.
+        """The keys that go around the exchange.
 
         A weight is sparse on all ranks if it is on any, even on those that did not use it.
         """
@@ -42,8 +42,11 @@ class SparseGradients:
         self._bypassed = [] if densify else list(self._weights)
         return set(self._bypassed)
 
-    def gather(self) -> bool:
-        """Exchange the gradients that go around the engine, and say if their means are finite."""
+    def exchange(self) -> bool:
+        """Give the sparse means, after the dense ones. Say if those that bypassed are finite."""
+        for parameter, dimensions in () if self._bypassed else self._weights.values():
+            if parameter.grad is not None:
+                parameter.grad = _as_sparse(parameter.grad, dimensions)
         waits = {key: self._start(key) for key in self._bypassed}
         finite = True
         for key, wait in waits.items():
@@ -52,12 +55,6 @@ class SparseGradients:
                 parameter.grad = mean
             finite = finite and bool(mean.values().isfinite().all())
         return finite
-
-    def deliver(self) -> None:
-        """Make the means that went through the engine sparse again."""
-        for parameter, dimensions in () if self._bypassed else self._weights.values():
-            if parameter.grad is not None:
-                parameter.grad = _as_sparse(parameter.grad, dimensions)
 
     def _start(self, key: str) -> Callable[[], torch.Tensor]:
         """Send a gradient. Calling the result waits for the mean, with repeats summed."""

@@ -7,7 +7,6 @@ own. A step that needs a handshake leaves everything to `synchronize`, where ran
 
 from __future__ import annotations
 
-import dataclasses
 import threading
 import weakref
 from collections.abc import Callable
@@ -17,20 +16,20 @@ import horovod.torch as hvd
 import torch
 from horovod.torch.optimizer import _DistributedOptimizer
 
-from ...exchange import Outcome, Runtime
-from ...exchange.handshake import Disagreement
+from ...compressors import Compressor
+from ...exchange import StepContext
 from ...policies import rules
-from ...state import TensorSpec, user_names
 from ...transport import signals
 from ...transport.group import is_elastic
 from ...transport.horovod_torch import connect
-from ..loops import optimizers
-from ..loops.loop import is_blank
-from ..work import GradientExchange, describe
+from .. import back_ends
+from ..loops.loop import Loop
+from ..loops.updates import is_blank
 from .arrivals import Arrivals
-from .frozen import FROZEN, Frozen
 from .overlap import Overlap
 from .sparse import SparseGradients
+from .speculation import Speculation
+from .weights import Weights
 
 T = TypeVar("T")
 
@@ -44,40 +43,31 @@ _REPLACED = (
 )
 # Hooks hand over their gradients once this many values are ready.
 _BATCH_VALUES = 1 << 20
+# What a rank tells the others in the vote.
+_FROM_BACKWARD, _WAITED_LONG = 1, 2
 # The synchronizer of each weight, by the weight's id.
 _owners: weakref.WeakValueDictionary[int, Synchronizer] = weakref.WeakValueDictionary()
 
 
-@dataclasses.dataclass(eq=False)
-class _Weight:
-    parameter: torch.Tensor
-    name: str
-    alias: str
-    index: int | None = None  # in the engine, unless it goes around that
-
-
 class Synchronizer:
-    def __init__(self, optimizer: _DistributedOptimizer, runtime: Runtime) -> None:
-        self._optimizer, self._runtime = optimizer, runtime
-        process_set = optimizer.process_set
-        runtime.join(("torch", process_set.process_set_id), lambda: connect(process_set))
-        optimizers.check(runtime, optimizer, warn=hvd.rank() == 0)
+    def __init__(self, optimizer: _DistributedOptimizer, compression: Compressor) -> None:
+        self._optimizer, self.compression = optimizer, compression
+        self._runtime, process_set = compression._runtime, optimizer.process_set
+        self._runtime.join(("torch", process_set.process_set_id), lambda: connect(process_set))
+        self._loop = Loop(compression, [optimizer], warn=hvd.rank() == 0)
         self._hooked = process_set.included() and (hvd.size() > 1 or is_elastic())
-        aliases = list(optimizer._parameter_names.values())
-        self._names = dict(zip(aliases, user_names(aliases)))
-        runtime.note_names([*aliases, *self._names.values()])
-        #: The weights that have been trainable, and those that have not.
-        self._weights: list[_Weight] = []
-        self._untrained: list[_Weight] = []
-        self._group_sizes: list[int] = []
-        self._exchange: GradientExchange | None = None
-        self._sparse = SparseGradients(optimizer, runtime)
-        self._arrivals, self._overlap = Arrivals(self._on_gradients), Overlap(runtime.ledger)
+        self._weights = Weights(optimizer, self._runtime)
+        #: The index in the exchange of each weight that does not go around it, by the weight's id.
+        self._indices: dict[int, int] = {}
+        self._sparse = SparseGradients(optimizer, self._runtime)
+        self._arrivals, self._overlap = Arrivals(self._on_gradients), Overlap(self._runtime.ledger)
         weakref.finalize(self, self._arrivals.remove)
         self._lock = threading.Lock()  # Each device's backward pass has a thread.
         self._retired = self._stepping = self._after_backward = False
+        #: The ids of the weights that were frozen in the step's backward passes.
+        self._frozen: set[int] = set()
+        self._speculation: Speculation | None = None
         self._means: _Means | None = None
-        self._frozen = Frozen()
         self._enlist()
 
     @torch.compiler.disable
@@ -87,13 +77,13 @@ class Synchronizer:
         A second call exchanges what was added since the first, which on another rank may be more
         than nothing. After a scaler, or with momentum or decay, nothing can be added.
         """
-        means, watch = self._means, self._exchange and self._exchange.watch
+        means, updates = self._means, self._loop.updates
         # Gradients that were copied in by hand could be new ones in the same tensors.
         known = means and (means.from_backward or means.unscaled)
-        if means and known and watch and self._holds_means() and not watch.weights_moved():
+        if means and known and self._holds_means() and not updates.weights_moved():
             if means.unscaled or rules.moves_every_weight(self._runtime.options):
                 return
-            watch.note_addition()
+            updates.before_addition()
         self._synchronize()
 
     def before_unscale(self) -> None:
@@ -114,8 +104,8 @@ class Synchronizer:
 
         def reduce() -> None:
             if synchronizes and not self._holds_means():
-                if self._exchange and self._means and self._means.from_backward:
-                    self._exchange.watch.note_addition()  # Other tensors may hold the means.
+                if self._means and self._means.from_backward:
+                    self._loop.updates.before_addition()  # Other tensors may hold the means.
                 self._stepping, self._means = closure is None, None
                 try:
                     optimizer.synchronize()
@@ -137,12 +127,13 @@ class Synchronizer:
                 optimizer._should_synchronize = False
                 result = update(closure and reduced)
             except BaseException:
-                self._drop()
+                self._loop.updates.abort()
+                self._means = None
+                self.reset()
                 raise
             finally:
                 optimizer._should_synchronize = synchronizes
-            if self._exchange:
-                self._exchange.applied_by(optimizer)
+            self._loop.after_step(optimizer)  # Its hook may come only after the signals' handlers.
             self._means = None
             if self._after_backward:  # Local gradients were applied, so `zero_grad` must refuse.
                 optimizer._handles[None] = None, None
@@ -160,94 +151,87 @@ class Synchronizer:
             self._drop_gradients()
         self._optimizer._handles.clear()
 
-    def _drop(self) -> None:
-        if self._exchange:
-            self._exchange.watch.dropped()
-        self._means = None
-        self.reset()
-
     def _drop_gradients(self) -> None:
-        if self._exchange:
-            self._exchange.watch.earlier_means = {}
-            if step := self._exchange.step:
-                step.abort()
+        self._loop.updates.accumulated = {}
+        self._abort_speculation()
         self._overlap.note_drop()
         self._arrivals.reset()
         self._after_backward = False
 
+    def _abort_speculation(self) -> None:
+        speculation, self._speculation = self._speculation, None
+        if speculation:
+            speculation.work.attempt.abort()
+
     def _holds_means(self) -> bool:
         """Whether the gradients are still those of the last exchange, clipped or not."""
-        if self._after_backward or self._means is None or self._exchange is None:
+        if self._after_backward or self._means is None:
             return False
-        gradients = [weight.parameter.grad for weight in self._weights]
-        return self._means.are(gradients) and self._exchange.watch.holds_means()
+        return self._means.are(self._weights.gradients()) and self._loop.updates.holds_means()
 
     def _enlist(self) -> None:
-        """Take on the weights that are new to the optimizer, or newly trainable."""
-        optimizer = self._optimizer
-        known = {id(weight.parameter) for weight in (*self._weights, *self._untrained)}
-        for number, group in enumerate(optimizer.param_groups):
-            for place, p in enumerate(group["params"]):
-                if id(p) not in known:
-                    alias = optimizer._parameter_names.get(p, f"allreduce.noname.{number}.{place}")
-                    self._untrained.append(_Weight(p, self._names.get(alias, alias), alias))
-        self._group_sizes = optimizers.group_sizes(optimizer)
-        woken = {id(w.parameter): w for w in self._untrained if w.parameter.requires_grad}.values()
-        self._runtime.declare(list(map(self._describe, woken)))
-        self._untrained = [w for w in self._untrained if not w.parameter.requires_grad]
-        for weight in woken:
-            self._weights.append(weight)
-            if older := _owners.get(id(weight.parameter)):
+        for parameter in self._weights.enlist():
+            if older := _owners.get(id(parameter)):
                 older._retire()
-            _owners[id(weight.parameter)] = self
+            _owners[id(parameter)] = self
             if self._hooked:
-                self._arrivals.add(weight.parameter)
-
-    def _describe(self, weight: _Weight) -> TensorSpec:
-        return describe(self._runtime, weight.name, weight.alias, weight.parameter)
+                self._arrivals.add(parameter)
 
     def _retire(self) -> None:
         self.reset()
-        self._runtime.store.settle()
-        self._retired, self._exchange = True, None
+        self._loop.updates.conclude()
+        self._retired, self._loop.exchange, self._means = True, None, None
         self._arrivals.remove()
-
-    def _has_new_weights(self) -> bool:
-        thawed = [weight for weight in self._untrained if weight.parameter.requires_grad]
-        return bool(thawed) or self._group_sizes != optimizers.group_sizes(self._optimizer)
 
     def _on_gradients(self, last: int) -> None:
         with self._lock:
-            arrivals, exchange = self._arrivals, self._exchange
+            arrivals, trained = self._arrivals, self._weights.trained
             arrivals.most_passes = self._optimizer.backward_passes_per_step
             if arrivals.passes[last] > arrivals.most_passes:
                 raise AssertionError(_TOO_MANY_PASSES)
             if not self._after_backward:
-                self._after_backward = True
-                self._frozen.note_backward([weight.parameter for weight in self._weights])
-            weights = [self._weights[number] for number in arrivals.take_final()]
+                self._after_backward, self._frozen = True, self._weights.frozen()
+            final = [trained[number] for number in arrivals.take_final()]
             if self._overlap.auditing:
-                self._overlap.note_arrival(self._weights[last].parameter.grad)
+                self._overlap.note_arrival(trained[last].grad)
                 return
-            if exchange is None or not (exchange.step or self._may_begin(exchange)):
+            if not ((speculation := self._open_speculation()) or self._may_speculate()):
                 arrivals.mute()
                 return
             arrivals.threshold = min(_BATCH_VALUES, self._runtime.options.bucket_bytes // 16)
-            if weights and not exchange.step:
-                exchange.begin(speculative=True)
+            if final and not speculation:
+                self._frozen &= self._weights.frozen()
+                speculation = self._speculation = Speculation(self._loop.start(self._context()))
+            indices = self._indices
             dense = {
-                w.index: g
-                for w in weights
-                if w.index is not None and (g := w.parameter.grad) is not None and not g.is_sparse
+                indices[id(p)]: g
+                for p in final
+                if id(p) in indices and (g := p.grad) is not None and not g.is_sparse
             }
-            if dense:
-                exchange.submit(list(dense), list(dense.values()), early=True)
+            if speculation and dense:
+                speculation.add(list(dense), list(dense.values()))
 
-    def _may_begin(self, exchange: GradientExchange) -> bool:
-        """Whether a step can begin in a hook, where nothing may wait for another rank."""
-        ready = exchange.engine.usable and not exchange.engine.busy and not self._has_new_weights()
-        wanted = self._overlap.allowed and (self._overlap.pays or exchange.engine.tuning)
-        return ready and wanted and not exchange.watch.earlier_means
+    def _open_speculation(self) -> Speculation | None:
+        """Loading a state aborts it."""
+        early = self._speculation
+        return early if early and not early.work.attempt.ended else None
+
+    def _may_speculate(self) -> bool:
+        """Whether a step can start in a hook, where nothing may wait for another rank."""
+        if (exchange := self._loop.exchange) is None or not exchange.usable or exchange.busy:
+            return False
+        wanted = self._overlap.allowed and (self._overlap.pays or exchange.tuning)
+        return wanted and not (self._weights.have_changed() or self._loop.updates.accumulated)
+
+    def _context(self) -> StepContext:
+        """A weight that is frozen after `backward()` still takes that step."""
+        ids = self._frozen if self._after_backward else self._weights.frozen()
+        parameters, indices = (
+            self._loop.parameters,
+            [self._indices[i] for i in ids & self._indices.keys()],
+        )
+        frozen = sorted(index for index in indices if is_blank(parameters[index].grad))
+        return self._loop.context(frozen, revocable=True)
 
     def _synchronize(self) -> None:
         optimizer, runtime = self._optimizer, self._runtime
@@ -255,16 +239,13 @@ class Synchronizer:
             raise RuntimeError(_REPLACED)
         if optimizer.process_set.included():
             if self._hooked or rules.moves_every_weight(runtime.options):
-                self._overlap.note_step(weight.parameter.grad for weight in self._weights)
+                self._overlap.note_step(self._weights.gradients())
                 try:
                     with signals.deferred():
-                        # A second attempt may send whole gradients, so this is noted first.
-                        accumulates = bool(self._exchange and self._exchange.watch.earlier_means)
-                        while not (outcome := self._try_exchange(accumulates)).has_means:
-                            accumulates &= outcome is not Outcome.RECOUNTED
+                        while not self._exchange_gradients():
+                            self._abort_speculation()
                 finally:
-                    if self._exchange and (step := self._exchange.step):
-                        step.abort()
+                    self._abort_speculation()
                     optimizer._handles.clear()
                     self._arrivals.reset()
                     self._after_backward = False
@@ -272,79 +253,70 @@ class Synchronizer:
                 runtime.ledger.count_alone()
         optimizer._synchronized = True
 
-    def _try_exchange(self, accumulates: bool) -> Outcome:
-        exchange = self._current_exchange()
-        began_early = exchange.step is not None
-        step = exchange.step or exchange.begin(speculative=True)
-        step.from_backward, step.slow_link = self._after_backward, self._overlap.waited_long
-        stale = step.withdrawn or exchange.settings_changed() or self._has_new_weights()
-        step.withdrawn = stale
-        parameters = exchange.parameters
-        own = [parameter.grad for parameter in parameters]
-        frozen = self._frozen.find(parameters, exchange.engine.specs, self._after_backward)
-        exchange.freeze(frozen)
+    def _exchange_gradients(self) -> bool:
+        """False means that the step must start anew, with other gradients, settings or weights."""
+        loop, early, stale = self._loop, self._open_speculation(), False
+        if early and early.work.exchange.usable:
+            work = early.work
+            stale = work.context != self._context() or self._weights.have_changed()
+            if stale := stale or work.attempt.withdrawn:
+                work.attempt.withdraw()
+        else:
+            self._abort_speculation()
+            self._connect()
+            early, work = None, loop.start(self._context())
+        own = [parameter.grad for parameter in loop.parameters]
         gradients = [
             g if g is not None and not (g.is_sparse or g.requires_grad) else _dense(p, g)
-            for p, g in zip(parameters, own)
+            for p, g in zip(loop.parameters, own)
         ]
-        exchange.submit(range(len(gradients)), gradients)
-        facts = {
-            FROZEN: sorted(exchange.engine.specs[i].key for i in frozen),
-            "whether they accumulate on top of synchronize()": accumulates,
-        }
-        try:
-            outcome = exchange.finish(self._sparse.gather, facts, applied_next=self._stepping)
-        except Disagreement as error:
-            place = exchange.engine.group, self._after_backward
-            if error.fact != FROZEN or not self._frozen.settle(*place, not accumulates):
-                raise
-            return Outcome.REDO
-        if outcome is Outcome.RENEW:
-            self._exchange = None
-        if not outcome.has_means:
-            if step.withdrawn:
+        work.add(range(len(gradients)), gradients)
+        if early:
+            early.verify()
+        flags = _FROM_BACKWARD * self._after_backward | _WAITED_LONG * self._overlap.waited_long
+        if not loop.wait(work, flags).has_means:
+            if work.attempt.withdrawn:
                 dropped = not stale and all(map(is_blank, own))
                 self._overlap.note_drop() if dropped else self._overlap.stop()
-            return outcome
-        self._overlap.note_exchange(step, began_early)
-        still = set(frozen)
-        for index, (parameter, before, mean) in enumerate(zip(parameters, own, gradients)):
-            if index in still:
+            return False
+        self._speculation, everyone = None, set(work.attempt.flags)
+        self._overlap.note_exchange(
+            work.attempt, bool(early), all(f & _WAITED_LONG for f in everyone)
+        )
+        resting = set(work.exchange.resting)
+        for index, (parameter, before, mean) in enumerate(zip(loop.parameters, own, gradients)):
+            if index in resting:
                 if before is not None:
                     before.zero_()
             elif mean is not before:
                 parameter.grad = mean
-        self._sparse.deliver()
+        loop.deliver(work, self._sparse.exchange(), applied_next=self._stepping)
         if not self._stepping:
-            self._means = _Means([w.parameter.grad for w in self._weights], step.from_backward)
-        return outcome
+            self._means = _Means(
+                self._weights.gradients(), any(f & _FROM_BACKWARD for f in everyone)
+            )
+        return True
 
-    def _current_exchange(self) -> GradientExchange:
-        exchange = self._exchange
-        if exchange is not None and exchange.engine.usable:
-            if exchange.step or not self._has_new_weights():
-                return exchange
-            exchange.engine.begin(renew=True).drain()
-        optimizer, self._exchange = self._optimizer, None
+    def _connect(self) -> None:
+        """Make a new exchange, unless all ranks can go on with the last one."""
+        loop, optimizer = self._loop, self._optimizer
+        loop.updates.conclude()
+        if (exchange := loop.exchange) and exchange.usable:
+            exchange.drain()  # This may show that another rank has retired it.
+            if exchange.usable and self._weights.have_changed():
+                exchange.retire()
+            if exchange.usable:
+                return
+        exchange = loop.exchange = None
         self._enlist()
-        group = connect(optimizer.process_set)
+        group, specs = connect(optimizer.process_set), self._weights.specs()
         assert group is not None
-        specs = {weight: self._describe(weight) for weight in reversed(self._weights)}
-        bypassed = self._sparse.agree(group, {spec.key: w.parameter for w, spec in specs.items()})
-        coded = [weight for weight, spec in specs.items() if spec.key not in bypassed]
-        indices = {weight: index for index, weight in enumerate(coded)}
-        for weight in self._weights:
-            weight.index = indices.get(weight)
-        self._exchange = GradientExchange(
-            self._runtime,
-            [weight.parameter for weight in coded],
-            [specs[weight] for weight in coded],
-            group,
-            optimizer,
-            optimizer.op == hvd.Sum,
-        )
-        self._overlap.note_weights(self._exchange.parameters)
-        return self._exchange
+        bypassed = self._sparse.agree(group, {spec.key: p for p, spec in specs.items()})
+        coded = [p for p in reversed(specs) if specs[p].key not in bypassed]
+        self._indices = {id(parameter): index for index, parameter in enumerate(coded)}
+        kernels = back_ends.choose(self._runtime, {p.device for p in coded})
+        loop.connect(coded, [specs[p] for p in coded], group, kernels, optimizer.op == hvd.Sum)
+        self._overlap.note_weights(coded)
 
 
 class _Means:

@@ -17,8 +17,7 @@ import torch
 from ...kernels import BLOCK, Kernels, Table, Tensors, make_pieces
 from ...kernels.torch import TorchKernels
 from ...policies import noise
-from ...transport.torch_buffers import HOST
-from ..staging import staged
+from ..work import device_of, local, staged
 
 
 class _Update(NamedTuple):
@@ -33,33 +32,28 @@ class _Update(NamedTuple):
 def remove_noise(
     optimizer: torch.optim.Optimizer,
     coded: Iterable[torch.Tensor],
-    swell: float,
-    rule: bool | str,
+    inflation: float,
     kernels: Kernels,
 ) -> bool:
-    """Call it right after a step of a plain Adam. `rule` is the option `adam_correction`.
-
-    It says whether it changed any moment.
-    """
+    """Call it right after a step of a plain Adam. It says whether it changed any moment."""
     # A GradScaler may have had a fused step skipped.
-    if swell == 1 or getattr(optimizer, "found_inf", False):
+    if inflation == 1 or getattr(optimizer, "found_inf", False):
         return False
     # A CUDA graph would replay the kernel with a table that has been freed.
     capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-    blockwise = rule == "blockwise" and not capturing
     others, by_device = [], collections.defaultdict(list)
     for update in _updates(optimizer, set(map(id, coded))):
         # In 16 bits, a step's noise is about as large as the moment's rounding.
-        if blockwise and update.moment.dtype == torch.float32:
+        if update.moment.dtype == torch.float32 and not capturing:
             by_device[update.moment.device].append(update)
         else:
             others.append(update)
     for device, updates in by_device.items():
         # The gradients may have been coded on the host, but the moments need not go there.
-        here = kernels if device == getattr(kernels, "device", HOST) else TorchKernels(device)
-        _subtract(updates, swell, here, device)
+        here = kernels if device == device_of(kernels) else TorchKernels(device)
+        _subtract(updates, inflation, here)
     if others:
-        _shrink(others, swell)
+        _shrink(others, inflation)
     return bool(by_device or others)
 
 
@@ -83,24 +77,22 @@ def _updates(optimizer: torch.optim.Optimizer, ids: set[int]) -> Iterator[_Updat
         for weight in group["params"]:
             state = optimizer.state.get(weight, {})
             if id(weight) in ids and weight.grad is not None and "exp_avg_sq" in state:
-                yield _Update(_local(weight.grad), _local(state["exp_avg_sq"]), newest)
+                yield _Update(local(weight.grad), local(state["exp_avg_sq"]), newest)
 
 
-def _subtract(
-    updates: Sequence[_Update], swell: float, kernels: Kernels, device: torch.device
-) -> None:
+def _subtract(updates: Sequence[_Update], inflation: float, kernels: Kernels) -> None:
     """Take the same amount from each value of a block, since its noise is even."""
     means, moments, newest = zip(*updates)
     sizes = np.array(list(map(torch.Tensor.numel, moments)))
-    tensors, lent = Tensors(sizes.tolist()), staged(moments, device)
-    tensors.bind("gradient", range(len(sizes)), staged(means, device))
+    tensors, lent = Tensors(sizes.tolist()), staged(moments, kernels)
+    tensors.bind("gradient", range(len(sizes)), staged(means, kernels))
     tensors.bind("residual", range(len(sizes)), list(map(kernels.flat, lent)))
     tails = sizes % BLOCK
     # A tensor's partial block has other factors than its whole ones, and so a call of its own.
     for offsets, lengths in ((0 * sizes, sizes - tails), (sizes - tails, tails)):
         if len(rows := np.flatnonzero(lengths)):
             filled = lengths.clip(1, BLOCK)
-            share, floor = noise.in_block(swell, filled)
+            share, floor = noise.in_block(inflation, filled)
             tensors.rows["residual_scale"] = share * newest / filled
             tensors.rows["momentum_scale"] = floor / filled
             pieces = make_pieces(tensor=rows, offset=offsets[rows], size=lengths[rows])
@@ -110,14 +102,10 @@ def _subtract(
             moment.copy_(copy)
 
 
-def _shrink(updates: Sequence[_Update], swell: float) -> None:
-    """Take the same share from each value's own square."""
+def _shrink(updates: Sequence[_Update], inflation: float) -> None:
+    """Take the same share from each value's own square, where the kernel cannot run."""
     means, moments, newest = zip(*updates)
-    gains = [noise.step_gain(noise.in_tensor(swell, mean.numel())) for mean in means]
+    gains = [noise.step_gain(noise.in_tensor(inflation, mean.numel())) for mean in means]
     shares = [own * (gain**-2 - 1) for own, gain in zip(newest, gains)]
     torch._foreach_addcmul_(moments, means, means, shares)
     torch._foreach_abs_(moments)  # Denormals may have been rounded below zero.
-
-
-def _local(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor

@@ -1,12 +1,18 @@
-"""What the engine needs to know of a torch optimizer's parameter groups."""
+"""The optimizers of one model: their settings, and the hooks by which they announce each step."""
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
+from typing import Protocol
 
 import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from ...exchange import Runtime
 from ...policies import rules
@@ -15,48 +21,80 @@ from ...policies import rules
 DECAY_KEY = "compression_weight_decay"
 
 
-def check(runtime: Runtime, optimizer: torch.optim.Optimizer, warn: bool = False) -> None:
-    """Refuse an optimizer that does not suit the compressor. Its settings may change each step."""
-    groups = optimizer.param_groups
-    traits = rules.OptimizerTraits(
-        momentum=max(float(g.get("momentum") or g.get("betas", [0])[0] or 0) for g in groups),
-        weight_decay=max(float(g.get("weight_decay") or 0) for g in groups),
-        adaptive=any("eps" in group for group in groups),
-    )
-    runtime.check_optimizer(traits, warn)
-    if any(group.get("lr") is None for group in groups):
-        rules.require_rate(runtime.options, type(optimizer).__name__, "use ef=True")
+class Listener(Protocol):
+    def before_step(self, optimizer: Optimizer) -> None: ...
+
+    def after_step(self, optimizer: Optimizer) -> None: ...
 
 
-def after_each_step(
-    optimizer: torch.optim.Optimizer | None, method: Callable[[torch.optim.Optimizer], None]
-) -> None:
-    if optimizer is not None:
-        reference = weakref.WeakMethod(method)
-        add_step_hook(optimizer, lambda own, *_: (call := reference()) and call(own))
+_listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
 
 
-def add_step_hook(optimizer: torch.optim.Optimizer, hook: Callable[..., object]) -> None:
-    """A wrapper that skips `Optimizer.__init__` takes no hooks. The weights show its steps."""
-    with contextlib.suppress(AttributeError):
-        optimizer.register_step_post_hook(hook)
+def listen(listener: Listener) -> None:
+    """Tell it of every optimizer's steps in this process, for as long as it lives."""
+    _add_hooks()
+    _listeners.add(listener)
 
 
-def group_numbers(
-    optimizer: torch.optim.Optimizer, parameters: Sequence[torch.Tensor]
-) -> list[int]:
-    """Each parameter's group. One that the optimizer lacks counts as the first group's."""
-    numbers = {p: n for n, group in enumerate(optimizer.param_groups) for p in group["params"]}
-    return [numbers.get(parameter, 0) for parameter in parameters]
+@functools.cache
+def _add_hooks() -> None:
+    register_optimizer_step_pre_hook(functools.partial(_announce, "before_step"))
+    register_optimizer_step_post_hook(functools.partial(_announce, "after_step"))
 
 
-def group_sizes(optimizer: torch.optim.Optimizer) -> list[int]:
-    return [len(group["params"]) for group in optimizer.param_groups]
+@torch.compiler.disable
+def _announce(event: str, optimizer: Optimizer, *arguments: object) -> None:
+    for listener in list(_listeners):
+        getattr(listener, event)(optimizer)
 
 
-def setting(
-    optimizer: torch.optim.Optimizer, numbers: Sequence[int], key: str, default: float
-) -> list[float]:
-    """One setting of the groups with these numbers."""
-    by_group = [float(group.get(key, default)) for group in optimizer.param_groups]
-    return [by_group[number] for number in numbers]
+def as_list(given: Optimizer | Iterable[Optimizer] | None) -> list[Optimizer]:
+    """What a user has passed as `optimizer`."""
+    listed = list(given) if isinstance(given, (list, tuple)) else [given] * (given is not None)
+    for optimizer in listed:
+        if not hasattr(optimizer, "param_groups"):
+            name = type(optimizer).__name__
+            raise TypeError(f"optimizer must be a torch optimizer or a list of them, not {name}")
+    return listed
+
+
+def trains_any(optimizer: Optimizer, parameters: Iterable[torch.Tensor]) -> bool:
+    ids = set(map(id, parameters))
+    return not all(ids.isdisjoint(map(id, group["params"])) for group in optimizer.param_groups)
+
+
+class Optimizers:
+    """It keeps none of them alive. Where two have a weight, the one that came last counts."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._known: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
+        #: For each setting, its last value by the weight's id, and under None the first group's.
+        self._values: dict[str, dict[int | None, float]] = {}
+        self.any_seen = False
+
+    def __contains__(self, optimizer: Optimizer) -> bool:
+        return id(optimizer) in self._known
+
+    def add(self, optimizer: Optimizer, warn: bool) -> None:
+        """Refuse one that does not suit the compressor. Its settings may change in each step."""
+        groups = optimizer.param_groups
+        traits = rules.OptimizerTraits(
+            momentum=max(float(g.get("momentum") or g.get("betas", [0])[0] or 0) for g in groups),
+            weight_decay=max(float(g.get("weight_decay") or 0) for g in groups),
+            adaptive=any("eps" in group for group in groups),
+        )
+        self._runtime.check_optimizer(traits, warn)
+        if any(group.get("lr") is None for group in groups):
+            rules.require_rate(self._runtime.options, type(optimizer).__name__, "use ef=True")
+        self._known.pop(id(optimizer), None)
+        self._known[id(optimizer)], self.any_seen = optimizer, True
+
+    def setting(self, parameters: Sequence[torch.Tensor], key: str, default: float) -> list[float]:
+        """A weight that no optimizer has had counts as the latest one's first group's."""
+        values = self._values.setdefault(key, {None: default})
+        for optimizer in list(self._known.values()):
+            for group in reversed(optimizer.param_groups):
+                values[None] = value = float(group.get(key, default))
+                values.update(dict.fromkeys(map(id, group["params"]), value))
+        return list(map(values.get, map(id, parameters), [values[None]] * len(parameters)))

@@ -6,20 +6,23 @@ as Accelerate does for random states, and saving waits for no other rank.
 
 from __future__ import annotations
 
-import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from ... import checkpoint
+from ...checkpoint.archive import from_state_dicts
 from ...compressors import Compressor
 from ...seams import internals
+from ...transport.agreement import together
 from ...transport.torch_distributed import connect
 from ..models import is_replicated
 from .attachment import Attachment, refuse, wrap
 
+_FILES = "compression-*-of-*.pt"
 _ENGINES = {"DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM", "XLA": "XLA"}
 
 
@@ -95,35 +98,27 @@ class _Hooks:
 
     def save(self, models: object, weights: object, folder: str) -> None:
         self._unregister()
-        torch.save(self.attachment.compression.state_dict(), self._own_file(folder))
+        compression, own = self.attachment.compression, self._own_file(folder)
+        sharding = compression._runtime.store.sharding
+        extra = {"sharding": sharding.describe()} if sharding else {}
+        torch.save({**compression.state_dict(), **extra}, own)
+        for file in Path(folder).glob(_FILES):  # Those of another job size are of older weights.
+            if _ranks_of(file) != _ranks_of(own):
+                file.unlink(missing_ok=True)
 
     def load(self, models: object, folder: str) -> None:
+        """Ranks read their own files if they can, since hosts need not share the folder."""
         self._unregister()
-        everyone, path = connect(None, self._accelerator.device), self._own_file(folder)
-        steps, failure = None, ""
-        try:
-            if path.exists():
-                self.attachment.compression.load_state_dict(
-                    state := torch.load(path, weights_only=True)
-                )
-                steps = max((tensor["step"] for tensor in state["tensors"].values()), default=0)
-        except Exception as error:
-            failure = f"cannot load {path}: {error}"
-        others = any(Path(folder).glob("compression-*-of-*.pt"))
-        counts, failures, any_at_all = zip(
-            *everyone.gather_json(__name__, [steps, failure, others])
-        )
-        if any(failures):
-            raise ValueError(f"{max(failures)} To resume without that state, delete those files.")
-        if None in counts or len(set(counts)) > 1:  # An earlier save may have left some files.
-            self.attachment.start_afresh(folder)
-            if any(any_at_all) and everyone.rank == 0:
-                warnings.warn(
-                    f"{folder} lacks the compressor's state of one step for all {everyone.size} "
-                    "ranks, so the residuals start from zero. To keep them, call save_state on "
-                    "all ranks, and resume on as many.",
-                    stacklevel=2,
-                )
+        everyone, own = connect(None, self._accelerator.device), self._own_file(folder)
+        with checkpoint.explained(name := Path(folder, _FILES)):
+            with together(everyone):
+                state = _read(own) if own.exists() else None
+            steps = set(everyone.gather_json(__name__, state and _step_of(state)))
+            if state and len(steps) == 1:
+                with together(everyone):
+                    self.attachment.compression.load_state_dict(state)
+                return
+        self.attachment.resume(lambda: from_state_dicts(_all_states(folder)), name)
 
     def _unregister(self) -> None:
         """`register_for_checkpointing` would give one rank's state to all."""
@@ -133,3 +128,32 @@ class _Hooks:
     def _own_file(self, folder: str) -> Path:
         rank, ranks = self._accelerator.process_index, self._accelerator.num_processes
         return Path(folder, f"compression-{rank}-of-{ranks}.pt")
+
+
+def _ranks_of(file: Path) -> str:
+    return file.stem.rpartition("-")[2]
+
+
+def _step_of(state: dict[str, Any]) -> int:
+    return max((tensor["step"] for tensor in state["tensors"].values()), default=0)
+
+
+def _read(file: Path) -> dict[str, Any]:
+    try:
+        _step_of(state := torch.load(file, weights_only=True))
+    except Exception as error:
+        raise ValueError(f"cannot load {file}: {error}.") from error
+    return state
+
+
+def _all_states(folder: str) -> Iterator[dict[str, Any]]:
+    """Those of the ranks that saved last, one at a time."""
+    firsts = sorted(Path(folder).glob("compression-0-of-*.pt"), key=lambda f: f.stat().st_mtime)
+    ranks, steps = int(_ranks_of(firsts[-1])) if firsts else 1, set()
+    for rank in range(ranks):
+        if (file := Path(folder, f"compression-{rank}-of-{ranks}.pt")).exists():
+            steps.add(_step_of(state := _read(file)))
+        # Shards can be put together only if the file says how the weights were cut.
+        if not file.exists() or len(steps) > 1 or ("shard" in state and "sharding" not in state):
+            raise FileNotFoundError("not every rank saved this step. Call save_state on all ranks.")
+        yield state

@@ -6,16 +6,18 @@ import functools
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
+from ... import checkpoint
 from ...compressors import Compressor
 from ...policies import rules
 from ...stats import ALONE, Stats
-from ..loops.optimizers import add_step_hook
-from ..models import Follower, attach_model, unwrapped
+from ..loops.loop import Loop
+from ..loops.optimizers import trains_any
+from ..models import attach_model, unwrapped
 from . import runs
 
 _MARK = "_hvd_compress"
@@ -34,10 +36,7 @@ class Attachment:
         self._reset()
 
     def _reset(self) -> None:
-        #: For each model that is served, how to give it an optimizer, and the ids of those it has.
-        self._served: weakref.WeakKeyDictionary[torch.nn.Module, tuple[Follower, list[int]]] = (
-            weakref.WeakKeyDictionary()
-        )
+        self._served: weakref.WeakKeyDictionary[torch.nn.Module, Loop] = weakref.WeakKeyDictionary()
         self._reading: Stats | None = None
         #: Whether this process has met other ranks, and so has state to save.
         self.distributed = False
@@ -64,26 +63,18 @@ class Attachment:
 
     def begin_run(self, model: torch.nn.Module, scaler: object, open_ended: bool = False) -> None:
         """On all ranks, before the model or its parts are served."""
-        if runs.begin(self.compression._runtime, model, scaler, open_ended):
-            for _, optimizer_ids in self._served.values():  # Serving them again renews their state.
-                optimizer_ids.clear()
+        if runs.begin(self.compression, model, scaler, open_ended):
+            for loop in self._served.values():  # Their state is gone.
+                loop.exchange = None
 
     def serve(self, model: torch.nn.Module, optimizers: Iterable[Any]) -> None:
         """On all ranks, before each run. Of the optimizers it takes those of this model."""
         model = unwrapped(model)
-        weights = set(model.parameters())
-        own = [
-            optimizer
-            for optimizer in map(_innermost, optimizers)
-            if any(not weights.isdisjoint(group["params"]) for group in optimizer.param_groups)
-        ]
-        optimizer, ids = _Optimizers(own) if own else None, list(map(id, own))
+        own = [optimizer for optimizer in optimizers if trains_any(optimizer, model.parameters())]
         if model not in self._served:
-            self._served[model] = attach_model(self.compression, model, optimizer), ids
-        elif optimizer and ids != self._served[model][1]:
-            follow, _ = self._served[model]
-            follow(optimizer)
-            self._served[model] = follow, ids
+            self._served[model] = attach_model(self.compression, model, own)
+        for optimizer in own:
+            self._served[model].optimizers.add(optimizer, warn=False)
         self.distributed = True
 
     def logs(self) -> dict[str, float]:
@@ -96,35 +87,10 @@ class Attachment:
             "compression_error": self._reading.relative_error,
         }
 
-    def start_afresh(self, checkpoint: object) -> None:
-        """For a checkpoint that was made without compression."""
-        runtime = self.compression._runtime
-        runtime.store.replace({}, {})
-        runtime.ledger.notes["resumed"] = (
-            f"{checkpoint} had no state of a compressor, so the residuals started from zero."
-        )
-
-
-class _Optimizers:
-    """All optimizers of one model, as one."""
-
-    def __init__(self, optimizers: Sequence[torch.optim.Optimizer]) -> None:
-        self._optimizers = optimizers
-
-    @property
-    def param_groups(self) -> list[dict[str, Any]]:
-        return [group for optimizer in self._optimizers for group in optimizer.param_groups]
-
-    def register_step_post_hook(self, hook: Callable[..., object]) -> None:
-        for optimizer in self._optimizers:
-            add_step_hook(optimizer, hook)
-
-
-def _innermost(optimizer: Any) -> torch.optim.Optimizer:
-    """Accelerate's wrapper takes no hooks, and steps the real one only when gradients are whole."""
-    while type(optimizer).__name__ == "AcceleratedOptimizer":
-        optimizer = optimizer.optimizer
-    return optimizer
+    def resume(self, place: checkpoint.Opener, name: object) -> None:
+        """On all ranks. A checkpoint that was made without compression leaves no state."""
+        if not checkpoint.resume(self.compression, place, name):
+            self.compression._runtime.replace({}, {})
 
 
 def wrap(trainer: object, name: str, replacement: Callable[..., Any]) -> None:

@@ -66,11 +66,6 @@ class CompressionCallback(TrainerCallback):
         original(*args, **kwargs)
         (folder,) = *args, *kwargs.values()
         self.on_train_begin()
-        if folder is None or not self._attachment.distributed:
-            return
-        try:
-            checkpoint.load(self._attachment.compression, Path(folder, FILE))
-        except FileNotFoundError:
-            self._attachment.start_afresh(folder)
-        except ValueError as error:
-            raise ValueError(f"{error} To resume without that state, delete the file.") from error
+        if folder is not None and self._attachment.distributed:
+            file = Path(folder, FILE)
+            self._attachment.resume(lambda: file, file)

@@ -105,12 +105,10 @@ class _Hooks:
         if not (self._started and self._restored):
             return
         archive, self._restored = self._restored[KEY], None
-        if archive is None:
-            self._attachment.start_afresh(trainer.ckpt_path)
-            return
-        try:
-            source = io.BytesIO(archive.cpu().numpy() if trainer.is_global_zero else b"")
-            checkpoint.load_from(self._attachment.compression, source, trainer.ckpt_path)
-        except ValueError as error:
-            way_out = f"To resume without that state, delete the checkpoint's key {KEY!r}."
-            raise ValueError(f"{error} {way_out}") from error
+
+        def stream() -> io.BytesIO:
+            if archive is None:
+                raise FileNotFoundError("there is no such key")
+            return io.BytesIO(archive.cpu().numpy())
+
+        self._attachment.resume(stream, f"the key {KEY!r} of {trainer.ckpt_path}")

@@ -12,6 +12,7 @@ import weakref
 
 import torch
 
+from ...compressors import Compressor
 from ...exchange import Runtime
 
 
@@ -29,8 +30,11 @@ class _History:
 _HISTORIES: weakref.WeakKeyDictionary[Runtime, _History] = weakref.WeakKeyDictionary()
 
 
-def begin(runtime: Runtime, model: torch.nn.Module, scaler: object, open_ended: bool) -> bool:
+def begin(
+    compression: Compressor, model: torch.nn.Module, scaler: object, open_ended: bool
+) -> bool:
     """Take this run's loss scale. Drop the state of other weights, and say whether it did."""
+    runtime = compression._runtime
     first = _History(runtime.names.given(), runtime.options.loss_scale is None)
     history = _HISTORIES.setdefault(runtime, first)
     if history.finds_scale:
@@ -41,11 +45,12 @@ def begin(runtime: Runtime, model: torch.nn.Module, scaler: object, open_ended: 
         return False
     keys = runtime.names.given().union(runtime.store.declared) - history.others
     if may_go_on:
-        gc.collect()  # All ranks must find the same weights alive.
+        # Accelerate has no call that must end a run, so only a freed model shows that one is over.
+        gc.collect()
         if any(weight() is not None for weight in before):
             history.others |= keys
             return False
-    runtime.store.settle()
+    compression._conclude_loops()
     runtime.store.forget(keys)
     runtime.names.forget(keys)
     return True

@@ -13,8 +13,8 @@ from typing import Any
 
 from horovod.torch import mpi_ops
 
-from ... import seams
-from ...transport.horovod_torch import generation
+from .. import seams
+from .horovod_torch import generation
 
 _OPERATIONS = (
     "allreduce", "grouped_allreduce", "allgather", "grouped_allgather", "broadcast", "alltoall",

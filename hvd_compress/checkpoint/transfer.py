@@ -1,0 +1,84 @@
+"""Moves each rank's part of a checkpoint once, through a small buffer.
+
+Whatever goes wrong on one rank is raised on all.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..transport.group import Collective, Group
+
+_NAME = "hvd_compress.checkpoint"
+_CHUNK_BYTES = 1 << 23
+_RAISED = {
+    error.__name__: error
+    for error in (FileNotFoundError, OSError, MemoryError, RuntimeError, ValueError)
+}
+
+
+class Transfer(contextlib.ExitStack):
+    """Holds a rank's first failure, so that it stays in step with the others until they hear."""
+
+    def __init__(self, group: Group, verb: str, path: object) -> None:
+        super().__init__()
+        self.group, self._verb, self._path = group, verb, path
+        self._failure: tuple[str, str] | None = None
+        self._buffer = np.empty(0, np.uint8)
+
+    def attempt(self, work: Callable[..., Any], *arguments: object) -> Any:
+        """The result of `work`, or None if it, or anything before it, has failed."""
+        if self._failure:
+            return None
+        try:
+            return work(*arguments)
+        except Exception as error:
+            kind = next((name for name, known in _RAISED.items() if isinstance(error, known)), "")
+            if self._verb == "load" and (not kind or isinstance(error, json.JSONDecodeError)):
+                text = f"it is truncated, damaged or not a checkpoint ({error!r})"
+            else:
+                text = str(error) or repr(error)
+            self._failure = kind or "ValueError", text
+            return None
+
+    def share(self, value: object = None) -> list[Any]:
+        """Raise any rank's failure, or give every rank's value."""
+        everyone = self.group.gather_json(f"{_NAME}.outcome", [self._verb, self._failure, value])
+        for rank, (verb, _, _) in enumerate(everyone):
+            if verb != everyone[0][0]:
+                raise RuntimeError(
+                    f"rank 0 called {everyone[0][0]}() while rank {rank} called {verb}(). "
+                    "Make the same calls on all ranks."
+                )
+        for rank, (verb, failure, _) in enumerate(everyone):
+            if failure:
+                raise _RAISED[failure[0]](f"cannot {verb} {self._path} (rank {rank}): {failure[1]}")
+        return [value for _, _, value in everyone]
+
+    def reserve(self) -> None:
+        """Take the memory that `move` needs, while a failure to get it can still be shared."""
+        self._buffer = np.zeros(_CHUNK_BYTES + 8, np.uint8)
+
+    def move(self, source: int, target: int, size: int, reader: Any, writer: Any) -> None:
+        """Send `size` bytes from a stream on one rank to a stream on another, or the same."""
+        group, me = self.group, self.group.rank
+        for at in range(0, size, _CHUNK_BYTES):
+            length = min(_CHUNK_BYTES, size - at)
+            chunk = self._buffer[4 : 4 + length]
+            if me == source:
+                self.attempt(lambda chunk: reader.readinto(chunk.data), chunk)
+            if source != target:
+                # Four bytes to itself keep every rank's tensors from being empty.
+                sends, receives = ([4 * (r == me) for r in range(group.size)] for _ in range(2))
+                sends[target] += length * (me == source)
+                receives[source] += length * (me == target)
+                outgoing = self._buffer[4 * (me > target) :][: sum(sends)]
+                got = group.run(Collective(group, "alltoall", _NAME, outgoing, (sends, receives)))
+                chunk = got[4 * (me < source) :][:length]
+            if me == target:
+                self.attempt(lambda chunk: writer.write(chunk.data), chunk)
