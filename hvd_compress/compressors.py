@@ -31,9 +31,8 @@ class Compressor:
             raise TypeError(f"expected an instance of a Codec subclass with a name, not {codec!r}")
         resolved = resolve(codec, options)
         check_own_options(codec)
-        codec = configured(
-            codec, resolved.seed, resolved.threads, resolved.wire_dtype, bool(resolved.ef)
-        )
+        feeds_back = bool(resolved.ef)
+        codec = configured(codec, resolved.seed, resolved.threads, resolved.wire_dtype, feeds_back)
         Native()  # A wrong HVD_COMPRESS_ISA fails here, not in the first step.
         config = {"version": CONFIG_VERSION, "compressor": codec.name, **options_of(codec)}
         self._runtime = Runtime(codec, resolved, {**config, **resolved.config()})

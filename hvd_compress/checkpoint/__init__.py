@@ -19,7 +19,7 @@ from ..state import STATE_VERSION, Store, TensorState
 from ..transport import signals
 from ..transport.group import Group, Solo, default_group
 from .archive import ArrayStream, Index, Place, Reader, Writer, data_bytes
-from .reshard import ShardReader
+from .reshard import Resharder
 from .transfer import Transfer
 
 #: Gives the file or the stream. Only rank 0 calls it.
@@ -83,9 +83,7 @@ def _run(
     name: object,
 ) -> None:
     require_compressor(compression)
-    if (
-        group := _group_of(compression)
-    ) is None:  # This rank is outside the compressor's process set.
+    if (group := _group_of(compression)) is None:  # This rank is outside the process set.
         return
     with signals.deferred(), Transfer(group if group.size > 1 else Solo(), verb, name) as transfer:
         transfer.callback(group.release)
@@ -123,7 +121,7 @@ def _save(compression: Compressor, place: Opener, transfer: Transfer) -> None:
 def _load(compression: Compressor, place: Opener, transfer: Transfer) -> None:
     store, group, attempt = compression._runtime.store, transfer.group, transfer.attempt
 
-    def open_file() -> tuple[Reader | ShardReader, list[bytes]]:
+    def open_file() -> tuple[Resharder, list[bytes]]:
         """With what each rank must know before its values come."""
         reader = _reader_for(compression, transfer.enter_context(zipfile.ZipFile(place())))
         manifest = reader.manifest
@@ -150,27 +148,21 @@ def _load(compression: Compressor, place: Opener, transfer: Transfer) -> None:
     # The file is sound and fits on every rank, so its values can go straight into the arrays.
     compression._runtime.abort_work()
     with _cleared_on_failure(store):
-        if reader and reader.merges is not None:
-            attempt(reader.merge_into, states)
         for rank in chain(*store.sharding.holders()) if store.sharding else range(group.size):
-            source = ArrayStream(states.values(), index)
-            if reader and reader.merges is None:
-                source = attempt(reader.open, rank)
+            source = reader and attempt(reader.open, rank, states)
             transfer.move(0, rank, sizes[rank], source, ArrayStream(states.values(), index))
         transfer.share()
     store.replace({keys[key]: state for key, state in states.items()}, decisions)
 
 
-def _reader_for(compression: Compressor, archive: zipfile.ZipFile) -> Reader | ShardReader:
+def _reader_for(compression: Compressor, archive: zipfile.ZipFile) -> Resharder:
     reader, runtime = Reader(archive), compression._runtime
-    if "sharding" not in reader.manifest and runtime.store.sharding is None:
-        return reader
-    if runtime.connect is None:
+    if "sharding" in reader.manifest and runtime.connect is None:
         raise ValueError(
             "it is the state of a sharded model, and this compressor has no model to fit it to. "
             "Call attach first, and then load."
         )
-    return ShardReader(reader, runtime.store.sharding)
+    return Resharder(reader, runtime.store.sharding)
 
 
 def _make_room(store: Store, index: Index, keys: dict[str, str]) -> dict[str, TensorState]:

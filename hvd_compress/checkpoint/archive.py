@@ -10,7 +10,7 @@ import io
 import json
 import os
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any, Union
 
@@ -18,7 +18,6 @@ import numpy as np
 
 from ..kernels import Array
 from ..kernels.arrays import beside, to_host
-from ..state.merge import Merge, in_place
 from ..state.store import Description, TensorState, read_snapshot
 
 #: One rank's tensors by name, in the order of their arrays in the file.
@@ -119,12 +118,9 @@ def from_state_dicts(states: Iterable[Mapping[str, Any]]) -> IO[bytes]:
 
 
 class Reader:
-    """Gives each of `ranks` ranks its stored state or, if those do not fit, the merged one."""
-
     def __init__(self, archive: zipfile.ZipFile) -> None:
         self._archive = archive
         self.manifest: dict[str, Any] = json.loads(archive.read(_MANIFEST))
-        self.merges: dict[str, Merge] | None = None
 
     def check(self) -> None:
         for rank, index in enumerate(self.manifest["ranks"]):
@@ -135,24 +131,6 @@ class Reader:
             with self.open(rank) as member:
                 while member.read(_READ_BYTES):  # Its checksum is compared at its end.
                     pass
-
-    def indices(self, ranks: int) -> Sequence[Index]:
-        """Check the whole file, and say what each of this many ranks gets."""
-        self.check()
-        stored: list[Index] = self.manifest["ranks"]
-        # Ranks free the state of dead weights at different times.
-        shared = [key for key in stored[0] if all(key in index for index in stored)]
-        by_key = {key: [index[key] for index in stored] for key in shared}
-        for key, states in by_key.items():
-            if any(state["shape"] != states[0]["shape"] for state in states):
-                raise ValueError(f"its ranks disagree on the shape of {key!r}")
-        if len(stored) == ranks and all(in_place(states, ranks) for states in by_key.values()):
-            return stored
-        self.merges = merges = {key: Merge(states) for key, states in by_key.items()}
-        return [{key: m.result(rank, ranks) for key, m in merges.items()} for rank in range(ranks)]
-
-    def decisions(self, rank: int) -> Mapping[str, Any]:
-        return {} if self.merges else self.manifest["decisions"]
 
     def open(self, rank: int) -> IO[bytes]:
         return self._archive.open(_member(rank))
@@ -166,17 +144,6 @@ class Reader:
                     for name, length in described["lengths"].items()
                 }
                 yield key, TensorState.restore(described, arrays)
-
-    def merge_into(self, states: Mapping[str, TensorState]) -> None:
-        """Overwrite the arrays of these states with the merged ones, one tensor at a time."""
-        assert self.merges is not None
-        for state in states.values():
-            for array in state.arrays.values():
-                array[:] = 0
-        for rank in range(len(self.manifest["ranks"])):
-            for key, theirs in self.states(rank):
-                for name, total in states[key].arrays.items() if key in states else ():
-                    total += beside(total, self.merges[key].share(rank, theirs, name))
 
 
 def _member(rank: int) -> str:

@@ -1,4 +1,4 @@
-"""Reads a checkpoint where the job that wrote it, or the one that loads it, is sharded."""
+"""Fits a checkpoint to the job that loads it. A model that is not sharded is one shard."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from ..kernels.arrays import beside
 from ..state.merge import Merge, in_place
 from ..state.names import name_in
 from ..state.sharding import Box, Sharding, overlap, shape_of, within
@@ -22,14 +23,12 @@ class _Stored(NamedTuple):
     merge: Merge
 
 
-class ShardReader:
-    """It stands in for a `Reader`, and gives each rank a stream of its own.
+class Resharder:
+    """Gives each rank a stream of its own.
 
     On a mesh of the same shape that is the stored state. On any other it is the merged state of
     the values that the rank now holds, which is put together for one shard at a time.
     """
-
-    merges = None
 
     def __init__(self, reader: Reader, sharding: Sharding | None) -> None:
         self.manifest, self._reader = reader.manifest, reader
@@ -44,7 +43,7 @@ class ShardReader:
         self._parts: dict[str, list[_Stored]] = {}
         self._boxes: dict[str, list[Box]] = {}
         self._indices: list[Index] = []
-        self._merged: dict[int, dict[str, TensorState]] = {}
+        self._merged: dict[int, Mapping[str, TensorState]] = {}
 
     def indices(self, ranks: int) -> Sequence[Index]:
         """Check the whole file, and say what each of this many ranks gets."""
@@ -84,14 +83,18 @@ class ShardReader:
             return self.manifest["decisions"]
         return self.manifest["sharding"]["decisions"][self._sources[rank]]
 
-    def open(self, rank: int) -> IO[bytes] | ArrayStream:
-        """Open the ranks of one shard one after another, so that it is merged only once."""
+    def open(self, rank: int, own: Mapping[str, TensorState]) -> IO[bytes] | ArrayStream:
+        """Open the ranks of one shard one after another, so that it is merged only once.
+
+        `own` are the new states of rank 0, whose shard is merged in their arrays.
+        """
         if self._sources:
             return self._reader.open(self._sources[rank])
         index, shard = self._indices[rank], self._new.places[rank][1]
         if shard not in self._merged:
             self._merged.clear()
-            self._merged[shard] = self._merge(index, shard)
+            self._merged[shard] = own if shard == self._new.places[0][1] else _blank(index)
+            self._merge(self._merged[shard], shard)
         return ArrayStream(self._merged[shard].values(), index)
 
     def _overlapping(self, key: str, shard: int) -> list[_Stored]:
@@ -110,34 +113,33 @@ class ShardReader:
         described = first.merge.result(replica, self._new.replicas)
         return {**described, "shape": list(shape_of(box)), "lengths": lengths}
 
-    def _merge(self, index: Index, shard: int) -> dict[str, TensorState]:
-        states = {
-            key: TensorState.restore(
-                described,
-                {n: np.zeros(size, np.float32) for n, size in described["lengths"].items()},
-            )
-            for key, described in index.items()
-        }
+    def _merge(self, states: Mapping[str, TensorState], shard: int) -> None:
+        for array in (array for state in states.values() for array in state.arrays.values()):
+            array[:] = 0
         for theirs, those in enumerate(self._old.holders()):
-            parts = {key: self._parts[key][theirs] for key in index}
+            parts = {key: self._parts[key][theirs] for key in states}
             parts = {key: p for key, p in parts.items() if p in self._overlapping(key, shard)}
             for replica, rank in enumerate(those if parts else ()):
                 for key, stored in self._reader.states(rank):
                     if key in parts:
                         _add(states[key], self._boxes[key][shard], parts[key], replica, stored)
-        return states
+
+
+def _blank(index: Index) -> dict[str, TensorState]:
+    return {
+        key: TensorState.restore(state, {n: np.empty(k, "f4") for n, k in state["lengths"].items()})
+        for key, state in index.items()
+    }
 
 
 def _add(total: TensorState, box: Box, part: _Stored, replica: int, stored: TensorState) -> None:
     """Add one replica's share of the values that both boxes hold, in the units of `total`."""
     common, theirs = overlap(box, part.box), part.merge.result(0, 1)
     assert common is not None
-    gains = {
-        "residual": theirs["unit"] / total.residual_unit,
-        "momentum": total.scale / theirs["scale"],
-    }
+    unit, scale = theirs["unit"] / total.residual_unit, total.scale / theirs["scale"]
     for name in total.arrays.keys() & part.merge.lengths.keys():
-        share = part.merge.share(replica, stored, name) * gains.get(name, 1)
+        gain = {"residual": unit, "momentum": scale}.get(name, 1)
+        share = beside(total.arrays[name], part.merge.share(replica, stored, name) * gain)
         if part.box == box:
             total.arrays[name] += share
         else:

@@ -58,7 +58,11 @@ def has_horovod() -> bool:
 def torch_sees_cuda() -> bool:
     """Whether torch can use an NVIDIA GPU here. A ROCm build calls its devices CUDA too."""
     program = "import torch; assert torch.version.cuda and torch.cuda.is_available()"
-    return not subprocess.run([sys.executable, "-c", program], capture_output=True).returncode
+    try:
+        done = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=300)
+    except subprocess.TimeoutExpired:  # A driver that hangs gives no GPU to train on.
+        return False
+    return not done.returncode
 
 
 def probe_horovod(framework: str) -> HorovodProbe:

@@ -48,10 +48,8 @@ def run_ranks(
         raise CommandError("Horovod is not installed. Run `hvd-compress install-horovod`.")
     env = {"TF_CPP_MIN_LOG_LEVEL": "2", **os.environ, "PATH": path}
     if isinstance(ranks, hosts.Layout):
-        launcher, rate = (
-            "horovodrun" if horovod else "torch",
-            links.bits_a_second(link or "loopback"),
-        )
+        launcher = "horovodrun" if horovod else "torch"
+        rate = links.bits_a_second(link or "loopback")
         command = hosts.command(ranks, arguments, launcher, rate)
     else:
         command = ["horovodrun", "-np", str(ranks), "--start-timeout", "300", sys.executable]

@@ -29,7 +29,7 @@ def _through_torch(compression: Compressor) -> tuple[Any, np.ndarray]:
     optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], 1), compression=compression)
     weight.backward(torch.from_numpy(_gradient(hvd.rank())))
     optimizer.step()
-    return hvd, weight.grad.numpy()
+    return hvd, np.asarray(weight.grad)
 
 
 def _through_ddp(compression: Compressor) -> tuple[Any, np.ndarray]:
@@ -41,7 +41,7 @@ def _through_ddp(compression: Compressor) -> tuple[Any, np.ndarray]:
     ranks, layer = TorchRanks(), torch.nn.Linear(_SIZE, 1, bias=False)
     attach(compression, model := torch.nn.parallel.DistributedDataParallel(layer))
     model(torch.from_numpy(_gradient(ranks.rank()))).backward()
-    return ranks, layer.weight.grad.numpy().ravel()
+    return ranks, np.asarray(layer.weight.grad).ravel()
 
 
 def _through_tensorflow(compression: Compressor) -> tuple[Any, np.ndarray]:

@@ -46,13 +46,9 @@ class AutoCodec(ExactCodec):
             ("1-bit", OneBitCodec(), 0.8),
             ("sketch", SketchCodec(100), 2.2),
         ]
-        return {
-            label: configured(
-                codec, self.seed, self.threads, codec.wire_dtype, bool(self.feeds_back)
-            )
-            for label, codec, error in ladder
-            if error <= self.max_error
-        }
+        seed, threads, ef = self.seed, self.threads, bool(self.feeds_back)
+        allowed = [(label, codec) for label, codec, error in ladder if error <= self.max_error]
+        return {label: configured(c, seed, threads, c.wire_dtype, ef) for label, c in allowed}
 
 
 def formats_of(codec: Codec) -> list[Format]:

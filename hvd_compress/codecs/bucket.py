@@ -57,9 +57,8 @@ class Piece:
         table = bucket.table
         _, _, self.size, start, length, *_ = table.pieces[row].item()
         self.span = slice(start, start + length)
-        self.ctx = dataclasses.replace(
-            bucket.contexts[row], step=table.tensors.step, stage=table.stage
-        )
+        step, stage = table.tensors.step, table.stage
+        self.ctx = dataclasses.replace(bucket.contexts[row], step=step, stage=stage)
         self._bucket, self._row, self._alone = bucket, row, alone
         self._residual = table.part("residual", row)
 

@@ -136,9 +136,8 @@ def expand(
     """Write the first values of left^T right to a flat array, or subtract them from it."""
     width = right.shape[1]
     left = left[:, : -(-len(values) // width)]
-    factors = kernels.bitcast(
-        kernels.xp.concatenate([left.reshape(-1), right.reshape(-1)]), "uint8"
-    )
+    joined = kernels.xp.concatenate([left.reshape(-1), right.reshape(-1)])
+    factors = kernels.bitcast(joined, "uint8")
     tensors = Tensors([len(values)])
     tensors.bind("residual" if subtract else "mean", [0], [values])
     table = Table(tensors, make_pieces(size=len(values), length=len(factors), count=width))

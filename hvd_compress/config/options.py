@@ -70,9 +70,8 @@ def resolve(codec: Codec, given: Mapping[str, Any]) -> Options:
         value = getattr(codec, name)
         return value if chosen and isinstance(value, numbers.Integral) else default
 
-    ef: Any = validation.choice(
-        "ef", get("ef", codec.biased), (True, False, "vanilla", "corrected")
-    )
+    kinds = True, False, "vanilla", "corrected"
+    ef: Any = validation.choice("ef", get("ef", codec.biased), kinds)
     correction = get("adam_correction", True)
     correction = correction == "blockwise" or correction  # Stored configs may have that for True.
     threads, loss_scale = get("threads", own("threads", None)), given.get("loss_scale")
@@ -145,9 +144,8 @@ def _hierarchy(typed: Any) -> bool | int | str:
     value = typed
     if isinstance(typed, str):
         text = typed.strip().lower()
-        value = (
-            int(text) if text.isdecimal() else {**validation.SWITCHES, "none": 0}.get(text, text)
-        )
+        words = {**validation.SWITCHES, "none": 0}
+        value = int(text) if text.isdecimal() else words.get(text, text)
     # 1 is refused, since it may mean True, or groups of one rank and so the opposite.
     if isinstance(value, (bool, np.bool_)) or (isinstance(value, numbers.Real) and not value):
         return bool(value)

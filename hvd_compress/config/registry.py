@@ -59,9 +59,7 @@ def read(config: Mapping[str, Any]) -> tuple[Codec, dict[str, Any]]:
     if name == "dithering" and "k" in given and "levels" not in given:
         given["levels"] = given.pop("k")
     if name in _BYTEPS_COMPRESSORS:
-        given = {
-            key: value for key, value in given.items() if key in own or key not in _BYTEPS_KEYS
-        }
+        given = {k: value for k, value in given.items() if k in own or k not in _BYTEPS_KEYS}
     for key in given:
         if key not in known:
             raise ValueError(f"{name} has no key {key!r}; {validation.nearest(key, known)}")
@@ -75,11 +73,8 @@ def read(config: Mapping[str, Any]) -> tuple[Codec, dict[str, Any]]:
     if name in _BUILT_IN:  # A key that is left empty takes its default.
         arguments = {option: value for option, value in arguments.items() if value is not None}
     for option, parameter in inspect.signature(codec).parameters.items():
-        if (
-            option in own.values()
-            and option not in arguments
-            and parameter.default is parameter.empty
-        ):
+        required = option in own.values() and parameter.default is parameter.empty
+        if required and option not in arguments:
             raise ValueError(f"{name} needs the key {option!r}")
     return codec(**arguments), given
 

@@ -11,5 +11,3 @@ from .exchange import Exchange
 from .pool import ExchangePool
 from .runtime import Runtime
 from .work import Work
-
-__all__ = ["Exchange", "ExchangePool", "Outcome", "Runtime", "StepContext", "Work"]

@@ -43,13 +43,9 @@ class Answer(NamedTuple):
 
     def pack(self) -> np.ndarray:
         exchange = _RENEW if self.serial is None else 2 + self.serial % (2**16 - 2)
-        count, digest = (
-            (2 * self.step + self.binding) % 2**32,
-            self.accumulated_digest % (2**32 - 5),
-        )
-        return np.array([(count, exchange, self.codec, digest, self.frozen_digest)], _WIRE).view(
-            "u1"
-        )
+        count = (2 * self.step + self.binding) % 2**32
+        digests = self.accumulated_digest % (2**32 - 5), self.frozen_digest
+        return np.array([(count, exchange, self.codec, *digests)], _WIRE).view(np.uint8)
 
 
 def check_in_sync(group: Group, answer: Answer) -> bool:
@@ -69,12 +65,8 @@ def _judge(answers: np.ndarray) -> Exception | Outcome | None:
         return Outcome.RENEW
     # Ranks may have ended the last step differently only if none has acted on it.
     unlike = np.ptp(steps) or "accumulated" in differ
-    if (
-        (unlike and bindings.any())
-        or np.ptp(steps) > 1
-        or "codec" in differ
-        or 0 in answers["codec"]
-    ):
+    drifted = np.ptp(steps) > 1 or "codec" in differ or 0 in answers["codec"]
+    if drifted or (unlike and bindings.any()):
         return ValueError(
             f"ranks disagree on the compressor's state: they are at steps {steps.tolist()}, or "
             "one holds another's. If only some ranks have applied a step, their weights "

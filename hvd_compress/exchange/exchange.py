@@ -113,9 +113,8 @@ class Exchange:
         codec, _ = self._choose_codec(step)
         # The handshake has compared the options, so only warm-up and `Auto` can make codecs differ.
         label = self._tuner.label if self._tuner and codec is not EXACT else codec.name
-        return Answer(
-            self._serial, (zlib.crc32(label.encode()) % (2**16 - 1) + 1) * own_state, step
-        )
+        mark = zlib.crc32(label.encode()) % (2**16 - 1) + 1
+        return Answer(self._serial, mark if own_state else 0, step)
 
     def drain(self) -> None:
         """Abort the last step unless it was committed, and send what it still owes."""
@@ -138,9 +137,8 @@ class Exchange:
         corrected = runtime.options.ef == "corrected"
         amplify = not (corrected and runtime.optimizer_has_memory)
         self.resting, digest = self._history.frozen.resting(context.frozen)
-        self._arenas.open(
-            answer.step, context.loss_scale, context.rates if corrected else None, amplify
-        )
+        rates = context.rates if corrected else None
+        self._arenas.open(answer.step, context.loss_scale, rates, amplify)
         self._arenas.freeze(self.resting)
         answer = answer._replace(
             serial=None if self._history.retired else answer.serial,

@@ -31,11 +31,10 @@ class Pipeline:
     ) -> None:
         self.plan, self.specs, self.group = plan, specs, group
         self.kernels, self.arenas = kernels, arenas
+        prefix = f"{name}.{plan.codec.name}"
         self.reducers = [
-            REDUCERS[bucket.exchange](
-                bucket, group, kernels, arenas, f"{name}.{plan.codec.name}.{n}"
-            )
-            for n, bucket in enumerate(plan.buckets)
+            REDUCERS[bucket.exchange](bucket, group, kernels, arenas, f"{prefix}.{number}")
+            for number, bucket in enumerate(plan.buckets)
         ]
         #: The numbers of the buckets that hold each tensor, and how many tensors each bucket has.
         self.buckets_of: list[list[int]] = [[] for _ in specs]
@@ -49,10 +48,9 @@ class Pipeline:
         #: Where each bucket's pieces lie among those of all.
         self._piece_spans, self.piece_count = list(map(slice, ends, ends[1:])), ends[-1]
         sizes = np.array(arenas.tensors.sizes, np.int64)
+        pieces = make_pieces(tensor=np.flatnonzero(sizes), size=sizes[sizes > 0])
         #: Every tensor as one piece.
-        self.whole = Table(
-            arenas.tensors, make_pieces(tensor=np.flatnonzero(sizes), size=sizes[sizes > 0])
-        )
+        self.whole = Table(arenas.tensors, pieces)
         # Where collectives have names the buckets wait for the roll call, so the host must see it.
         roll = (kernels if group.ordered else np).zeros(_ROLL_BYTES, "uint8")
         self.roll_call = Collective(group, "allgather", f"{name}.roll", roll, roll_call=True)

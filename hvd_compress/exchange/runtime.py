@@ -61,11 +61,7 @@ class Runtime:
         """Take note of weights that the model has, whether or not they train now."""
         names = list(names)
         self.store.model_names.update(map(unwrapped, names))
-        self._unmatched = [
-            pattern
-            for pattern in self._unmatched
-            if not any(fnmatch.fnmatchcase(name, pattern) for name in names)
-        ]
+        self._unmatched = [p for p in self._unmatched if not fnmatch.filter(names, p)]
 
     def declare(self, specs: Iterable[TensorSpec]) -> None:
         """Announce tensors. When new ones come, the state of weights that were freed goes."""

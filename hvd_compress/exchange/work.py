@@ -175,9 +175,8 @@ class Work:
         if not self.ended:
             kernels, reducers = self.pipeline.kernels, self.pipeline.reducers
             kernels.follow()
-            self._arenas.discard(
-                {i for n in self.encoded for i in reducers[n].bucket.table.indices}
-            )
+            tables = (reducers[number].bucket.table for number in self.encoded)
+            self._arenas.discard({index for table in tables for index in table.indices})
             if self._decayed:
                 kernels.advance_decay(self.pipeline.whole, undo=True)
             self._scheduler.silence(self._buckets())
@@ -243,10 +242,9 @@ class Work:
             else:
                 break
         self._received, peak = True, self._arenas.tensors.peak
+        peaks = [] if peak is None else [kernels.bitcast(peak, "uint8")]
         with scheduler.waiting():
-            known, peaks = consensus.read(
-                finite, *[] if peak is None else [kernels.bitcast(peak, "uint8")]
-            )
+            known, peaks = consensus.read(finite, *peaks)
         self._peak = float(peaks[0].view(np.float32)[0]) if peaks else 0.0
         self._meet_objection()
         return known

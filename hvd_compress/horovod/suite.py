@@ -28,9 +28,8 @@ def stand_in(make: Callable[..., Compressor], stock: type | None = None) -> Any:
         "_for_group": staticmethod(functools.cache(lambda group: make())),
     }
     refusal = {"compress": Compressor.compress, "decompress": Compressor.decompress}
-    return _StandIn(
-        "Compression", (stock,) if stock else (), members if stock else members | refusal
-    )
+    bases, members = ((stock,), members) if stock else ((), members | refusal)
+    return _StandIn("Compression", bases, members)
 
 
 class Suite:

@@ -52,9 +52,8 @@ class Accumulator:
         if reference not in self._sums:
             like = reference.deref()
             with tf.init_scope():
-                self._sums[reference] = tf.Variable(
-                    tf.zeros(like.shape, like.dtype), trainable=False
-                )
+                zeros = tf.zeros(like.shape, like.dtype)
+                self._sums[reference] = tf.Variable(zeros, trainable=False)
         return self._sums[reference]
 
 

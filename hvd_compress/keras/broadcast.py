@@ -72,11 +72,8 @@ def _local_variables(
             yield variable
             yield from _slots(inner_of(optimizer), variable)
         for layer in model._flatten_layers(include_self=False):
-            if (
-                layer.built
-                and layer.trainable_weights
-                and all(map(is_local, layer.trainable_weights))
-            ):
+            trained = layer.trainable_weights if layer.built else []
+            if trained and all(map(is_local, trained)):
                 yield from layer.weights
 
 
@@ -86,9 +83,8 @@ def _slots(optimizer: Optimizer, variable: tf.Variable) -> list[tf.Variable]:
             return [optimizer.get_slot(variable, name) for name in optimizer.get_slot_names()]
         return []
     # The others keep a list for each kind of slot, in the order of their weights.
-    indices = getattr(optimizer, "_trainable_variables_indices", None) or getattr(
-        optimizer, "_index_dict", {}
-    )
+    indices = getattr(optimizer, "_trainable_variables_indices", None)
+    indices = indices or getattr(optimizer, "_index_dict", {})
     if (index := indices.get(optimizer._var_key(variable))) is None:
         return []
     return [

@@ -77,9 +77,8 @@ class Distribution:
 
         with tf.init_scope():
             momentum = number("momentum") or number("beta_1")
-            traits = rules.OptimizerTraits(
-                momentum, number("weight_decay"), hasattr(optimizer, "epsilon")
-            )
+            adaptive = hasattr(optimizer, "epsilon")
+            traits = rules.OptimizerTraits(momentum, number("weight_decay"), adaptive)
         self._runtime.check_optimizer(traits, warn=hvd.is_initialized() and hvd.rank() == 0)
 
     def keep_local(self, variable: tf.Variable) -> None:

@@ -41,9 +41,8 @@ def install() -> None:
         optimizer, process_set = given["optimizer"], given["process_set"]
         if distribution_of(optimizer):
             raise ValueError("this optimizer is already distributed; wrap the plain one")
-        compression = compressor_of(
-            given["compression"], ("tensorflow", process_set.process_set_id)
-        )
+        group = "tensorflow", process_set.process_set_id
+        compression = compressor_of(given["compression"], group)
         # Like Horovod, leave the user's optimizer as it is.
         copy = copy_of(optimizer)
         distribution = distribution_of(distribute(copy, compression, _settings(given)))

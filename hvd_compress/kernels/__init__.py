@@ -18,28 +18,3 @@ from .formats import (
 from .native import Native, default_threads, has_openmp, instruction_sets
 from .reference import Kernels
 from .table import PIECE, Table, Tensors, make_pieces
-
-__all__ = [
-    "BLOCK",
-    "FLOATS",
-    "PIECE",
-    "WIDTHS",
-    "Array",
-    "BlockFormat",
-    "CastFormat",
-    "CorruptPayload",
-    "Finite",
-    "Format",
-    "Kernels",
-    "LowRankFormat",
-    "Native",
-    "SketchFormat",
-    "SparseFormat",
-    "Squares",
-    "Table",
-    "Tensors",
-    "default_threads",
-    "has_openmp",
-    "instruction_sets",
-    "make_pieces",
-]

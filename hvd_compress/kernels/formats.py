@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, SupportsFloat, Union
-
-import numpy as np
+from typing import Any, SupportsFloat
 
 BLOCK = 512
 # The values in one unit of work for a thread.
@@ -17,10 +15,10 @@ WIDTHS = {"float32": 4, "float16": 2, "bfloat16": 2}
 # Magnitudes below this are sent as zero, so that idle state never decays into slow denormals.
 TINY = 2.0**-100
 
-# NumPy's array or torch's tensor, whichever the back end makes. It is checked as NumPy's.
-Array = Union[np.ndarray, Any]
+# NumPy's array or torch's tensor, whichever the back end makes. They share no base class.
+Array = Any
 # Whether a result is finite. On a device it is a scalar there, so that nothing waits for it.
-Finite = Union[bool, Any]
+Finite = Any
 # The squared norms of a coding error and of what was coded, maybe on a device.
 Squares = tuple[SupportsFloat, SupportsFloat]
 

@@ -190,12 +190,8 @@ class Table:
 
     def second_stage(self, means: Table) -> Table:
         """The table that encodes `means`, a scratch copy of this one, with second residuals."""
-        fed = [
-            row
-            for row, array in enumerate(self.second_residuals)
-            if array is not None and self.part("residual", row) is not None
-        ]
-        kept = [array for row in fed if (array := self.second_residuals[row]) is not None]
-        means.tensors.bind("residual", fed, kept)
+        fed = [row for row in range(len(self)) if self.part("residual", row) is not None]
+        fed = [row for row in fed if self.second_residuals[row] is not None]
+        means.tensors.bind("residual", fed, [self.second_residuals[row] for row in fed])
         means.tensors.rows["residual_scale"] = self.tensors.rows["residual_scale"][self.indices]
         return Table(means.tensors, means.pieces, self.stage + 1)

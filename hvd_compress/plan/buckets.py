@@ -69,9 +69,8 @@ def make_plan(
         return [Piece(i, 0, specs[i].size) for i in order if bool(reasons[i]) == exact]
 
     def flat(kind: str, codec: Codec, group: list[Piece], rank: int, ranks: int) -> BucketPlan:
-        return _lay_out(
-            kind, codec, deal(group, ranks) if kind == "sharded" else [group], specs, rank
-        )
+        shards = deal(group, ranks) if kind == "sharded" else [group]
+        return _lay_out(kind, codec, shards, specs, rank)
 
     divider = Divider(topology, rank, flat) if topology.two_levels else None
     if divider:  # Each part is as large as a flat bucket, since every round costs all ranks a hop.

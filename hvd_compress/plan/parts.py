@@ -71,14 +71,10 @@ class Divider:
 
     def bucket(self, exchange: str, codec: Codec, pieces: list[Piece]) -> TwoLevelPlan:
         topology, rank = self._topology, self._rank
-        parts = [
-            self._lay_out(
-                exchange, codec, own, column.index(rank) if rank in column else 0, len(column)
-            )
-            if own
-            else None
-            for own, column in zip(self._divide(codec, pieces), topology.columns)
-        ]
+        parts: list[BucketPlan | None] = []
+        for own, column in zip(self._divide(codec, pieces), topology.columns):
+            place = column.index(rank) if rank in column else 0
+            parts.append(self._lay_out(exchange, codec, own, place, len(column)) if own else None)
         rooms, tables = [_LINE_BYTES] * len(topology.host_of(rank)), []
         for place, part in enumerate(parts):
             if part:

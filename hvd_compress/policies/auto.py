@@ -43,9 +43,8 @@ class Tuner:
         )
         if "choice" not in self.decision:
             return f"Auto is timing {self.label}."
-        return (
-            f"Auto chose {self.label}: {self.decision['why']}." + bool(timed) * f" Steps: {timed}."
-        )
+        times = f" Steps: {timed}." if timed else ""
+        return f"Auto chose {self.label}: {self.decision['why']}.{times}"
 
     def lap(self, exchange_seconds: float | None, group: Group) -> None:
         """Time the step that has just ended. None stands for one that says nothing of the codec."""

@@ -7,5 +7,3 @@ from .two_level import TwoLevelPlan, TwoLevelReducer
 
 #: The reducer for each `BucketPlan.exchange`.
 REDUCERS: dict[str, type[Reducer]] = {**FLAT_REDUCERS, "two levels": TwoLevelReducer}
-
-__all__ = ["REDUCERS", "Allreduce", "BucketPlan", "Mean", "Reducer", "StepNotes", "TwoLevelPlan"]

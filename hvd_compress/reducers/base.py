@@ -47,6 +47,10 @@ class Memory(Protocol):
     def warm_factor(self, index: int) -> Array | None: ...
 
 
+def message(group: Group, kernels: Kernels, kind: str, name: str, size: int) -> Collective:
+    return Collective(group, kind, name, kernels.zeros(size, "uint8"))
+
+
 class Reducer:
     """`reduce` reads the gradients, and leaves them as they are until its result is called.
 
@@ -67,6 +71,12 @@ class Reducer:
         contexts = [dataclasses.replace(ctx, rank=group.rank) for ctx in plan.contexts]
         #: This rank's gradients.
         self.bucket = Bucket(kernels, Table(arenas.tensors, plan.pieces), contexts)
+        self._arenas = arenas
+        self._prepare(name)
+
+    def _prepare(self, name: str) -> None:
+        """Make the collectives, with names that begin with this one."""
+        raise NotImplementedError
 
     def reduce(self, notes: StepNotes) -> Rounds[Mean]:
         raise NotImplementedError

@@ -58,9 +58,8 @@ def _offered(kernels: Kernels, table: Table) -> list[Array]:
     floats["length"] = 4 * floats["size"]
     floats["start"] = np.cumsum(floats["length"]) - floats["length"]
     values = kernels.empty(int(floats["size"].sum()))
-    kernels.encode(
-        FLOATS, Table(tensors.without("residual"), floats), kernels.bitcast(values, "uint8")
-    )
+    unfed = Table(tensors.without("residual"), floats)
+    kernels.encode(FLOATS, unfed, kernels.bitcast(values, "uint8"))
     offered = [values[start // 4 :][:size] for start, size in floats[["start", "size"]].tolist()]
     for row, (index, x) in enumerate(zip(table.indices, offered)):
         if (residual := table.part("residual", row)) is not None:

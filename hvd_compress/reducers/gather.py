@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-from ..kernels import Kernels
-from ..transport.group import Collective, Group, Rounds
-from .base import BucketPlan, Mean, Memory, Reducer, StepNotes
+from ..transport.group import Rounds
+from .base import Mean, Reducer, StepNotes, message
 
 
 class GatherReducer(Reducer):
-    def __init__(
-        self, plan: BucketPlan, group: Group, kernels: Kernels, arenas: Memory, name: str
-    ) -> None:
-        super().__init__(plan, group, kernels, arenas, name)
-        payload = kernels.zeros(plan.payload_bytes, "uint8")
-        self.collectives = [Collective(group, "allgather", name, payload)]
+    def _prepare(self, name: str) -> None:
+        size = self.plan.payload_bytes
+        self.collectives = [message(self._group, self._kernels, "allgather", name, size)]
 
     def reduce(self, notes: StepNotes) -> Rounds[Mean]:
         (gather,) = self.collectives

@@ -11,9 +11,9 @@ import math
 
 from ..codecs import Piece, PowerSGDCodec
 from ..codecs.powersgd import expand
-from ..kernels import Array, Finite, Kernels, Squares, Table
-from ..transport.group import Group, Rounds
-from .base import BucketPlan, Mean, Memory, Reducer, StepNotes
+from ..kernels import Array, Finite, Squares, Table
+from ..transport.group import Rounds
+from .base import Mean, Reducer, StepNotes
 from .errors import square
 from .summed import Allreduce
 
@@ -48,15 +48,12 @@ class _Matrix:
 class LowRankReducer(Reducer):
     _codec: PowerSGDCodec
 
-    def __init__(
-        self, plan: BucketPlan, group: Group, kernels: Kernels, arenas: Memory, name: str
-    ) -> None:
-        super().__init__(plan, group, kernels, arenas, name)
-        codec, sizes = self._codec, plan.pieces["size"].tolist()
-        self._arenas, self._layouts, ends = arenas, [], [0, 0]
-        for rows in (
-            [slice(0, None)] if codec.batched else (slice(i, i + 1) for i in range(len(sizes)))
-        ):
+    def _prepare(self, name: str) -> None:
+        plan, group, kernels, codec = self.plan, self._group, self._kernels, self._codec
+        sizes, ends = plan.pieces["size"].tolist(), [0, 0]
+        self._layouts: list[_Layout] = []
+        each = [slice(row, row + 1) for row in range(len(sizes))]
+        for rows in [slice(0, None)] if codec.batched else each:
             sides = codec.sides(sum(sizes[rows]), plan.contexts[rows.start].shape)
             assert sides is not None
             left, right = (slice(end, end + codec.factor_bytes(n)) for end, n in zip(ends, sides))
@@ -74,7 +71,7 @@ class LowRankReducer(Reducer):
             pieces["count"] = [layout.sides[1] for layout in self._layouts]
             pieces["length"] = [4 * codec.rank * sum(layout.sides) for layout in self._layouts]
             pieces["start"] = pieces["length"].cumsum() - pieces["length"]
-            self._products = Table(arenas.tensors, pieces)
+            self._products = Table(self._arenas.tensors, pieces)
 
     def reduce(self, notes: StepNotes) -> Rounds[Mean]:
         kernels, codec, pieces = self._kernels, self._codec, list(self.bucket)
@@ -89,9 +86,8 @@ class LowRankReducer(Reducer):
             right = self._receive(matrix, rows)
             if codec.warm_start:  # A row that found nothing keeps its last direction.
                 found = (right != 0).any(1)[:, None]
-                notes.factors[matrix.tensor] = kernels.xp.where(found, right, matrix.start).reshape(
-                    -1
-                )
+                start = kernels.xp.where(found, right, matrix.start)
+                notes.factors[matrix.tensor] = start.reshape(-1)
             if notes.errors is not None:
                 notes.errors.update(self._errors(matrix))
         return lambda: self._write(matrices)
@@ -123,9 +119,8 @@ class LowRankReducer(Reducer):
 
     def _receive(self, matrix: _Matrix, rows: Array) -> Array:
         layout, side = matrix.layout, len(matrix.means)
-        mean = self._codec.mean_factor(
-            self._kernels, rows, layout.spans[side].start, layout.sides[side]
-        )
+        start, length = layout.spans[side].start, layout.sides[side]
+        mean = self._codec.mean_factor(self._kernels, rows, start, length)
         matrix.means.append(mean)
         return mean
 
@@ -175,12 +170,9 @@ class LowRankReducer(Reducer):
         """|M - P Q^T|^2 follows from the factors, since P is orthonormal."""
         kernels, own = self._kernels, self._own(matrix, 1).reshape(-1)
         size = square(kernels, matrix.values.reshape(-1))
-        error = abs(
-            size - square(kernels, own) + square(kernels, own - matrix.means[1].reshape(-1))
-        )
-        total, tensors = (
-            sum(p.size for p in matrix.pieces),
-            self.bucket.table.indices[matrix.layout.rows],
-        )
+        apart = square(kernels, own - matrix.means[1].reshape(-1))
+        error = abs(size - square(kernels, own) + apart)
+        total = sum(piece.size for piece in matrix.pieces)
+        tensors = self.bucket.table.indices[matrix.layout.rows]
         shares = [piece.size / total for piece in matrix.pieces]
         return {index: (error * share, size * share) for index, share in zip(tensors, shares)}

@@ -3,23 +3,18 @@
 from __future__ import annotations
 
 from ..codecs import Bucket
-from ..kernels import Kernels, Table
-from ..transport.group import Collective, Group, Rounds
-from .base import BucketPlan, Mean, Memory, Reducer, StepNotes
+from ..kernels import Table
+from ..transport.group import Rounds
+from .base import Mean, Reducer, StepNotes, message
 
 
 class ShardedReducer(Reducer):
-    def __init__(
-        self, plan: BucketPlan, group: Group, kernels: Kernels, arenas: Memory, name: str
-    ) -> None:
-        super().__init__(plan, group, kernels, arenas, name)
+    def _prepare(self, name: str) -> None:
+        plan, group, kernels, arenas = self.plan, self._group, self._kernels, self._arenas
         shard_bytes = plan.payload_bytes // group.size
-        self.collectives = [
-            Collective(
-                group, "alltoall", f"{name}.shard", kernels.zeros(plan.payload_bytes, "uint8")
-            ),
-            Collective(group, "allgather", f"{name}.mean", kernels.zeros(shard_bytes, "uint8")),
-        ]
+        scatter = message(group, kernels, "alltoall", f"{name}.shard", plan.payload_bytes)
+        gather = message(group, kernels, "allgather", f"{name}.mean", shard_bytes)
+        self.collectives = [scatter, gather]
         rows = [row for row, ctx in enumerate(plan.contexts) if ctx.rank == group.rank]
         pieces = plan.pieces[rows]
         pieces["start"] -= group.rank * shard_bytes

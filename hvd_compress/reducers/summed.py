@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from ..kernels import WIDTHS, Array, Kernels
-from ..transport.group import Collective, Group, Rounds
-from .base import BucketPlan, Mean, Memory, Reducer, StepNotes
+from ..transport.group import Group, Rounds
+from .base import Mean, Reducer, StepNotes, message
 
 
 class Allreduce:
@@ -16,15 +16,11 @@ class Allreduce:
     def __init__(self, group: Group, kernels: Kernels, name: str, size: int, dtype: str) -> None:
         self._ranks, self._kernels, self._dtype = group.size, kernels, dtype
         if group.size <= 2:
-            self.collectives = [Collective(group, "allgather", name, kernels.zeros(size, "uint8"))]
+            self.collectives = [message(group, kernels, "allgather", name, size)]
         else:
             shard = 4 * -(-size // (4 * group.size))
-            self.collectives = [
-                Collective(
-                    group, "alltoall", f"{name}.shard", kernels.zeros(shard * group.size, "uint8")
-                ),
-                Collective(group, "allgather", f"{name}.mean", kernels.zeros(shard, "uint8")),
-            ]
+            first = message(group, kernels, "alltoall", f"{name}.shard", shard * group.size)
+            self.collectives = [first, message(group, kernels, "allgather", f"{name}.mean", shard)]
         self.buffer = self.collectives[0].data
 
     def run(self) -> Rounds[Array]:
@@ -43,11 +39,9 @@ class Allreduce:
 
 
 class SummedReducer(Reducer):
-    def __init__(
-        self, plan: BucketPlan, group: Group, kernels: Kernels, arenas: Memory, name: str
-    ) -> None:
-        super().__init__(plan, group, kernels, arenas, name)
-        self._allreduce = Allreduce(group, kernels, name, plan.payload_bytes, plan.codec.wire_dtype)
+    def _prepare(self, name: str) -> None:
+        size, dtype = self.plan.payload_bytes, self._codec.wire_dtype
+        self._allreduce = Allreduce(self._group, self._kernels, name, size, dtype)
         self.collectives = self._allreduce.collectives
 
     def reduce(self, notes: StepNotes) -> Rounds[Mean]:

@@ -62,7 +62,7 @@ class _Alltoall(Collective):
         self._data: Array | None = None
 
     @property
-    def data(self) -> Array:  # type: ignore[override]
+    def data(self) -> Array:
         if self._data is None:
             self._data = self._kernels.zeros(self._size, "uint8")
         return self._data
@@ -91,25 +91,18 @@ class _Part:
     """The host's mean of this rank's pieces, each as a tensor of its own, and their reducer."""
 
     def __init__(
-        self,
-        plan: BucketPlan,
-        values: Sequence[Array],
-        column: _Column,
-        kernels: Kernels,
-        arenas: Arenas,
+        self, plan: BucketPlan, values: list[Array], column: Group, kernels: Kernels, arenas: Arenas
     ) -> None:
         self._arenas, self.host_pieces = arenas, Table(arenas.tensors, plan.pieces)
         self.tensors = Tensors([len(piece) for piece in values])
         self.tensors.bind("gradient", range(len(values)), values)
         pieces = plan.pieces.copy()
         pieces["tensor"], pieces["offset"] = range(len(values)), 0
-        self.reducer = FLAT_REDUCERS[plan.exchange](
-            dataclasses.replace(plan, pieces=pieces), column, kernels, self, ""
-        )
+        own = dataclasses.replace(plan, pieces=pieces)
+        self.reducer = FLAT_REDUCERS[plan.exchange](own, column, kernels, self, "")
         inner = self.reducer.shard_pieces
-        self.shard_pieces = (
-            None if inner is None else Table(arenas.tensors, plan.pieces[inner.indices])
-        )
+        rows = None if inner is None else plan.pieces[inner.indices]
+        self.shard_pieces = None if rows is None else Table(arenas.tensors, rows)
         self._bound: Sequence[Array | None] = ()
         self._resting: set[int] = set()
 
@@ -145,10 +138,11 @@ class _Part:
 
 
 class TwoLevelReducer(Reducer):
-    def __init__(
-        self, plan: TwoLevelPlan, group: Group, kernels: Kernels, arenas: Arenas, name: str
-    ) -> None:
-        super().__init__(plan, group, kernels, arenas, name)
+    plan: TwoLevelPlan
+    _arenas: Arenas
+
+    def _prepare(self, name: str) -> None:
+        plan, group, kernels, arenas = self.plan, self._group, self._kernels, self._arenas
         topology, me = plan.topology, group.rank
         host = topology.host_of(me)
         place = host.index(me)

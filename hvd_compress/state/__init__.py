@@ -6,20 +6,3 @@ from .names import Names, user_names
 from .sharding import Sharding
 from .spec import TensorSpec, check_dtype
 from .store import STATE_VERSION, WHOLE, Description, Store, TensorState, read_snapshot
-
-__all__ = [
-    "STATE_VERSION",
-    "WHOLE",
-    "Arenas",
-    "Description",
-    "Merge",
-    "Names",
-    "Sharding",
-    "Store",
-    "TensorSpec",
-    "TensorState",
-    "check_dtype",
-    "in_place",
-    "read_snapshot",
-    "user_names",
-]

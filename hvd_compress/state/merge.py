@@ -15,9 +15,8 @@ def in_place(described: Sequence[Description], ranks: int) -> bool:
     """Whether these states of one tensor, in rank order, can be used as they are."""
     if not any(state["ranks"] for state in described):
         return len(described) == ranks
-    return [(s["rank"], s["ranks"], s["step"]) for s in described] == [
-        (rank, ranks, described[0]["step"]) for rank in range(ranks)
-    ]
+    wanted = [(rank, ranks, described[0]["step"]) for rank in range(ranks)]
+    return [(s["rank"], s["ranks"], s["step"]) for s in described] == wanted
 
 
 class Merge:

@@ -72,12 +72,8 @@ class Names:
         self._counts[name] += 1
         key = _numbered(name, self._counts[name])
         self._named[key] = name
-        spec, specs, dead, identity = (
-            TensorSpec(key, shape, dtype, alias),
-            self._specs,
-            self._dead,
-            id(weight),
-        )
+        spec, identity = TensorSpec(key, shape, dtype, alias), id(weight)
+        specs, dead = self._specs, self._dead
 
         def bury(reference: weakref.ref[object]) -> None:
             del specs[identity]

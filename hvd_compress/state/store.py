@@ -197,13 +197,10 @@ class Store:
         self.tensors, self.decisions = {**fresh, **tensors}, copy.deepcopy(dict(decisions))
 
     def snapshot(self) -> dict[str, Any]:
-        tensors = {
-            key: {
-                **state.describe(),
-                "arrays": {name: to_host(a).copy().view(_Portable) for name, a in state.items()},
-            }
-            for key, state in self.tensors.items()
-        }
+        tensors = {key: state.describe() for key, state in self.tensors.items()}
+        for key, state in self.tensors.items():
+            copies = {name: to_host(a).copy().view(_Portable) for name, a in state.items()}
+            tensors[key]["arrays"] = copies
         shard = {} if self.shard == WHOLE else {"shard": list(self.shard)}
         return {"tensors": tensors, "decisions": copy.deepcopy(self.decisions), **shard}
 
@@ -219,9 +216,8 @@ class _Portable(np.ndarray):
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         plain, torch = np.asarray(self), sys.modules.get("torch")
-        return (torch.from_numpy(plain) if torch and protocol == 2 else plain).__reduce_ex__(
-            protocol
-        )
+        stored = torch.from_numpy(plain) if torch and protocol == 2 else plain
+        return stored.__reduce_ex__(protocol)
 
     def __array_wrap__(self, array: Any, *context: Any) -> Any:
         """What is computed from this array is plain."""

@@ -4,15 +4,3 @@ from .ledger import ALONE, Account, Ledger, break_even_gbit
 from .report import Stats, TensorStats
 from .text import format_bytes, format_table
 from .verdict import shortfall
-
-__all__ = [
-    "ALONE",
-    "Account",
-    "Ledger",
-    "Stats",
-    "TensorStats",
-    "break_even_gbit",
-    "format_bytes",
-    "format_table",
-    "shortfall",
-]

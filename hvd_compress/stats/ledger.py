@@ -115,15 +115,11 @@ class Ledger:
     def report(self, since: Stats | None = None) -> Stats:
         self._add_up()
         squares = {key: (float(error), float(size)) for key, (error, size) in self.errors.items()}
-        tensors = {
-            key: TensorStats(
-                total.method,
-                round(total.dense_bytes),
-                round(total.wire_bytes),
-                _relative([squares[key]] if key in squares else []),
-            )
-            for key, total in self._tensors.items()
-        }
+        tensors = {}
+        for key, total in self._tensors.items():
+            sizes = round(total.dense_bytes), round(total.wire_bytes)
+            error = _relative([squares[key]] if key in squares else [])
+            tensors[key] = TensorStats(total.method, *sizes, error)
         dense = round(sum(total.dense_bytes for total in self._tensors.values()))
         wire = round(sum(total.wire_bytes for total in self._tensors.values()) + self._overhead)
         notes = list(filter(None, [*self.notes.values(), self._layout]))
@@ -148,9 +144,8 @@ class Ledger:
         if self.notes.get("ranks"):
             stats.verdict = "Compression changes nothing until the job has a second rank."
         else:
-            stats.saved_seconds, stats.verdict = verdict.judge(
-                stats, self._sharers, self.queued, self.chooses
-            )
+            judged = verdict.judge(stats, self._sharers, self.queued, self.chooses)
+            stats.saved_seconds, stats.verdict = judged
         return stats
 
 

@@ -88,9 +88,7 @@ class GradientExchange:
             decay = self._runtime.options.weight_decay
             coefficients = [decay and decay * decays(variables[position]) for position in shared]
             own = [results[position] for position in shared]
-            kinds = "".join(
-                DENSE if self._densify and k == SPARSE else k for k in map(kind_of, own)
-            )
+            kinds = "".join(map(kind_of, own)).replace(SPARSE, DENSE if self._densify else SPARSE)
             request = Request(specs, kinds, self._summed)
             weights = [underlying(variables[position]) for position in shared]
             # Only `_differentiable` may tie the means to the gradients, for a tape further out.
@@ -114,18 +112,16 @@ class GradientExchange:
         if tf.executing_eagerly() and not record.could_possibly_record():
             return means
         op = hvd.Sum if self._summed else hvd.Average
+        allreduce = functools.partial(hvd.allreduce, op=op, process_set=self._process_set)
 
         def link(gradient: tf.Tensor, mean: tf.Tensor) -> Gradient:
             if kind_of(mean) == SPARSE and kind_of(gradient) == SPARSE:
-                return tf.IndexedSlices(
-                    _refusing(gradient.values, mean.values), mean.indices, mean.dense_shape
-                )
+                values = _refusing(gradient.values, mean.values)
+                return tf.IndexedSlices(values, mean.indices, mean.dense_shape)
             if kind_of(mean) != DENSE:
                 return mean
             own = tf.zeros_like(mean) if gradient is None else tf.convert_to_tensor(gradient)
-            return _linked(
-                own, mean, lambda dy: hvd.allreduce(dy, op=op, process_set=self._process_set)
-            )
+            return _linked(own, mean, allreduce)
 
         return list(map(link, gradients, means))
 
@@ -174,9 +170,8 @@ class GradientExchange:
         outputs = iter(_results(step.finish, dtypes, last))
 
         for position in dense:
-            gradients[position] = _shaped(
-                next(outputs), specs[position].shape, specs[position].dtype
-            )
+            spec = specs[position]
+            gradients[position] = _shaped(next(outputs), spec.shape, spec.dtype)
         for position in sparse:
             spec, own = specs[position], gradients[position]
             values = _shaped(next(outputs), (None, *spec.shape[1:]), spec.dtype)

@@ -40,7 +40,6 @@ def sum_repeats(values: tf.Tensor, indices: tf.Tensor) -> tuple[tf.Tensor, tf.Te
 
 def divide(gradient: Gradient, number: int | tf.Tensor) -> Gradient:
     if isinstance(gradient, tf.IndexedSlices):
-        return tf.IndexedSlices(
-            divide(gradient.values, number), gradient.indices, gradient.dense_shape
-        )
+        values = divide(gradient.values, number)
+        return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
     return None if gradient is None else gradient / tf.cast(number, gradient.dtype)

@@ -36,9 +36,8 @@ class Keys:
             raise ValueError(f"source {position} has shape {variable.shape}; it needs a fixed one")
         shape, dtype = tuple(variable.shape.as_list()), variable.dtype.name
         if not isinstance(variable, tf.Variable):  # A watched tensor is another object each step.
-            return TensorSpec(
-                f"source.{position}.{list(shape)}", shape, check_dtype("a source", dtype)
-            )
+            key = f"source.{position}.{list(shape)}"
+            return TensorSpec(key, shape, check_dtype("a source", dtype))
         name = getattr(source, "path", None) or variable.name.rsplit(":", 1)[0]
         if "GPU" in variable.device.upper():
             self._runtime.ledger.note_host_memory()

@@ -84,7 +84,5 @@ class Operations:
         group, own = self._peers.group, sum_repeats(values, indices)
         self._runtime.ledger.bypass(key, sum(share(part).nbytes for part in own), group.size)
         values, indices = sum_repeats(*map(group.allgather, own))
-        return [
-            (values if self.request.summed else values / group.size).numpy(),
-            indices.numpy(),
-        ]
+        values = values if self.request.summed else values / group.size
+        return [values.numpy(), indices.numpy()]

@@ -70,12 +70,10 @@ def install() -> None:
 
 def _make_exchange(given: Mapping[str, Any], route: str, **more: Any) -> GradientExchange:
     process_set = given["process_set"]
-    runtime = compressor_of(
-        given["compression"], ("tensorflow", process_set.process_set_id)
-    )._runtime
-    rules.require_rate(
-        runtime.options, route, "use ef=True, or hvd.DistributedOptimizer on a Keras optimizer"
-    )
+    group = "tensorflow", process_set.process_set_id
+    runtime = compressor_of(given["compression"], group)._runtime
+    fix = "use ef=True, or hvd.DistributedOptimizer on a Keras optimizer"
+    rules.require_rate(runtime.options, route, fix)
     return GradientExchange(runtime, process_set, given["op"], given["sparse_as_dense"], **more)
 
 

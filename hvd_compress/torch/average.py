@@ -94,9 +94,8 @@ class _Averages:
                 kernels = back_ends.choose(self._runtime, devices)
             exchange = Exchange(self._runtime, specs, group, kernels, drop_spikes=False)
             self._pool.add(label, exchange)
-        work = TensorWork(
-            exchange, StepContext(self._runtime.options.current_scale(), checked=True)
-        )
+        context = StepContext(self._runtime.options.current_scale(), checked=True)
+        work = TensorWork(exchange, context)
         try:
             work.add(range(len(tensors)), list(tensors.values()))
         except BaseException:

@@ -95,9 +95,8 @@ class _State:
             if not (buffer.is_sparse or all(map(torch.Tensor.is_contiguous, parameters))):
                 gradients = list(map(_in_layout_of, parameters, gradients))
             work.add([self._indices[identity] for identity in identities], gradients)
-        future: torch.futures.Future = torch.futures.Future(
-            devices=None if buffer.is_cpu else [buffer.device]
-        )
+        devices: Any = None if buffer.is_cpu else [buffer.device]
+        future: torch.futures.Future = torch.futures.Future(devices=devices)
         self._futures.append((future, buffer))
         if len(self._seen) == len(self._specs):
             self._finish(work)
@@ -105,9 +104,8 @@ class _State:
 
     def _connect(self) -> None:
         kernels = back_ends.choose(self._runtime, {p.device for p in self._coded})
-        self.loop.connect(
-            self._coded, [self._specs[p] for p in self._coded], self._ranks(), kernels
-        )
+        specs = [self._specs[parameter] for parameter in self._coded]
+        self.loop.connect(self._coded, specs, self._ranks(), kernels)
 
     def _start(self) -> TensorWork:
         if self.loop.exchange is None:

@@ -55,7 +55,7 @@ class Collective:
     name: str
     data: Array
     #: For an uneven alltoall, the bytes to send to and to receive from each rank.
-    splits: tuple[Sequence[int], Sequence[int]] | None = None
+    splits: tuple[list[int], list[int]] | None = None
     #: For an allgather of int64 values: give zeros for a rank that has called `hvd.join()`.
     roll_call: bool = False
     cache: Any = None

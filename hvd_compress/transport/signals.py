@@ -34,9 +34,8 @@ def deferred() -> Iterator[None]:
         if held:
             release(number)
             return
-        timer = threading.Timer(
-            PATIENCE_SECONDS, signal.pthread_kill, (threading.get_ident(), number)
-        )
+        again = threading.get_ident(), number
+        timer = threading.Timer(PATIENCE_SECONDS, signal.pthread_kill, again)
         held.append((number, timer))
         timer.start()
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -56,12 +57,12 @@ class DistributedGroup(Group):
             data = collective.data
             direct = isinstance(data, torch.Tensor) and data.device.type in self._direct
             collective.cache = Buffers(collective, None if direct else self._otherwise)
-        buffers, how = collective.cache, {"group": self._group, "async_op": True}
+        buffers = collective.cache
+        how: dict[str, Any] = {"group": self._group, "async_op": True}
         if collective.kind != "allgather":
             sends, receives = collective.splits or (None, None)
-            work = dist.all_to_all_single(
-                buffers.received, buffers.outgoing(), receives, sends, **how
-            )
+            tensors = buffers.received, buffers.outgoing()
+            work = dist.all_to_all_single(*tensors, receives, sends, **how)
         elif buffers.received.is_cpu:
             rows = list(buffers.received.view(self.size, -1))
             work = dist.all_gather(rows, buffers.outgoing(), **how)
@@ -69,6 +70,7 @@ class DistributedGroup(Group):
             gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
             work = gather(buffers.received, buffers.outgoing(), **how)
         self._started += 1
+        assert work is not None
         return _Handle(work, buffers, self._started + _SLACK)
 
     def done(self, handle: _Handle) -> bool:

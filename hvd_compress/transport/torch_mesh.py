@@ -36,9 +36,8 @@ class MeshGroup(Group):
         if collective.kind == "allgather":
             messages = [data] * self.size
         else:
-            messages = (
-                _cut(data, collective.splits[0]) if collective.splits else np.split(data, self.size)
-            )
+            even = [len(data) // self.size] * self.size
+            messages = _cut(data, collective.splits[0] if collective.splits else even)
         by_sender = _hop(self._shards, [[messages[rank] for rank in column] for column in grid.T])
         arrived = _hop(self._replicas, list(zip(*by_sender)))
         in_grid_order = list(itertools.chain(*arrived))

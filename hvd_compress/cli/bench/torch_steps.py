@@ -63,7 +63,7 @@ def _start_distributed(hvd: Any, device: torch.device, scratch: str) -> None:
     rank, size = hvd.rank(), hvd.size()
     if size == hvd.local_size():
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-        store = dist.FileStore(f"{hvd.broadcast_object(scratch)}/store", size)
+        store: Any = dist.FileStore(f"{hvd.broadcast_object(scratch)}/store", size)
     else:
         if interface := os.environ.get("HOROVOD_GLOO_IFACE"):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
@@ -86,7 +86,7 @@ def _contender(method: str, workload: Workload, hvd: Any) -> Contender:
     compression = None if method in methods.PEERS else methods.compressor(method)
     if method.startswith("ddp") or (compression and hvd is None):
         # On Gloo, PyTorch's PowerSGD hook can hang with more than one bucket.
-        one_bucket = {"bucket_cap_mb": 1 << 11} if method == "ddp-powersgd" else {}
+        one_bucket: Any = {"bucket_cap_mb": 1 << 11} if method == "ddp-powersgd" else {}
         model = torch.nn.parallel.DistributedDataParallel(
             model, gradient_as_bucket_view=True, **one_bucket
         )

@@ -1,5 +1,3 @@
 """The kernels in array operations: the reference on NumPy, and a back end on PyTorch."""
 
 from .kernels import Kernels
-
-__all__ = ["Kernels"]

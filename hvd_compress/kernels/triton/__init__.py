@@ -1,5 +1,3 @@
 """The back end in Triton: one launch for each kernel call. Importing this imports Triton."""
 
 from .kernels import INTERPRETED, TritonKernels
-
-__all__ = ["INTERPRETED", "TritonKernels"]

@@ -116,55 +116,48 @@ def inverse(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _level_value(level: tl.tensor, scheme: tl.constexpr, levels: tl.constexpr) -> tl.tensor:
-    if scheme == "linear":
+def _level_value(level: tl.tensor, form: tl.constexpr) -> tl.tensor:
+    if form.scheme == "linear":
         value = level.to(tl.float32)
     else:
-        value = tl.where(level > 0, (level + (127 - levels)) << 23, 0).to(tl.float32, bitcast=True)
+        power = tl.where(level > 0, (level + (127 - form.levels)) << 23, 0)
+        value = power.to(tl.float32, bitcast=True)
     return value
 
 
 @triton.jit
-def _round(
-    y: tl.tensor, top: tl.tensor, bits: tl.constexpr, rotate: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    last: tl.constexpr = (1 << bits) - (1 if rotate else 2)
+def _round(y: tl.tensor, top: tl.tensor, form: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    last: tl.constexpr = (1 << form.bits) - (1 if form.rotate else 2)
     step = tl.div_rn(top, tl.full(top.shape, last / 2, tl.float32))
-    if rotate and bits < 8:
-        fitted = block_sum(tl.abs(y)) * ((1.25 if bits == 2 else 0.421875) / BLOCK)
+    if form.rotate and form.bits < 8:
+        fitted = block_sum(tl.abs(y)) * ((1.25 if form.bits == 2 else 0.421875) / BLOCK)
         step = tl.where(fitted < step, fitted, step)
     # Adding 1.5 * 2**23 rounds to an integer, which the low bits then hold.
-    codes = (y * repeat(inverse(step)) + last / 2 + 12582912.0).to(
-        tl.int32, bitcast=True
-    ) - 0x4B400000
+    rounded = y * repeat(inverse(step)) + last / 2 + 12582912.0
+    codes = rounded.to(tl.int32, bitcast=True) - 0x4B400000
     return step, tl.minimum(tl.maximum(codes, 0), last)
 
 
 @triton.jit
 def _dither(
-    y: tl.tensor,
-    norm: tl.tensor,
-    random: tl.tensor,
-    scheme: tl.constexpr,
-    scaling: tl.constexpr,
-    levels: tl.constexpr,
-    shrink: tl.constexpr,
+    y: tl.tensor, norm: tl.tensor, random: tl.tensor, form: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    if scaling == "l2":
+    if form.scale == "l2":
         unit = y * repeat(inverse(norm))
         norm *= tl.sqrt_rn(block_sum(unit * unit))
     share = tl.minimum(tl.abs(y) * repeat(inverse(norm)), 1.0)
-    if scheme == "linear":
+    if form.scheme == "linear":
         uniform = (random >> 8).to(tl.int32).to(tl.float32) * (2.0**-24)
-        level = tl.minimum((share * levels + uniform).to(tl.int32), levels)
-        scale = tl.div_rn(norm, tl.full(norm.shape, levels, tl.float32))
+        level = tl.minimum((share * form.levels + uniform).to(tl.int32), form.levels)
+        scale = tl.div_rn(norm, tl.full(norm.shape, form.levels, tl.float32))
     else:
-        small = share < 2.0 ** (1 - levels)
-        lifted = tl.where(small, share + 2.0 ** (1 - levels), share).to(tl.int32, bitcast=True)
-        level = ((lifted + (random >> 9).to(tl.int32)) >> 23) - (127 - levels) - small.to(tl.int32)
+        small = share < 2.0 ** (1 - form.levels)
+        lifted = tl.where(small, share + 2.0 ** (1 - form.levels), share).to(tl.int32, bitcast=True)
+        exponent = (lifted + (random >> 9).to(tl.int32)) >> 23
+        level = exponent - (127 - form.levels) - small.to(tl.int32)
         scale = norm
-    if shrink:
-        value = _level_value(level, scheme, levels)
+    if form.shrink:
+        value = _level_value(level, form)
         square = block_sum(value * value)
         scale = tl.where(square > 0, tl.div_rn(block_sum(value * tl.abs(y)), square), 0.0)
     return scale, level
@@ -172,24 +165,15 @@ def _dither(
 
 @triton.jit
 def quantize(
-    y: tl.tensor,
-    size: tl.tensor,
-    key: tl.tensor,
-    first_block: tl.tensor,
-    scheme: tl.constexpr,
-    scaling: tl.constexpr,
-    bits: tl.constexpr,
-    levels: tl.constexpr,
-    rotate: tl.constexpr,
-    shrink: tl.constexpr,
+    y: tl.tensor, size: tl.tensor, key: tl.tensor, first_block: tl.tensor, form: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The scales and codes of a tile that holds `size` values, and is rotated if it is to be."""
     codes = (y.to(tl.int32, bitcast=True) >> 31) & 1
-    if scheme == "sign":
+    if form.scheme == "sign":
         measure = block_sum(tl.abs(y))
-        if scaling == "unit":
+        if form.scale == "unit":
             scale = tl.full(measure.shape, 1.0, tl.float32)
-        elif scaling == "mean":
+        elif form.scale == "mean":
             filled = tl.minimum(size - BLOCK * blocks(1), BLOCK)
             scale = tl.div_rn(measure, filled.to(tl.float32))
         else:
@@ -197,15 +181,15 @@ def quantize(
     else:
         largest = tl.reshape(tl.max(tl.reshape(magnitude(y), (ROWS, THREADS)), 0), (BLOCKS, LANES))
         measure = _spread(tl.max(largest, 1, keep_dims=True)).to(tl.float32, bitcast=True)
-        if scheme == "integer":
-            scale, codes = _round(y, measure, bits, rotate)
+        if form.scheme == "integer":
+            scale, codes = _round(y, measure, form)
         else:
             random = _random_bits(key, first_block.to(tl.int32) * BLOCK + tile())
-            scale, level = _dither(y, measure, random, scheme, scaling, levels, shrink)
+            scale, level = _dither(y, measure, random, form)
             codes |= level << 1
-    if scaling != "unit":
+    if form.scale != "unit":
         scale = tl.where(measure < TINY, 0.0, scale)
-    if rotate:
+    if form.rotate:
         scale *= 1 / BLOCK
     finite = tl.maximum(magnitude(measure), magnitude(scale)) < INFINITY
     scale = tl.where(finite, scale.to(tl.int32, bitcast=True), NAN).to(tl.float32, bitcast=True)
@@ -213,20 +197,13 @@ def quantize(
 
 
 @triton.jit
-def dequantize(
-    scale: tl.tensor,
-    codes: tl.tensor,
-    scheme: tl.constexpr,
-    bits: tl.constexpr,
-    levels: tl.constexpr,
-    rotate: tl.constexpr,
-) -> tl.tensor:
+def dequantize(scale: tl.tensor, codes: tl.tensor, form: tl.constexpr) -> tl.tensor:
     scale = repeat(scale)
-    if scheme == "integer":
-        y = (codes.to(tl.float32) - ((1 << bits) - (1 if rotate else 2)) / 2) * scale
+    if form.scheme == "integer":
+        y = (codes.to(tl.float32) - ((1 << form.bits) - (1 if form.rotate else 2)) / 2) * scale
     else:
-        if scheme != "sign":
-            scale = _level_value(codes >> 1, scheme, levels) * scale
+        if form.scheme != "sign":
+            scale = _level_value(codes >> 1, form) * scale
         y = (scale.to(tl.int32, bitcast=True) ^ (codes << 31)).to(tl.float32, bitcast=True)
     return y
 
@@ -256,12 +233,12 @@ def pack(
     size: tl.tensor,
     scale: tl.tensor,
     codes: tl.tensor,
-    scheme: tl.constexpr,
-    bits: tl.constexpr,
+    form: tl.constexpr,
 ) -> None:
+    bits: tl.constexpr = form.bits
     heads, exists = _heads(payload, at, size, bits, 1)
     tl.store(heads, scale.to(tl.int32, bitcast=True), exists & (lanes(1) == 0))
-    if scheme == "integer":
+    if form.scheme == "integer":
         count: tl.constexpr = ROWS * bits // 8
         packed = _fold(codes << (rows() // count * bits), count).to(tl.uint8)
         heads, exists = _heads(payload, at, size, bits, count)
@@ -274,10 +251,11 @@ def pack(
 
 @triton.jit
 def unpack(
-    payload: tl.tensor, at: tl.tensor, size: tl.tensor, scheme: tl.constexpr, bits: tl.constexpr
+    payload: tl.tensor, at: tl.tensor, size: tl.tensor, form: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
+    bits: tl.constexpr = form.bits
     heads, exists = _heads(payload, at, size, bits, ROWS)
-    if scheme == "integer":
+    if form.scheme == "integer":
         count: tl.constexpr = ROWS * bits // 8
         own = (heads + 1).to(tl.pointer_type(tl.uint8)) + lanes()
         packed = tl.load(own + rows() % count * LANES, exists, 0)

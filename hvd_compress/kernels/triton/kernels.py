@@ -9,6 +9,7 @@ import torch
 import triton
 
 from .. import (
+    FLOATS,
     WIDTHS,
     Array,
     CastFormat,
@@ -42,8 +43,7 @@ def format_arguments(form: Format) -> tuple[Any, ...]:
     """The last arguments of a kernel that codes. All casts share one compiled kernel."""
     if isinstance(form, LowRankFormat):
         raise ValueError(f"{form} cannot be encoded")
-    constants = form.scheme, form.scale, form.bits, form.levels, form.rotate, form.shrink
-    return _code(form.dtype), *constants, form.kept_share
+    return _code(form.dtype), FLOATS if isinstance(form, CastFormat) else form
 
 
 def _code(dtype: str) -> int:
@@ -121,13 +121,13 @@ class TritonKernels(TorchKernels):
         else:
             arguments = *received, divisor, table.counter, *writing, *format_arguments(form)
             self._over(table, programs.decode, *arguments, tensors=tensors)
-        return _verdict(flags)
+        return Verdict([flags])
 
     def accumulate(self, table: Table) -> Finite:
         table.check(None, "gradient")
         flags, mu = self._new_flags(table), float(table.tensors.mu)
         self._over(table, programs.accumulate, self._checksums(table), flags.data_ptr(), mu)
-        return _verdict(flags)
+        return Verdict([flags])
 
     def checksum(self, table: Table) -> None:
         table.check(None, "gradient")
@@ -154,7 +154,7 @@ class TritonKernels(TorchKernels):
         target = self._address(out, torch.float32, size)
         arguments = *received, _code(dtype), target, size, flags.data_ptr()
         self._launch(programs.mean, len(flags), *arguments)
-        return _verdict(flags)
+        return Verdict([flags])
 
     def orthonormalize(self, rows: Array) -> None:
         address = self._address(rows, torch.float32, 0)
@@ -234,8 +234,3 @@ class TritonKernels(TorchKernels):
                 f"{array.device}"
             )
         return address
-
-
-def _verdict(flags: torch.Tensor) -> Any:
-    """As a `Finite`, which is typed for the host."""
-    return Verdict([flags])

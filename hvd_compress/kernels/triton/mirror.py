@@ -45,9 +45,8 @@ class Mirror:
 
     def tensors(self, tensors: Tensors, needed: np.ndarray) -> int:
         """The address of a copy in which the `needed` rows are current."""
-        return self._current(
-            tensors, tensors.rows.view(np.int64).reshape(len(tensors.rows), -1), needed
-        )
+        rows = tensors.rows.view(np.int64).reshape(len(tensors.rows), -1)
+        return self._current(tensors, rows, needed)
 
     def second_residuals(self, table: Table) -> int:
         return self._current(table, table.second_addresses.view(np.int64), slice(None))

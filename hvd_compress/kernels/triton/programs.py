@@ -76,8 +76,8 @@ def _column(tensor: tl.tensor, column: tl.constexpr, dtype: tl.constexpr) -> tl.
 
 
 @triton.jit
-def _key(piece: tl.tensor, counter: tl.tensor, kept_share: tl.constexpr) -> tl.tensor:
-    return split_mix(tl.load(piece + _SEED), counter // 2 * 2 if kept_share < 1 else counter)
+def _key(piece: tl.tensor, counter: tl.tensor, form: tl.constexpr) -> tl.tensor:
+    return split_mix(tl.load(piece + _SEED), counter // 2 * 2 if form.kept_share < 1 else counter)
 
 
 @triton.jit
@@ -123,34 +123,26 @@ def _send(
     counter: tl.tensor,
     feedback_rate: tl.tensor,
     wire: tl.tensor,
-    scheme: tl.constexpr,
-    scaling: tl.constexpr,
-    bits: tl.constexpr,
-    levels: tl.constexpr,
-    rotate: tl.constexpr,
-    shrink: tl.constexpr,
-    kept_share: tl.constexpr,
+    form: tl.constexpr,
 ) -> None:
     """Encode x with feedback. `squares` may take each chunk's squared error and squared norm."""
     own = payload + tl.load(piece + _START)
     total = x
-    if kept_share < 1:
-        x *= tl.where(counter % 2 != 0, kept_share, 1.0)
+    if form.kept_share < 1:
+        x *= tl.where(counter % 2 != 0, form.kept_share, 1.0)
     if residual != 0:
         carried = load(residual, FLOAT32, offset, size)
         carried *= _column(tensor, _RESIDUAL_SCALE, tl.float32)
         total += carried
-        x = total if scheme == "cast" else x + carried * feedback_rate
-    if scheme == "cast":
+        x = total if form.scheme == "cast" else x + carried * feedback_rate
+    if form.scheme == "cast":
         sent = store(own, wire, at, size, x)
         left = total - sent
     else:
-        key = _key(piece, counter, kept_share)
+        key = _key(piece, counter, form)
         first_block = tl.load(piece + _FIRST_BLOCK) + at // BLOCK
-        scale, sent = formats.send(
-            x, own, at, size, key, first_block, scheme, scaling, bits, levels, rotate, shrink
-        )
-        if rotate:
+        scale, sent = formats.send(x, own, at, size, key, first_block, form)
+        if form.rotate:
             sent = flip(hadamard(sent), key, first_block)
         left = tl.where(repeat(scale == scale), total - sent, 0.0)
     if residual != 0:
@@ -173,27 +165,21 @@ def _receive(
     divisor: tl.tensor,
     counter: tl.tensor,
     wire: tl.tensor,
-    scheme: tl.constexpr,
-    bits: tl.constexpr,
-    levels: tl.constexpr,
-    rotate: tl.constexpr,
-    kept_share: tl.constexpr,
+    form: tl.constexpr,
 ) -> tl.tensor:
     """The sum of `count` payloads, in rank order, over `divisor`."""
     own = payloads + tl.load(piece + _START)
-    if scheme == "cast":
+    if form.scheme == "cast":
         y = mean_of(own, stride, count, divisor, wire, at, size)
     else:
         # Adding to a negative zero keeps every bit of the first payload's values.
         y = (tile() * 0 + -0x80000000).to(tl.float32, bitcast=True)
         row = tl.full((), 0, tl.int64)
         while row < count:
-            y += formats.share(
-                own + row * stride, at, size, divisor.to(tl.float32), scheme, bits, levels, rotate
-            )
+            y += formats.share(own + row * stride, at, size, divisor, form)
             row += 1
-        if rotate:
-            key = _key(piece, counter, kept_share)
+        if form.rotate:
+            key = _key(piece, counter, form)
             y = flip(hadamard(y), key, tl.load(piece + _FIRST_BLOCK) + at // BLOCK)
     return y
 
@@ -247,21 +233,13 @@ def encode(
     mu: tl.float32,
     feedback_rate: tl.float32,
     wire: tl.int32,
-    scheme: tl.constexpr,
-    scaling: tl.constexpr,
-    bits: tl.constexpr,
-    levels: tl.constexpr,
-    rotate: tl.constexpr,
-    shrink: tl.constexpr,
-    kept_share: tl.constexpr,
+    form: tl.constexpr,
 ) -> None:
     number, piece, tensor, at, offset, size = _locate(pieces, tensors)
     g = _read_gradient(number, tensor, at, offset, size, checksums)
     x = _with_momentum(g, tensor, offset, size, mu)
-    _send(
-        x, piece, tensor, at, size, tl.load(tensor + _RESIDUAL), offset, payload, squares,
-        counter, feedback_rate, wire, scheme, scaling, bits, levels, rotate, shrink, kept_share,
-    )  # fmt: skip
+    residual, rate = tl.load(tensor + _RESIDUAL), feedback_rate
+    _send(x, piece, tensor, at, size, residual, offset, payload, squares, counter, rate, wire, form)
 
 
 @_kernel
@@ -276,27 +254,17 @@ def recode(
     counter: tl.int64,
     feedback_rate: tl.float32,
     wire: tl.int32,
-    scheme: tl.constexpr,
-    scaling: tl.constexpr,
-    bits: tl.constexpr,
-    levels: tl.constexpr,
-    rotate: tl.constexpr,
-    shrink: tl.constexpr,
-    kept_share: tl.constexpr,
+    form: tl.constexpr,
 ) -> None:
     number, piece, tensor, at, _, size = _locate(pieces, tensors)
     second = tl.load(pointer(second_residuals, tl.int64) + number)
     residual = tl.where(tl.load(tensor + _RESIDUAL) != 0, second, 0)
-    y = _receive(
-        piece, at, size, payloads, stride, count, count, counter,
-        wire, scheme, bits, levels, rotate, kept_share,
-    )  # fmt: skip
-    if kept_share == 1:  # Otherwise the last block keeps its padding, as in c_src/table.c.
+    y = _receive(piece, at, size, payloads, stride, count, count, counter, wire, form)
+    if form.kept_share == 1:  # Otherwise the last block keeps its padding, as in c_src/table.c.
         y = tl.where(tile() < size, y, 0.0)
     _send(
-        y, piece, tensor, at, size, residual, at, reply, 0,
-        counter + 1, feedback_rate, wire, scheme, scaling, bits, levels, rotate, shrink, kept_share,
-    )  # fmt: skip
+        y, piece, tensor, at, size, residual, at, reply, 0, counter + 1, feedback_rate, wire, form
+    )
 
 
 @_kernel
@@ -315,19 +283,10 @@ def decode(
     loss_scale: tl.float32,
     factor: tl.float32,
     wire: tl.int32,
-    scheme: tl.constexpr,
-    scaling: tl.constexpr,
-    bits: tl.constexpr,
-    levels: tl.constexpr,
-    rotate: tl.constexpr,
-    shrink: tl.constexpr,
-    kept_share: tl.constexpr,
+    form: tl.constexpr,
 ) -> None:
     _, piece, tensor, at, offset, size = _locate(pieces, tensors)
-    y = _receive(
-        piece, at, size, payloads, stride, count, divisor, counter,
-        wire, scheme, bits, levels, rotate, kept_share,
-    )  # fmt: skip
+    y = _receive(piece, at, size, payloads, stride, count, divisor, counter, wire, form)
     _write_mean(y, tensor, offset, size, flags, veto, peak, mu, loss_scale, factor)
 
 

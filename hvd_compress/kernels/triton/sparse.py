@@ -118,10 +118,7 @@ class SparseKernels:
         else:
             dense = kernels.zeros(layout.size)[None]
             dense[0, self._draw(table, sent)] = self._mean(form, wire)
-        finite: Finite = kernels.decode_sum(
-            FLOATS, layout.floats, table.tensors, dense.view(torch.uint8), 1
-        )
-        return finite
+        return kernels.decode_sum(FLOATS, layout.floats, table.tensors, dense.view(torch.uint8), 1)
 
     def _layout(self, form: SparseFormat, table: Table, payloads: torch.Tensor) -> _Layout:
         if payloads.shape[-1] < table.payload_bytes:

@@ -129,10 +129,10 @@ class _Averager:
         if idle := [work.exchange.specs[index].key for index in work.context.frozen]:
             self._runtime.ledger.count_idle(idle)  # FSDP itself would have sent nothing for these.
         self._loop.deliver(work, finite=not self._overflowed)
-        if finite and self._overflowed:  # Another shard is not finite, so all ranks must skip.
-            for shard in used:
-                local(shard.pending).fill_(math.nan)
         for shard in used:
+            assert shard.pending is not None
+            if finite and self._overflowed:  # Another shard is not finite, so all ranks must skip.
+                local(shard.pending).fill_(math.nan)
             if shard.parameter.grad is None:
                 shard.swap()
             else:

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import DTensor
 
 from ...seams import internals
 
@@ -45,12 +46,12 @@ class Shard:
     pending: torch.Tensor | None = None
 
     @property
-    def parameter(self) -> torch.Tensor:
+    def parameter(self) -> DTensor:
         """The DTensor that the optimizer updates."""
         return self._parameter.sharded_param
 
     @property
-    def registered(self) -> torch.Tensor:
+    def registered(self) -> torch.nn.Parameter:
         """What the model lists now, which is the whole weight while that is gathered."""
         place = self._parameter._module_info
         return getattr(place.module, place.param_name)
@@ -112,7 +113,7 @@ class ShardedModel:
         internals.check("fsdp", "torch")
         #: Under manual finalization, the shards that are due once FSDP has been waited for.
         self._finalized: list[Shard] = []
-        modules = [module for module in root.modules() if hasattr(module, "_get_fsdp_state")]
+        modules: list[Any] = [m for m in root.modules() if hasattr(m, "_get_fsdp_state")]
         self._states = list(dict.fromkeys(module._get_fsdp_state() for module in modules))
         self._groups = [group for state in self._states for group in state._fsdp_param_groups]
         if self._states[0]._is_root is False:

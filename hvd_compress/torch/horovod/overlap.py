@@ -62,8 +62,8 @@ class Overlap:
         slow = self._slow_steps >= _SLOW_STEPS
         self._early_steps = _EARLY_STEPS if slow else max(self._early_steps - 1, 0)
 
-    def note_arrival(self, gradient: torch.Tensor) -> None:
-        if self._versions is not None and not gradient.is_sparse:
+    def note_arrival(self, gradient: torch.Tensor | None) -> None:
+        if self._versions is not None and gradient is not None and not gradient.is_sparse:
             self._versions[_memory(gradient)] = gradient._version
 
     def note_step(self, gradients: Iterable[torch.Tensor | None]) -> None:

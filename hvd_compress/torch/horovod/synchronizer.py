@@ -133,7 +133,7 @@ class Synchronizer:
                 raise
             finally:
                 optimizer._should_synchronize = synchronizes
-            self._loop.after_step(optimizer)  # Its hook may come only after the signals' handlers.
+            self._loop.after_step(optimizer)  # Its hook may run only after the signals' handlers.
             self._means = None
             if self._after_backward:  # Local gradients were applied, so `zero_grad` must refuse.
                 optimizer._handles[None] = None, None
@@ -152,7 +152,7 @@ class Synchronizer:
         self._optimizer._handles.clear()
 
     def _drop_gradients(self) -> None:
-        self._loop.updates.accumulated = {}
+        self._loop.updates.hand_over()  # The means that they were added to are gone too.
         self._abort_speculation()
         self._overlap.note_drop()
         self._arrivals.reset()
@@ -226,10 +226,8 @@ class Synchronizer:
     def _context(self) -> StepContext:
         """A weight that is frozen after `backward()` still takes that step."""
         ids = self._frozen if self._after_backward else self._weights.frozen()
-        parameters, indices = (
-            self._loop.parameters,
-            [self._indices[i] for i in ids & self._indices.keys()],
-        )
+        parameters = self._loop.parameters
+        indices = [self._indices[i] for i in ids & self._indices.keys()]
         frozen = sorted(index for index in indices if is_blank(parameters[index].grad))
         return self._loop.context(frozen, revocable=True)
 
@@ -243,7 +241,7 @@ class Synchronizer:
                 try:
                     with signals.deferred():
                         while not self._exchange_gradients():
-                            self._abort_speculation()
+                            pass
                 finally:
                     self._abort_speculation()
                     optimizer._handles.clear()
@@ -255,17 +253,15 @@ class Synchronizer:
 
     def _exchange_gradients(self) -> bool:
         """False means that the step must start anew, with other gradients, settings or weights."""
-        loop, early, stale = self._loop, self._open_speculation(), False
-        if early and early.work.exchange.usable:
-            work = early.work
-            stale = work.context != self._context() or self._weights.have_changed()
-            if stale := stale or work.attempt.withdrawn:
+        loop, early = self._loop, self._open_speculation()
+        if early and (work := early.work).exchange.usable:
+            if work.context != self._context() or self._weights.have_changed():
                 work.attempt.withdraw()
         else:
             self._abort_speculation()
             self._connect()
             early, work = None, loop.start(self._context())
-        own = [parameter.grad for parameter in loop.parameters]
+        own, stale = [parameter.grad for parameter in loop.parameters], work.attempt.withdrawn
         gradients = [
             g if g is not None and not (g.is_sparse or g.requires_grad) else _dense(p, g)
             for p, g in zip(loop.parameters, own)
@@ -279,10 +275,9 @@ class Synchronizer:
                 dropped = not stale and all(map(is_blank, own))
                 self._overlap.note_drop() if dropped else self._overlap.stop()
             return False
-        self._speculation, everyone = None, set(work.attempt.flags)
-        self._overlap.note_exchange(
-            work.attempt, bool(early), all(f & _WAITED_LONG for f in everyone)
-        )
+        self._speculation, everyone = None, work.attempt.flags
+        all_waited = all(flags & _WAITED_LONG for flags in everyone)
+        self._overlap.note_exchange(work.attempt, bool(early), all_waited)
         resting = set(work.exchange.resting)
         for index, (parameter, before, mean) in enumerate(zip(loop.parameters, own, gradients)):
             if index in resting:
@@ -292,9 +287,8 @@ class Synchronizer:
                 parameter.grad = mean
         loop.deliver(work, self._sparse.exchange(), applied_next=self._stepping)
         if not self._stepping:
-            self._means = _Means(
-                self._weights.gradients(), any(f & _FROM_BACKWARD for f in everyone)
-            )
+            from_backward = any(flags & _FROM_BACKWARD for flags in everyone)
+            self._means = _Means(self._weights.gradients(), from_backward)
         return True
 
     def _connect(self) -> None:

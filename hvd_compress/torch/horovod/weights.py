@@ -39,9 +39,8 @@ class Weights:
 
     def have_changed(self) -> bool:
         """Whether `enlist` may find any."""
-        return (
-            True in [p.requires_grad for p in self._untrained] or self._group_sizes != self._sizes()
-        )
+        thawed = [parameter for parameter in self._untrained if parameter.requires_grad]
+        return bool(thawed) or self._group_sizes != self._sizes()
 
     def specs(self) -> dict[torch.Tensor, TensorSpec]:
         return {parameter: self._describe(parameter) for parameter in self.trained}

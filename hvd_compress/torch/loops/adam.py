@@ -61,13 +61,10 @@ def is_plain_adam(optimizer: torch.optim.Optimizer) -> bool:
     """Whether it has squared the gradients as they are, and divides by that very moment."""
     horovods = "_hvd_compress" in vars(optimizer)  # Horovod makes a subclass of the user's class.
     kind = type(optimizer).__base__ if horovods else type(optimizer)
-    return kind in (torch.optim.Adam, torch.optim.AdamW) and all(
-        not group["amsgrad"]
-        and (
-            group.get("decoupled_weight_decay", kind is torch.optim.AdamW)
-            or not group["weight_decay"]
-        )
-        for group in optimizer.param_groups
+    groups, decoupled = optimizer.param_groups, kind is torch.optim.AdamW
+    return kind in (torch.optim.Adam, torch.optim.AdamW) and not any(
+        g["amsgrad"] or (g["weight_decay"] and not g.get("decoupled_weight_decay", decoupled))
+        for g in groups
     )
 
 

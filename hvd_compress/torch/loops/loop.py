@@ -49,8 +49,11 @@ class Loop:
         for optimizer in optimizers:
             self.optimizers.add(optimizer, warn)
         if not self.optimizers.any_seen:
-            rules.require_rate(self._runtime.options, "the first step", "pass it optimizer=")
+            rules.require_rate(self._runtime.options, "this call", "pass it optimizer=")
         self.exchange: Exchange | None = None
+        #: How many finite means the gradients are the sum of, and the optimizers that took them.
+        self._means_summed = 0
+        self._corrected: set[int] = set()
         self._follow([], linear=False)
         listen(self)
 
@@ -112,20 +115,14 @@ class Loop:
 
     def _follow(self, parameters: list[torch.Tensor], linear: bool) -> None:
         self.parameters = parameters
-        self.updates = UpdateTracker(
-            parameters, self.compression._undecided, self._in_place, linear
-        )
-        #: How many finite means the gradients are the sum of, and the optimizers that took them.
-        self._means_summed: int = 0
-        self._corrected: set[int] = set()
+        undecided = self.compression._undecided
+        self.updates = UpdateTracker(parameters, undecided, self._in_place, linear)
+        self._means_summed = 0
 
     def _correct(self, exchange: Exchange, optimizer: Optimizer) -> None:
         options = self._runtime.options
-        if (
-            options.adam_correction
-            and not rules.moves_every_weight(options)
-            and is_plain_adam(optimizer)
-        ):
+        wanted = options.adam_correction and not rules.moves_every_weight(options)
+        if wanted and is_plain_adam(optimizer):
             coded, inflation = exchange.noise(self._means_summed)
             weights = map(self.parameters.__getitem__, coded)
             if remove_noise(optimizer, weights, inflation, exchange.kernels):

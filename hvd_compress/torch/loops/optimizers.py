@@ -5,14 +5,12 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
+from torch.optim.optimizer import register_optimizer_step_post_hook as add_post_hook
+from torch.optim.optimizer import register_optimizer_step_pre_hook as add_pre_hook
 
 from ...exchange import Runtime
 from ...policies import rules
@@ -38,8 +36,8 @@ def listen(listener: Listener) -> None:
 
 @functools.cache
 def _add_hooks() -> None:
-    register_optimizer_step_pre_hook(functools.partial(_announce, "before_step"))
-    register_optimizer_step_post_hook(functools.partial(_announce, "after_step"))
+    add_pre_hook(functools.partial(_announce, "before_step"))
+    add_post_hook(functools.partial(_announce, "after_step"))
 
 
 @torch.compiler.disable
@@ -48,7 +46,7 @@ def _announce(event: str, optimizer: Optimizer, *arguments: object) -> None:
         getattr(listener, event)(optimizer)
 
 
-def as_list(given: Optimizer | Iterable[Optimizer] | None) -> list[Optimizer]:
+def as_list(given: Any) -> list[Optimizer]:
     """What a user has passed as `optimizer`."""
     listed = list(given) if isinstance(given, (list, tuple)) else [given] * (given is not None)
     for optimizer in listed:
@@ -80,7 +78,9 @@ class Optimizers:
         """Refuse one that does not suit the compressor. Its settings may change in each step."""
         groups = optimizer.param_groups
         traits = rules.OptimizerTraits(
-            momentum=max(float(g.get("momentum") or g.get("betas", [0])[0] or 0) for g in groups),
+            momentum=max(
+                float(g.get("momentum") or (g.get("betas") or [0])[0] or 0) for g in groups
+            ),
             weight_decay=max(float(g.get("weight_decay") or 0) for g in groups),
             adaptive=any("eps" in group for group in groups),
         )

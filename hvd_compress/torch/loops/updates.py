@@ -68,15 +68,12 @@ class UpdateTracker:
         self._undecided.pop(self.conclude, None)
         if self._work is None or self._work.ended:
             return
-        moved, expected = self.weights_moved(), self._has_optimizer or self._has_moved
-        if (
-            moved
-            or self.holds_means()
-            or not (expected and self._sample and self._sample.has_means())
-        ):
-            self._work.commit(tentative=not moved)
-        else:
+        moved, expects_update = self.weights_moved(), self._has_optimizer or self._has_moved
+        missing = expects_update and not (moved or self.holds_means())
+        if missing and self._sample and self._sample.has_means():
             self._work.abort()
+        else:
+            self._work.commit(tentative=not moved)
 
     def before_addition(self) -> None:
         """End the last step, since the gradients are about to get more or be exchanged again."""
@@ -113,9 +110,8 @@ class UpdateTracker:
     def weights_moved(self) -> bool:
         sample = self._sample
         # A step at a learning rate of zero changes no value, but is counted as a write.
-        moved = (
-            sample is None or (not self._has_optimizer and sample.was_written()) or sample.moved()
-        )
+        written = sample and not self._has_optimizer and sample.was_written()
+        moved = sample is None or written or sample.moved()
         self._has_moved |= moved
         return moved
 

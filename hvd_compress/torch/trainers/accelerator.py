@@ -82,7 +82,7 @@ class _Hooks:
             self._serve(prepared if isinstance(prepared, (tuple, list)) else [prepared])
         return prepared
 
-    def _serve(self, prepared: Sequence[object]) -> None:
+    def _serve(self, prepared: Sequence[Any]) -> None:
         self._models += [weakref.ref(item) for item in prepared if is_replicated(item)]
         for model in [reference() for reference in self._models]:
             # A frozen model, such as a teacher, may be sharded too.

@@ -69,9 +69,8 @@ class _Hooks:
         if trainer.world_size == 1:
             self._attachment.stay_alone()
             return
-        self._attachment.begin_run(
-            trainer.strategy.model, getattr(trainer.precision_plugin, "scaler", None)
-        )
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        self._attachment.begin_run(trainer.strategy.model, scaler)
         # Under FSDP2 the LightningModule is not sharded itself, but holds modules that are.
         parts = replicated_parts(trainer.strategy.model) or [trainer.strategy.model]
         trained = [part for part in parts if any(p.requires_grad for p in part.parameters())]
