@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.support import ROOT, run
+from tests.support import ROOT, assert_learns_digits, run
 
 STEP = """
 hvd.init()
@@ -53,3 +53,7 @@ def test_the_ddp_example_runs_where_horovod_cannot_be_imported(tmp_path):
     example = ROOT / "examples" / "train_ddp.py", "--epochs", 2
     done = run([*command, *example], PYTHONPATH=tmp_path, GLOO_SOCKET_IFNAME="lo")
     assert "onebit, gather" in done.stdout and "Test accuracy" in done.stdout
+
+
+def test_the_example_of_average_learns_the_digits():
+    assert_learns_digits(2, "average", 85)

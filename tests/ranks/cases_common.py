@@ -57,7 +57,7 @@ def test_random_cases_match_the_plain_model(route, seed):
 @pytest.mark.ranks(2, 3)
 @pytest.mark.routes("torch", "ddp", "tape", "graph-keras")
 @pytest.mark.parametrize("name", MAIN)
-def test_every_framework_gives_the_bits_and_bytes_of_the_bare_engine(route, name):
+def test_every_framework_gives_the_bits_and_bytes_of_the_bare_core(route, name):
     options = {"exchange": "sharded"} if SIZE == 3 and name in ("onebit", "topk") else {}
     compression = make(name, bucket_bytes=9000, **options)
     job = route(compression, SHAPES)

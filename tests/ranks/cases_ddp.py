@@ -11,7 +11,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 
 import hvd_compress as hc
-from hvd_compress.torch import ddp_hook
+from hvd_compress.torch import attach, ddp_hook
 from tests.support import MAIN, make, relative_error
 
 from .cases_torch import assert_close, assert_follows, dense, distribute, loss, network, train
@@ -164,6 +164,48 @@ def test_sparse_gradients_bypass_the_codec():
     compression = make("none")
     assert_close(run(compression), run(None), 1e-6)
     assert "bypassed" in compression.stats().tensors["0.weight"].method
+
+
+@pytest.mark.parametrize("front_end", ["ddp", "horovod"])
+def test_momentum_and_decay_reach_sparse_gradients(front_end):
+    def embedded(sparse):
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Embedding(6, 4, sparse=sparse), nn.Linear(4, 1))
+
+    def loss(model, step, rank=RANK):
+        return model(torch.tensor([1, 1, 2 + rank + step])).square().sum()
+
+    model, twin = embedded(True), embedded(False)
+    train(*either(front_end, model, make("none", momentum=0.5, weight_decay=0.1)), range(3), loss)
+    plain = torch.optim.SGD(twin.parameters(), 0.1, 0.5, weight_decay=0.1, nesterov=True)
+    train(twin, plain, range(3), lambda m, step: (loss(m, step, 0) + loss(m, step, 1)) / 2)
+    assert model[0].weight.grad.is_sparse
+    assert_close(model, twin, 1e-5)
+
+
+@pytest.mark.parametrize("given", [False, True])
+def test_two_optimizers_train_as_one_with_two_groups(given):
+    def run(split):
+        model, _ = hooked(network(), None)
+        groups = [
+            {"params": list(part.parameters())} for part in (model.module[:2], model.module[2:])
+        ]
+        optimizers = [torch.optim.AdamW(each) for each in (zip(groups) if split else [groups])]
+        attach(make("onebit"), model, optimizers if given or not split else None)
+        for step in range(4):
+            model.zero_grad()
+            loss(model, step).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+        return model
+
+    assert_close(run(True), run(False))
+
+
+def test_momentum_with_decay_is_refused_on_all_ranks_once_one_has_joined():
+    model, optimizer = hooked(network(), make("none", momentum=0.5, weight_decay=0.1))
+    with pytest.raises(Exception, match="a rank has joined"), model.join():
+        train(model, optimizer, range(2 + RANK))
 
 
 def test_collectives_inside_the_backward_pass():

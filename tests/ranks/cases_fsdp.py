@@ -22,10 +22,12 @@ from torch.distributed.tensor import Shard
 from torch.nn.parallel import DistributedDataParallel
 
 import hvd_compress as hc
+from hvd_compress.checkpoint import resume
+from hvd_compress.checkpoint.archive import from_state_dicts
 from hvd_compress.cli.hosts import link_bytes
 from hvd_compress.config.options import Options
 from hvd_compress.state import Arenas
-from hvd_compress.torch import attach, back_ends, ddp_hook
+from hvd_compress.torch import attach, average, back_ends, ddp_hook
 from hvd_compress.transport.group import Collective
 from hvd_compress.transport.torch_distributed import connect
 from hvd_compress.transport.torch_mesh import MeshGroup
@@ -504,6 +506,16 @@ def test_compiling_changes_neither_names_nor_means(what, dense):
     assert compression.stats().steps == 3
 
 
+def test_average_has_two_levels_and_needs_no_horovod():
+    compression, tensors = make("onebit"), {"w": torch.from_numpy(normal((90, 100), RANK))}
+    average(compression, tensors)
+    shares = everyones(pending_share(compression.state_dict(), "w"))
+    wanted = np.mean([normal((90, 100), rank) for rank in range(4)], 0)
+    assert relative_error(tensors["w"].numpy() + sum(shares), wanted) < 1e-5
+    assert_equal_on_all_ranks([tensors["w"].numpy()])
+    assert "two levels, on 2 hosts of 2" in str(compression.stats())
+
+
 def test_on_ddp_it_is_the_hook():
     model = DistributedDataParallel(Network(), find_unused_parameters=True)
     model.register_comm_hook(*ddp_hook(make("onebit"), model))
@@ -604,6 +616,16 @@ def test_the_pending_mean_follows_a_model_to_other_meshes_and_to_ddp(name, path)
         assert_equal_on_all_ranks(train(model, optimizer, [step]))
         assert new.state_dict()["tensors"]["second.weight"]["step"] == step + 1
         old = new
+
+
+def test_the_ranks_own_state_dicts_of_a_sharded_model_fit_another_mesh():
+    """This is how Accelerate's files are read after a resize."""
+    old, new = make("onebit"), make("onebit")
+    train(*job(old), range(2))
+    job(new, on=mesh(4))
+    states = everyones({**old.state_dict(), "sharding": old._runtime.store.sharding.describe()})
+    assert resume(new, lambda: from_state_dicts(states), "the states")
+    assert_close(pending(new, "second.weight"), pending(old, "second.weight"), 1e-6)
 
 
 @pytest.mark.parametrize("replicas", [2, 4])

@@ -30,7 +30,7 @@ def test_a_lossless_codec_gives_the_mean_of_all_ranks(route):
 
 @pytest.mark.routes(*TRANSPORTS, "device")
 @pytest.mark.parametrize("name", MAIN)
-def test_every_framework_gives_the_bits_and_bytes_of_the_bare_engine(route, name):
+def test_every_framework_gives_the_bits_and_bytes_of_the_bare_core(route, name):
     options = {"bucket_bytes": 9000, "momentum": 0.5, "warmup_steps": 1}
     options.update({"exchange": "sharded"} if name in ("quantize-4", "topk") else {})
     job = route(compression := make(name, **options), SHAPES)

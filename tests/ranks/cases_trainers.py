@@ -18,6 +18,8 @@ from torch.nn.parallel import DistributedDataParallel
 import hvd_compress as hc
 from hvd_compress.torch import attach
 from tests import trainers
+from tests.exchange.job import Job as InProcess
+from tests.model import pending
 from tests.support import (
     FIXTURES,
     ROOT,
@@ -80,11 +82,12 @@ def test_it_compresses_logs_and_resumes_bit_equal(run, sharded, folder, monkeypa
 
 
 @each_trainer
-def test_checkpoints_pass_between_dense_and_compressed_runs(run, folder):
+def test_checkpoints_pass_between_dense_and_compressed_runs(run, folder, recwarn):
     dense = run(Job(folder()))
     ours = run(Job(folder(), make("none"), dense.checkpoint))
     np.testing.assert_allclose(ours.weights, dense.weights, atol=1e-6)
     assert "started from zero" in str(ours.compression.stats())
+    assert any("started from zero" in str(w.message) for w in recwarn) == (RANK == 0)
     back = run(Job(folder(), resume=run(Job(folder(), make("none"))).checkpoint))
     np.testing.assert_allclose(back.weights, dense.weights, atol=1e-6)
 
@@ -227,6 +230,31 @@ def test_accelerate_may_save_on_the_main_process_alone(reused, folder, recwarn):
     trainer.load_state(path)
     assert any("save_state on all ranks" in str(w.message) for w in recwarn) == (RANK == 0)
     assert_same_bits(passes(model, 0)[0], first[0])
+
+
+@pytest.mark.parametrize("sharded", [False, True], ids=["ddp", "fsdp"])
+@fresh_accelerate()
+def test_accelerate_keeps_the_pending_mean_of_a_job_of_another_size(sharded, folder):
+    job, compression = Job(path := folder(), sharded=sharded), hc.OneBit()
+    trainers.set_up(job, trainer := accelerate.Accelerator(cpu=True))
+    attach(compression, trainer)
+    trainer.prepare(model := Network(), optimizer_for(model))
+    trainer.save_state(path)
+    shapes = {name: tuple(p.shape) for name, p in Network().named_parameters()}
+    (earlier := InProcess(hc.OneBit, 3, shapes)).train(range(3))
+    dist.barrier()
+    if RANK == 0:
+        for file in path.glob("compression-*"):
+            file.unlink()
+        for rank, theirs in enumerate(earlier.compressors):
+            torch.save(theirs.state_dict(), path / f"compression-{rank}-of-3.pt")
+    dist.barrier()
+    trainer.load_state(path)
+    got = sum(everyones(pending(compression.state_dict(), "first.weight")))
+    assert relative_error(got, earlier.pending("first.weight")) < 1e-6
+    trainer.save_state(path)
+    dist.barrier()
+    assert {file.stem[-4:] for file in path.glob("compression-*")} == {"of-2"}
 
 
 @each_trainer
