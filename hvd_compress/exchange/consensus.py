@@ -10,6 +10,7 @@ veto, keeps the kernels from writing means that the answers rule out.
 
 from __future__ import annotations
 
+import struct
 from typing import NamedTuple
 
 import numpy as np
@@ -22,9 +23,8 @@ from .pipeline import Pipeline
 
 #: A vote's flags. The client's own follow them.
 WITHDRAWN, FAILED, CLIENT_FLAG = 1, 2, 4
-# An answer as it travels. `count` is twice the step, plus 1 if that is binding.
-_WIRE = np.dtype("u4, u2, u2, u4, u4")
-_WIRE.names = "count", "exchange", "codec", "accumulated", "frozen"
+# An answer as it travels: twice the step plus 1 if it is binding, and the other fields in turn.
+_WIRE = struct.Struct("<IHHII")
 # These stand in the place of an exchange's number. Horovod sends zeros for a rank that has joined.
 _JOINED, _RENEW = 0, 1
 
@@ -45,36 +45,41 @@ class Answer(NamedTuple):
         exchange = _RENEW if self.serial is None else 2 + self.serial % (2**16 - 2)
         count = (2 * self.step + self.binding) % 2**32
         digests = self.accumulated_digest % (2**32 - 5), self.frozen_digest
-        return np.array([(count, exchange, self.codec, *digests)], _WIRE).view(np.uint8)
+        return np.frombuffer(bytearray(_WIRE.pack(count, exchange, self.codec, *digests)), np.uint8)
 
 
 def check_in_sync(group: Group, answer: Answer) -> bool:
     """Call the roll and wait for it. False means that all ranks must make a new exchange."""
     roll = Collective(group, "allgather", "hvd_compress.roll", answer.pack(), roll_call=True)
-    if isinstance(objection := _judge(group.run(roll).view(_WIRE)), Exception):
+    if isinstance(objection := _judge(group.run(roll)), Exception):
         raise objection
     return objection is None
 
 
-def _judge(answers: np.ndarray) -> Exception | Outcome | None:
-    differ = {name for name in _WIRE.names or () if np.ptp(answers[name])}
-    steps, bindings = np.divmod(answers["count"], 2)
-    if _JOINED in answers["exchange"]:
+def _steps(received: np.ndarray) -> list[int]:
+    return [count // 2 for count, *_ in _WIRE.iter_unpack(received.data)]
+
+
+def _judge(received: np.ndarray) -> Exception | Outcome | None:
+    counts, exchanges, codecs, accumulated, frozen = map(
+        set, zip(*_WIRE.iter_unpack(received.data))
+    )
+    if _JOINED in exchanges:
         return RuntimeError(JOIN_REFUSAL)
-    if _RENEW in answers["exchange"] or "exchange" in differ:
+    if _RENEW in exchanges or len(exchanges) > 1:
         return Outcome.RENEW
+    apart, binding = max(counts) // 2 - min(counts) // 2, any(count % 2 for count in counts)
     # Ranks may have ended the last step differently only if none has acted on it.
-    unlike = np.ptp(steps) or "accumulated" in differ
-    drifted = np.ptp(steps) > 1 or "codec" in differ or 0 in answers["codec"]
-    if drifted or (unlike and bindings.any()):
+    unlike = apart or len(accumulated) > 1
+    if apart > 1 or len(codecs) > 1 or 0 in codecs or (unlike and binding):
         return ValueError(
-            f"ranks disagree on the compressor's state: they are at steps {steps.tolist()}, or "
-            "one holds another's. If only some ranks have applied a step, their weights "
+            f"ranks disagree on the compressor's state: they are at steps {_steps(received)}, "
+            "or one holds another's. If only some ranks have applied a step, their weights "
             f"differ: take or skip each step on all ranks. {STATE_DIFFERS}"
         )
     if unlike:
-        return Outcome.RECOUNTED if np.ptp(steps) else Outcome.UNEVEN
-    return Outcome.FROZEN if "frozen" in differ else None
+        return Outcome.RECOUNTED if apart else Outcome.UNEVEN
+    return Outcome.FROZEN if len(frozen) > 1 else None
 
 
 class Consensus:
@@ -139,9 +144,9 @@ class Consensus:
         if collective is self._pipeline.vote:
             self.votes = received.view(np.int64)
         else:
-            steps = (answers := received.view(_WIRE))["count"] // 2
-            self.objection = _judge(answers)
-            self.behind = steps[collective.group.rank] < steps.max()
+            self.objection = _judge(received)
+            if self.objection is Outcome.RECOUNTED:
+                self.behind = (steps := _steps(received))[collective.group.rank] < max(steps)
         return True
 
 
