@@ -84,7 +84,8 @@ class Compressor:
         store = self._runtime.store
         if store.model_names:
             store.check_shard((shard, shards))
-        keys = store.check({key: tensor.shape for key, tensor in tensors.items()})
+        shapes = {key: tensor.shape for key, tensor in tensors.items()}
+        keys = store.check(shapes, state["version"])
         store.shard = shard, shards
         self._runtime.replace({keys[key]: state for key, state in tensors.items()}, decisions)
 

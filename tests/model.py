@@ -1,4 +1,4 @@
-"""The maths of a step in plain NumPy, with no buckets, transports or engine."""
+"""The maths of a step in plain NumPy, with no buckets, transports or core."""
 
 import fnmatch
 

@@ -1,5 +1,6 @@
 """What follows a training loop, with no launch: the peer is an echo of this rank."""
 
+import contextlib
 import gc
 import weakref
 
@@ -10,6 +11,7 @@ import torch
 import hvd_compress as hc
 from benchmarks.inprocess import World
 from hvd_compress.exchange import Outcome, StepContext
+from hvd_compress.kernels.torch import TorchKernels
 from hvd_compress.torch import average
 from hvd_compress.torch.loops.loop import Loop, describe
 from hvd_compress.torch.work import TensorWork
@@ -196,6 +198,68 @@ def test_adam_is_corrected_once_a_step_however_it_comes(how):
     assert 1.3 < moment(how, adam_correction=False).mean() / got.mean() < 1.8
 
 
+def test_an_optimizer_that_steps_on_other_gradients_is_left_alone():
+    model = Model(make("onebit", momentum=0.9))
+    model.train(torch.optim.SGD(model.weights, 0.1))
+    local = torch.optim.Adam(model.weights)
+    local.step(lambda: model.loss().backward())
+    model.loss().backward()
+    local.step()
+    assert local not in model.loop.optimizers
+
+
+@pytest.mark.parametrize(
+    ("setting", "refused"),
+    [
+        *(({"betas": b}, True) for b in (0.9, torch.tensor([0.9, 0.99]))),
+        *(({"momentum": m}, bool(m)) for m in ((0.9, 0.5), (), None)),
+        *(({key: value}, False) for key, value in (("momentum", "auto"), ("weight_decay", abs))),
+    ],
+)
+def test_settings_of_any_type_are_read_where_they_are_numbers(setting, refused):
+    class Odd(torch.optim.Optimizer):
+        def step(self):
+            pass
+
+    model = Model(make("onebit", momentum=0.9))
+    with pytest.raises(ValueError, match="applied twice") if refused else contextlib.nullcontext():
+        model.train(Odd(model.weights, setting))
+    assert model.undecided == refused
+
+
+def test_the_rate_of_a_wrapper_counts_though_its_inner_optimizer_lags():
+    def wrapped(weights):
+        (outer := Wrapper(torch.optim.SGD(weights, 1))).param_groups = [
+            {"params": weights, "lr": 3}
+        ]
+        return [outer]
+
+    model = Model(make("onebit", ef="corrected"), wrapped)
+    model.train(*model.given, steps=2)
+    assert model.state()["unit"] == 3
+
+
+@pytest.mark.parametrize(
+    "kernels", [None, TorchKernels(torch.device("cpu"))], ids=["host", "torch"]
+)
+def test_ranks_that_freeze_different_tensors_lose_no_residual(kernels):
+    job = Job(lambda: make("onebit"), world=World(2, ordered=True), kernels=kernels)
+
+    def run(rank):
+        sent = 0
+        for step in range(4):
+            tensors = list(map(torch.tensor, job.draw(step)[rank].values()))
+            context = StepContext(frozen=[1] * (step % 2 == rank) + [2])
+            (work := TensorWork(job.cluster.exchanges[rank], context)).add(range(4), tensors)
+            assert work.wait() is Outcome.FINITE and work.exchange.frozen.resting == [2]
+            work.attempt.commit()
+            sent += tensors[0].numpy()
+        return sent
+
+    wanted = sum(mean_of(job.draw(step)) for step in range(4))
+    np.testing.assert_allclose(job.cluster.world.each(run)[0] + job.pending(), wanted, atol=1e-5)
+
+
 def test_a_compressor_that_is_kept_lets_its_model_go():
     model = Model()
     model.train(torch.optim.SGD(model.weights, 0.1))
@@ -208,7 +272,9 @@ def test_a_compressor_that_is_kept_lets_its_model_go():
 @pytest.mark.parametrize("ordered", [False, True], ids=["named", "ordered"])
 @pytest.mark.parametrize("difference", ["frozen", "accumulated", "dropped", "all"])
 def test_ranks_try_again_until_they_agree_and_then_have_the_dense_mean(difference, ordered):
-    job = Job(lambda: make("none", ef=True), 3, world=World(3, ordered))
+    # Only under decay or momentum do frozen tensors cause another try, and decay forbids adding.
+    options = {"weight_decay": 0.1} if difference == "frozen" else {}
+    job = Job(lambda: make("none", **options), 3, world=World(3, ordered))
 
     def run(rank):
         def differs(kind):
@@ -216,10 +282,11 @@ def test_ranks_try_again_until_they_agree_and_then_have_the_dense_mean(differenc
 
         for step in range(2):
             tensors = list(map(torch.tensor, job.draw(step)[rank].values()))
-            held = {0: torch.full(SHAPES["matrix"], 1.0 + differs("accumulated"))} if step else {}
+            held = {0: torch.full(SHAPES["matrix"], 1.0 + differs("accumulated"))}
+            held = held if step and not options else {}
             context = StepContext(frozen=[1] * (step and differs("frozen")))
             (work := TensorWork(job.cluster.exchanges[rank], context, held)).add(range(4), tensors)
-            assert work.wait() is Outcome.FINITE and not work.exchange.resting
+            assert work.wait() is Outcome.FINITE and not work.exchange.frozen.resting
             dropped = differs("dropped") and not step
             work.attempt.abort() if dropped else work.attempt.commit(tentative=True)
         return tensors[0]

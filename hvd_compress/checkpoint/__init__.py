@@ -139,7 +139,7 @@ def _load(compression: Compressor, place: Opener, transfer: Transfer) -> None:
     def prepare() -> tuple[Index, dict[str, TensorState], dict[str, str], Any]:
         version, config, decisions, index = json.loads(received.getvalue())
         compression._check_stored(version, config, decisions)
-        keys = store.check({key: tuple(state["shape"]) for key, state in index.items()})
+        keys = store.check({key: tuple(state["shape"]) for key, state in index.items()}, version)
         return index, _make_room(store, index, keys), keys, decisions
 
     index, states, keys, decisions = attempt(prepare) or ({}, {}, {}, {})

@@ -73,7 +73,8 @@ def run(args: argparse.Namespace) -> int:
     described = " and ".join(f"{name} {version}" for name, version in frameworks.items())
     notice = horovod_cuda.notice(settings, gpu_visible)
     print(f"Installing Horovod {VERSION} for {described}. {notice}", flush=True)
-    folder = (args.cache_dir or _default_cache()) / cache_key(frameworks, settings)
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+    folder = (args.cache_dir or caches / "hvd-compress") / cache_key(frameworks, settings)
     folder.mkdir(parents=True, exist_ok=True)
     with open(folder / "build.log", "a") as log:
         wheel = next(folder.glob("horovod-*.whl"), None)
@@ -267,10 +268,6 @@ def _progress() -> Callable[[str], None]:
             print(f"  {match[1]:>3}%  {time.monotonic() - start:4.0f} s", flush=True)
 
     return watch
-
-
-def _default_cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hvd-compress"
 
 
 def _default_jobs() -> int:

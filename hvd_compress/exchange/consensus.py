@@ -83,13 +83,13 @@ def _judge(received: np.ndarray) -> Exception | Outcome | None:
 
 
 class Consensus:
-    """The roll call and the vote of one step."""
+    """The roll call and the vote of one step. If `strict`, unlike frozen tensors end the step."""
 
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline, self._kernels = pipeline, pipeline.kernels
+    def __init__(self, pipeline: Pipeline, strict: bool) -> None:
+        self._pipeline, self._kernels, self._strict = pipeline, pipeline.kernels, strict
         #: Why the roll call ends the step, and whether this rank has counted fewer than another.
         self.objection: Exception | Outcome | None = None
-        self.behind = False
+        self.behind = self.frozen_differ = False
         #: Each rank's flags, once they have been read.
         self.votes: np.ndarray | None = None
         #: Whether the votes have arrived, read or not.
@@ -109,7 +109,8 @@ class Consensus:
         if not self._take(roll, received):
             counts, digests = self._kernels.bitcast(received, "int64").reshape(-1, 2).T
             count, digest = own.view(np.int64).tolist()
-            unlike = (counts >> 1 != count >> 1) | (digests != digest)
+            compared = -1 if self._strict else 2**32 - 1  # The frozen tensors' digest comes last.
+            unlike = (counts >> 1 != count >> 1) | ((digests ^ digest) & compared != 0)
             self.veto = unlike.any() | (not answer.codec)
 
     def vote(self, flags: int, withdraws: Array | None, revocable: bool) -> Rounds[None]:
@@ -144,8 +145,9 @@ class Consensus:
         if collective is self._pipeline.vote:
             self.votes = received.view(np.int64)
         else:
-            self.objection = _judge(received)
-            if self.objection is Outcome.RECOUNTED:
+            self.frozen_differ = (objection := _judge(received)) is Outcome.FROZEN
+            self.objection = None if self.frozen_differ and not self._strict else objection
+            if objection is Outcome.RECOUNTED:
                 self.behind = (steps := _steps(received))[collective.group.rank] < max(steps)
         return True
 

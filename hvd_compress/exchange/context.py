@@ -31,7 +31,7 @@ class Outcome(enum.Enum):
     WITHDRAWN = enum.auto()
     #: Only some ranks had counted the last step, which none applied. Now all count it.
     RECOUNTED = enum.auto()
-    #: The ranks had different tensors frozen. Now they know which of those rest.
+    #: The ranks had different tensors frozen, under momentum or decay. Now they know which rest.
     FROZEN = enum.auto()
     #: The ranks' `accumulated_digest` differs, so they must send their tensors whole.
     UNEVEN = enum.auto()

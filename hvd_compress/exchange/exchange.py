@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Sequence
 
 from ..codecs import EXACT, AutoCodec, Codec
-from ..kernels import Kernels
+from ..kernels import Kernels, Native, default_threads
 from ..plan import parts
 from ..plan.buckets import make_plan
 from ..plan.exact import exact_reasons
@@ -50,7 +50,7 @@ class Exchange:
         runtime.declare(specs)
         options, ledger = runtime.options, runtime.ledger
         self.runtime, self.specs, self.group, self.summed = runtime, specs, group, summed
-        self.kernels = kernels or runtime.host_kernels(group)
+        self.kernels = kernels or Native(options.threads or default_threads(group.local_size))
         setting = {"op": "Sum" if summed else "Average", "the back end": self.kernels.place}
         self._reasons = reasons = exact_reasons(specs, options, runtime.codec)
         try:
@@ -70,12 +70,11 @@ class Exchange:
         self._arenas.tensors.factor = gain * (group.size if summed else 1)
         if drop_spikes and options.ef and options.drop_spikes and group.size > 1:
             self._arenas.tensors.peak = self.kernels.zeros(1)
-        self._history = History(FrozenWeights(list(self.keys)))
+        self.frozen = FrozenWeights(list(self.keys))
+        self._history = History(self.frozen)
         self._pipeline: Pipeline | None = None
         self._tuner: Tuner | None = None
-        #: The latest step, and the indices of the frozen tensors that rest in it.
-        self.work: Work | None = None
-        self.resting: list[int] = []
+        self._work: Work | None = None
         ledger.notes["ranks"] = ALONE * (group.size == 1)
         if ledger.queued and group.detour and group.size > 1:
             ledger.note_detour(group.detour)
@@ -85,13 +84,13 @@ class Exchange:
     @property
     def usable(self) -> bool:
         """An exchange that was retired, or whose group has failed or changed, must be replaced."""
-        broken = self.work is not None and self.work.broken
+        broken = self._work is not None and self._work.broken
         return not (broken or self._history.retired or self.group.expired())
 
     @property
     def busy(self) -> bool:
         """Whether `start` would wait for other ranks, to drain a step that was cut short."""
-        return self.work is not None and self.work.owes_messages
+        return self._work is not None and self._work.owes_messages
 
     @property
     def tuning(self) -> bool:
@@ -118,8 +117,8 @@ class Exchange:
 
     def drain(self) -> None:
         """Abort the last step unless it was committed, and send what it still owes."""
-        if self.work is not None:
-            self.work.drain()
+        if self._work is not None:
+            self._work.drain()
 
     def prepare(self, context: StepContext) -> Pipeline:
         """The part of `start` that may fail on one rank alone."""
@@ -128,7 +127,7 @@ class Exchange:
                 f"the loss scale must be positive and finite, not {context.loss_scale}"
             )
         self.drain()
-        self.work = None  # It would keep the buffers of a pipeline that is being replaced.
+        self._work = None  # It would keep the buffers of a pipeline that is being replaced.
         self.kernels.follow()
         return self._choose_pipeline(self._arenas.progress(self.group.rank, self.group.size)[0])
 
@@ -136,10 +135,10 @@ class Exchange:
         runtime, pipeline, answer = self.runtime, self.prepare(context), self.answer()
         corrected = runtime.options.ef == "corrected"
         amplify = not (corrected and runtime.optimizer_has_memory)
-        self.resting, digest = self._history.frozen.resting(context.frozen)
+        digest = self.frozen.propose(context.frozen)
         rates = context.rates if corrected else None
         self._arenas.open(answer.step, context.loss_scale, rates, amplify)
-        self._arenas.freeze(self.resting)
+        self._arenas.freeze(self.frozen.resting)
         answer = answer._replace(
             serial=None if self._history.retired else answer.serial,
             binding=self._history.binding,
@@ -148,8 +147,8 @@ class Exchange:
         )
         roll = None if context.checked else answer
         meter = Meter(runtime.ledger, pipeline, self._tuner)
-        self.work = Work(runtime, pipeline, self._history, meter, roll, context.revocable)
-        return self.work
+        self._work = Work(runtime, pipeline, self._history, meter, roll, context.revocable)
+        return self._work
 
     def retire(self) -> None:
         """Tell the other ranks, in their next step, that this one needs a new exchange."""

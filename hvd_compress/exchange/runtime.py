@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 from ..codecs import AutoCodec, Codec
 from ..config.options import Options
-from ..kernels import Kernels, Native, default_threads
 from ..policies.rules import OptimizerTraits, advice, refuse_doubling
 from ..state import Names, Store, TensorSpec, TensorState
 from ..state.names import unwrapped
@@ -53,9 +52,6 @@ class Runtime:
                 "make one compressor for each"
             )
         self._group_name, self.connect = name, connect
-
-    def host_kernels(self, group: Group) -> Kernels:
-        return Native(self.options.threads or default_threads(group.local_size))
 
     def note_names(self, names: Iterable[str]) -> None:
         """Take note of weights that the model has, whether or not they train now."""

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..kernels import Array, Finite
-from ..policies import spikes
+from ..policies import rules, spikes
 from ..policies.frozen import FrozenWeights
 from ..reducers import Mean, StepNotes
 from ..transport import signals
@@ -55,7 +55,7 @@ class Work:
         self._arenas, self._group = pipeline.arenas, pipeline.group
         self._notes = StepNotes(errors={} if meter.samples_error else None)
         self._scheduler = Scheduler(pipeline.collectives, pipeline.group.ordered)
-        self._consensus = Consensus(pipeline)
+        self._consensus = Consensus(pipeline, rules.moves_every_weight(runtime.options))
         self._added = [False] * len(pipeline.specs)
         self._missing = list(pipeline.tensor_counts)
         #: The numbers of the buckets that were encoded, in that order.
@@ -264,7 +264,7 @@ class Work:
         objection = self._consensus.objection
         if objection is Outcome.RECOUNTED and self._consensus.behind:
             self._arenas.count_step()
-        elif objection is Outcome.FROZEN:
+        elif self._consensus.frozen_differ:
             self._history.frozen.agree(self._group)
         elif objection is Outcome.RENEW:
             self._history.retired = True

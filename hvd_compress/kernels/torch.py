@@ -22,6 +22,7 @@ class TorchKernels(Kernels):
     def empty(self, size: int, dtype: str = "float32") -> Array:
         return torch.empty(size, dtype=getattr(torch, dtype), device=self.device)
 
+    @torch.inference_mode(False)  # State and payloads outlast the caller's mode.
     def zeros(self, size: int, dtype: str = "float32") -> Array:
         return torch.zeros(size, dtype=getattr(torch, dtype), device=self.device)
 

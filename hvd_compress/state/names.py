@@ -35,7 +35,7 @@ def name_in(key: str) -> str:
 def renumbered(stored: Collection[str], model: Collection[str]) -> dict[str, str]:
     """Today's key for each stored key, which must come in the order that they were made.
 
-    Version 1 may hold names with their wrappers. Two that differ only in those are now one name.
+    Format 1 may hold names with their wrappers. Two that differ only in those are now one name.
     """
     groups: dict[str, list[str]] = {}
     for key in stored:

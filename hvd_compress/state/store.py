@@ -138,6 +138,8 @@ class Store:
         self.declared: dict[str, tuple[int, ...]] = {}
         #: The names of all weights that the models are known to have, trainable or not.
         self.model_names: set[str] = set()
+        #: Whether the keys are names of the user's own, which need not be those of any model.
+        self.literal = False
         #: Which shard of the weights the tensors are, and of how many.
         self.shard = WHOLE
         #: What all ranks hold, once the compressor serves a sharded model.
@@ -146,10 +148,8 @@ class Store:
     def declare(self, shapes: Shapes) -> None:
         """Announce tensors. They take the state that was loaded ahead of them."""
         new = {key: shape for key, shape in shapes.items() if key not in self.declared}
-        renamed = renumbered([key for key in self.tensors if key not in self.declared], new)
-        self.tensors = {renamed.get(key, key): state for key, state in self.tensors.items()}
         waiting = {key: s.shape for key, s in self.tensors.items() if key not in self.declared}
-        keys = _match(new, waiting)
+        keys = self._match(new, waiting)
         if new and waiting and not (keys or self.declared or self._knows_any(waiting)):
             raise _another_model(next(iter(new)), new, {})
         for stored, key in keys.items():
@@ -163,19 +163,19 @@ class Store:
             self.tensors.pop(key, None)
             self.declared.pop(key, None)
 
-    def check(self, stored: Shapes) -> dict[str, str]:
+    def check(self, stored: Shapes, version: int) -> dict[str, str]:
         """Refuse stored state of another model, or give the key here for each stored key.
 
         Either side may lack weights that were frozen, but not both sides weights of the other.
         """
-        renamed = renumbered(stored, self.declared)
+        renamed = renumbered(stored, self.declared) if version == 1 else {k: k for k in stored}
         stored = {renamed[key]: shape for key, shape in stored.items()}
-        keys = _match(self.declared, stored)
+        keys = self._match(self.declared, stored)
         # A weight that followed a freed one of its name has a number that the other job lacks.
         taken = set(keys.values())
         spare = {(name_in(k), shape): k for k, shape in self.declared.items() if k not in taken}
         for key, shape in stored.items():
-            if key not in keys and (name_in(key), shape) in spare:
+            if key not in keys and (name_in(key), shape) in spare and not self.literal:
                 keys[key] = spare.pop((name_in(key), shape))
         missing = self.declared.keys() - keys.values()
         strangers = [key for key in stored if key not in keys and not self._knows_any([key])]
@@ -204,8 +204,17 @@ class Store:
         shard = {} if self.shard == WHOLE else {"shard": list(self.shard)}
         return {"tensors": tensors, "decisions": copy.deepcopy(self.decisions), **shard}
 
+    def _match(self, model: Shapes, stored: Shapes) -> dict[str, str]:
+        """The model's key for each stored key that names the same weight, whatever wrapped it."""
+        others = {unwrapped(key): key for key in model if not (key in stored or self.literal)}
+        keys = {key: key if key in model else others.pop(unwrapped(key), None) for key in stored}
+        for theirs, ours in keys.items():
+            if ours is not None and model[ours] != stored[theirs]:
+                raise _another_model(ours, model, {ours: stored[theirs]})
+        return {theirs: ours for theirs, ours in keys.items() if ours is not None}
+
     def _knows_any(self, keys: Iterable[str]) -> bool:
-        return any(name_in(key) in self.model_names for key in keys)
+        return self.literal or any(name_in(key) in self.model_names for key in keys)
 
 
 class _Portable(np.ndarray):
@@ -234,16 +243,6 @@ def read_snapshot(snapshot: Mapping[str, Any]) -> dict[str, TensorState]:
         key: TensorState.restore(state, {name: copied(a) for name, a in state["arrays"].items()})
         for key, state in snapshot["tensors"].items()
     }
-
-
-def _match(model: Shapes, stored: Shapes) -> dict[str, str]:
-    """The model's key for each stored key that names the same weight, whatever wrapped it."""
-    others = {unwrapped(key): key for key in model if key not in stored}
-    keys = {key: key if key in model else others.pop(unwrapped(key), None) for key in stored}
-    for theirs, ours in keys.items():
-        if ours is not None and model[ours] != stored[theirs]:
-            raise _another_model(ours, model, {ours: stored[theirs]})
-    return {theirs: ours for theirs, ours in keys.items() if ours is not None}
 
 
 def _another_model(key: str, model: Shapes, stored: Shapes) -> ValueError:

@@ -156,8 +156,8 @@ class GradientExchange:
         inputs = [[_codable(gradients[piece.tensor]) for piece in group] for group in groups]
         held = [
             part
-            for position in sparse
-            for part in (_float32(gradients[position].values), _int64(gradients[position].indices))
+            for slices in (gradients[position] for position in sparse)
+            for part in (_float32(slices.values), tf.cast(slices.indices, tf.int64))
         ]
         held += [_codable(weights[position]) for position in dense if decays[position]]
         last = _operation(begin, [_float32(scale), _float32(rate), *inputs[0]])
@@ -257,10 +257,6 @@ def _codable(value: tf.Tensor) -> tf.Tensor:
     """The kernels work in every dtype that can be compressed, but float64."""
     value = tf.convert_to_tensor(value)
     return _float32(value) if value.dtype == tf.float64 else value
-
-
-def _int64(value: tf.Tensor) -> tf.Tensor:
-    return tf.cast(value, tf.int64)
 
 
 def _shaped(value: tf.Tensor, shape: tuple[int | None, ...], dtype: tf.DType | str) -> tf.Tensor:

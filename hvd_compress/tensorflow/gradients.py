@@ -11,7 +11,7 @@ from ..state import TensorSpec
 Gradient = Union[tf.Tensor, tf.IndexedSlices, None]
 
 # Where ranks differ, all take the latest of these.
-ABSENT, SPARSE, DENSE = KINDS = "0", "1", "2"
+ABSENT, SPARSE, DENSE = "0", "1", "2"
 
 
 def kind_of(gradient: Gradient) -> str:

@@ -22,7 +22,7 @@ from .pool import Pool
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Request:
-    """One call's weights, with a character from `gradients.KINDS` for each."""
+    """One call's weights, with the character that `gradients.kind_of` gives for each."""
 
     specs: list[TensorSpec]
     kinds: str

@@ -32,8 +32,10 @@ class Handle:
         work, self._work = self._work, None
         if work is not None:
             with signals.deferred():
-                work.wait()
-                work.attempt.commit()
+                try:
+                    work.wait()
+                finally:  # The others count a sound mean even if a tensor here cannot take it.
+                    work.attempt.commit()
 
 
 def average(
@@ -74,6 +76,7 @@ class _Averages:
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime, self._pool = runtime, ExchangePool()
+        runtime.store.literal = True
         self._latest: dict[str, Handle] = {}
 
     def start(

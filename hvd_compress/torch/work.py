@@ -41,7 +41,7 @@ class TensorWork:
         or if the exchange is retired, since the caller must then start with other values.
         """
         while True:
-            if decays and (indices := sorted(decays.keys() - self.exchange.resting)):
+            if decays and (indices := sorted(decays.keys() - self.exchange.frozen.resting)):
                 weights, rates = zip(*map(decays.__getitem__, indices))
                 self.attempt.decay(indices, staged(weights, self.exchange.kernels), rates)
             outcome, options = self.attempt.wait(flags), self.exchange.runtime.options

@@ -15,6 +15,7 @@ HOST = torch.device("cpu")
 class Buffers:
     """What to send and where to receive, on the device that the library wants them on."""
 
+    @torch.inference_mode(False)  # They outlast the caller's mode.
     def __init__(self, collective: Collective, device: torch.device | None) -> None:
         data = collective.data
         self._numpy = isinstance(data, np.ndarray)

@@ -78,7 +78,7 @@ def test_a_changed_gradient_vetoes_the_means_on_all_ranks(name, ordered, kernels
 @back_ends
 @pytest.mark.parametrize("objection", ["UNEVEN", "FROZEN", "RECOUNTED", "RENEW", "ranks disagree"])
 def test_a_roll_call_that_is_read_last_still_leaves_the_gradients_alone(objection, kernels):
-    job = Job(lambda: make("fp16"), world=World(2, ordered=True), kernels=kernels)
+    job = Job(lambda: make("fp16", momentum=0.5), world=World(2, ordered=True), kernels=kernels)
 
     def run(rank):
         exchange = job.cluster.exchanges[rank]

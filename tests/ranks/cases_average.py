@@ -1,5 +1,6 @@
 """`average`, through `torch.distributed` and through Horovod."""
 
+import contextlib
 import functools
 
 import numpy as np
@@ -171,6 +172,41 @@ def test_it_resumes_bit_equal(average, early, tmp_path):
         means(average, second, 9)
     hc.load(second, tmp_path / "state")
     assert_same_means(means(average, second, 3), means(average, first, 3))
+
+
+@pytest.mark.parametrize("early", [False, True], ids=["load after a call", "load before"])
+def test_a_loaded_state_goes_by_the_very_names_and_others_start_from_zero(average, early, tmp_path):
+    def call(compression, name, step):
+        average(compression, tensors := {name: own(step)["matrix"]})
+        return tensors[name]
+
+    first, second = make("onebit"), make("onebit")
+    for step, name in enumerate(["w", "module.w", "module.v"]):
+        call(first, name, step)
+    hc.save(first, tmp_path / "state")
+    if not early:
+        call(second, "a metric", 9)
+    hc.load(second, tmp_path / "state")
+    for step, name in enumerate(["new", "v", "module.w", "w", "module.v"], 3):
+        assert_same_bits(call(second, name, step), call(first, name, step))
+
+
+@pytest.mark.parametrize("back_end", ["host", "torch"])
+def test_calls_may_be_in_and_out_of_inference_mode(average, back_end, monkeypatch):
+    monkeypatch.setenv("HVD_COMPRESS_BACKEND", back_end)
+    compression, twin = make("onebit"), make("onebit")
+    for step in range(3):
+        with torch.inference_mode(step != 1):
+            got = means(average, compression, step)
+        assert_same_means(got, means(average, twin, step))
+
+
+def test_a_tensor_that_cannot_take_its_mean_leaves_the_ranks_in_step(average):
+    compression, ones = make("none"), torch.ones(8)
+    with pytest.raises(RuntimeError, match="memory") if RANK else contextlib.nullcontext():
+        average(compression, {"w": ones[:1].expand(8) if RANK else ones})
+    average(compression, {"w": (own := RANK * ones)})
+    assert (own == 0.5).all()
 
 
 def test_a_handle_whose_state_was_replaced_raises(average):

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 import hvd_compress as hc
@@ -200,6 +201,19 @@ def test_two_optimizers_train_as_one_with_two_groups(given):
         return model
 
     assert_close(run(True), run(False))
+
+
+def test_corrected_feedback_reads_the_rate_of_zero_redundancy_and_not_of_its_inner_optimizer():
+    def run(make_optimizer):
+        model, _ = hooked(network(), None)
+        attach(make("topk", ef="corrected"), model, optimizer := make_optimizer(model.parameters()))
+        for step in range(5):
+            optimizer.param_groups[0]["lr"] = 0.1 if step % 2 else 0.01
+            train(model, optimizer, [step])
+        return model
+
+    sharded = run(lambda weights: ZeroRedundancyOptimizer(weights, torch.optim.SGD, lr=1))
+    assert_close(sharded, run(lambda weights: torch.optim.SGD(weights, 1)))
 
 
 def test_momentum_with_decay_is_refused_on_all_ranks_once_one_has_joined():

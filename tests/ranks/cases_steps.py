@@ -172,6 +172,32 @@ def test_a_weight_rests_only_if_it_is_frozen_on_all_ranks(front_end):
     assert_close(model, twin, 1e-6)
 
 
+def test_a_replaced_compressor_has_no_say_over_the_next_optimizer():
+    model, twin = network(), network()
+    older = [distribute(each, make("onebit", momentum=0.9)) for each in (model, twin)]
+    train(model, older[0], range(2))
+    twin.load_state_dict(model.state_dict())
+    for each in (model, twin):
+        train(each, distribute(each, make("onebit"), torch.optim.AdamW(each.parameters())), [2, 3])
+    assert_close(model, twin)
+
+
+def test_an_inner_optimizer_on_local_gradients_is_left_alone():
+    def run(**options):
+        model = network()
+        inner, outer = (
+            torch.optim.AdamW(model.parameters()),
+            distribute(model, make("onebit", **options)),
+        )
+        for step in range(3):
+            train(model, inner, [step])
+            outer.step()
+        return model
+
+    assert_close(run(), run(adam_correction=False))
+    assert run(momentum=0.9)[0].weight.isfinite().all()
+
+
 def test_a_save_in_the_middle_of_a_step_is_refused_on_all_ranks(tmp_path):
     model = network()
     compression = make("quantize-8", **SMALL_BUCKETS)
@@ -369,7 +395,7 @@ def two_models(compression, steps=(0, 0)):
 def test_version_1_state_of_a_compiled_and_a_plain_model_reaches_each(early):
     first, second = make("onebit"), make("onebit")
     models = two_models(first, (2, 3))
-    state = first.state_dict()
+    state = {**first.state_dict(), "version": 1}
     state["tensors"] = {
         key.removesuffix("#2") if "#" in key else f"_orig_mod.{key}": tensor
         for key, tensor in state["tensors"].items()

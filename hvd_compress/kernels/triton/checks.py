@@ -38,8 +38,7 @@ def failures(kernels: Kernels, trials: Mapping[str, Trial]) -> list[str]:
 
 def _bits(value: Any) -> np.ndarray:
     tensor = torch.as_tensor(value, device="cpu").reshape(-1)
-    bits: np.ndarray = tensor.view(torch.uint8).numpy()
-    return bits
+    return tensor.view(torch.uint8).numpy()
 
 
 def _values(kernels: Kernels, size: int, seed: int, dtype: torch.dtype = torch.float32) -> Any:

@@ -56,5 +56,4 @@ class Mirror:
         if kept is None or kept[0][needed].tobytes() != rows[needed].tobytes():
             self.retired.extend(kept[1:] if kept else ())
             kept = self._rows[owner] = rows.copy(), self._kernels.upload(rows)
-        address: int = kept[1].data_ptr()
-        return address
+        return kept[1].data_ptr()

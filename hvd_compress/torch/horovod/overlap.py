@@ -89,5 +89,4 @@ def _waited_long(work: Work) -> bool:
 
 def _memory(gradient: torch.Tensor) -> int:
     """Views of one buffer share their count of writes."""
-    address: int = gradient.untyped_storage().data_ptr()
-    return address
+    return gradient.untyped_storage().data_ptr()

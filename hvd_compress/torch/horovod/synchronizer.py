@@ -134,7 +134,7 @@ class Synchronizer:
             finally:
                 optimizer._should_synchronize = synchronizes
             self._loop.after_step(optimizer)  # Its hook may run only after the signals' handlers.
-            self._means = None
+            self._means, self._loop.updates.fresh = None, False
             if self._after_backward:  # Local gradients were applied, so `zero_grad` must refuse.
                 optimizer._handles[None] = None, None
         return result
@@ -181,6 +181,7 @@ class Synchronizer:
         self.reset()
         self._loop.updates.conclude()
         self._retired, self._loop.exchange, self._means = True, None, None
+        self._loop.parameters.clear()
         self._arrivals.remove()
 
     def _on_gradients(self, last: int) -> None:
@@ -278,7 +279,7 @@ class Synchronizer:
         self._speculation, everyone = None, work.attempt.flags
         all_waited = all(flags & _WAITED_LONG for flags in everyone)
         self._overlap.note_exchange(work.attempt, bool(early), all_waited)
-        resting = set(work.exchange.resting)
+        resting = set(work.exchange.frozen.resting)
         for index, (parameter, before, mean) in enumerate(zip(loop.parameters, own, gradients)):
             if index in resting:
                 if before is not None:

@@ -101,17 +101,22 @@ class Loop:
         self._corrected.clear()
 
     def before_step(self, optimizer: Optimizer) -> None:
-        if optimizer in self.optimizers or trains_any(optimizer, self.parameters):
+        if self.updates.pending and self._trains(optimizer):
             self.optimizers.add(optimizer, self._warn)
 
     def after_step(self, optimizer: Optimizer) -> None:
-        if optimizer not in self.optimizers:
+        """A step on other gradients, such as this rank's own, is no concern of this loop."""
+        if not (self.updates.fresh and self._trains(optimizer)):
             return
         self.updates.commit()
+        self.optimizers.add(optimizer, self._warn, stepped=True)
         # A subclass's step may announce itself once more through its base class.
         if self.exchange and self._means_summed and id(optimizer) not in self._corrected:
             self._corrected.add(id(optimizer))
             self._correct(self.exchange, optimizer)
+
+    def _trains(self, optimizer: Optimizer) -> bool:
+        return optimizer in self.optimizers or trains_any(optimizer, self.parameters)
 
     def _follow(self, parameters: list[torch.Tensor], linear: bool) -> None:
         self.parameters = parameters

@@ -61,39 +61,50 @@ def trains_any(optimizer: Optimizer, parameters: Iterable[torch.Tensor]) -> bool
     return not all(ids.isdisjoint(map(id, group["params"])) for group in optimizer.param_groups)
 
 
+def _number(value: Any) -> float:
+    """A setting, or the first of several. Other packages may keep anything under the same key."""
+    if isinstance(value, (tuple, list)) or getattr(value, "ndim", 0) > 0:
+        value = next(iter(value), None)
+    return float(value) if hasattr(value, "__float__") else 0.0
+
+
 class Optimizers:
-    """It keeps none of them alive. Where two have a weight, the one that came last counts."""
+    """It keeps none of them alive. Where two have a weight, the last to end a step counts.
+
+    One that announces no steps is a wrapper, so it counts before those that do.
+    """
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._known: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
         #: For each setting, its last value by the weight's id, and under None the first group's.
         self._values: dict[str, dict[int | None, float]] = {}
+        self._announcing: set[int] = set()
         self.any_seen = False
 
     def __contains__(self, optimizer: Optimizer) -> bool:
         return id(optimizer) in self._known
 
-    def add(self, optimizer: Optimizer, warn: bool) -> None:
+    def add(self, optimizer: Optimizer, warn: bool, stepped: bool = False) -> None:
         """Refuse one that does not suit the compressor. Its settings may change in each step."""
         groups = optimizer.param_groups
         traits = rules.OptimizerTraits(
-            momentum=max(
-                float(g.get("momentum") or (g.get("betas") or [0])[0] or 0) for g in groups
-            ),
-            weight_decay=max(float(g.get("weight_decay") or 0) for g in groups),
+            momentum=max(_number(g.get("momentum")) or _number(g.get("betas")) for g in groups),
+            weight_decay=max(_number(group.get("weight_decay")) for group in groups),
             adaptive=any("eps" in group for group in groups),
         )
         self._runtime.check_optimizer(traits, warn)
         if any(group.get("lr") is None for group in groups):
             rules.require_rate(self._runtime.options, type(optimizer).__name__, "use ef=True")
-        self._known.pop(id(optimizer), None)
+        if self._known.pop(id(optimizer), None) is None:  # A freed one may have had its id.
+            self._announcing.discard(id(optimizer))
+        self._announcing.update([id(optimizer)] * stepped)
         self._known[id(optimizer)], self.any_seen = optimizer, True
 
     def setting(self, parameters: Sequence[torch.Tensor], key: str, default: float) -> list[float]:
         """A weight that no optimizer has had counts as the latest one's first group's."""
         values = self._values.setdefault(key, {None: default})
-        for optimizer in list(self._known.values()):
+        for optimizer in sorted(self._known.values(), key=lambda o: id(o) not in self._announcing):
             for group in reversed(optimizer.param_groups):
                 values[None] = value = float(group.get(key, default))
                 values.update(dict.fromkeys(map(id, group["params"]), value))

@@ -40,17 +40,24 @@ class UpdateTracker:
         #: The step whose means the gradients were last given, and how the weights were then.
         self._work: Work | None = None
         self._sample: _Sample | None = None
+        #: Whether no backward pass has reached the weights since then.
+        self.fresh = False
         #: Whether the loop is adding to those means, and copies of them by index if they are lost.
         self._adds = self._hooked = False
         self.accumulated: dict[int, torch.Tensor] = {}
         self._lock = threading.Lock()  # Each device's backward pass has a thread.
+
+    @property
+    def pending(self) -> bool:
+        """Whether no optimizer has taken the last means."""
+        return self._work is not None
 
     def track(
         self, work: Work, means: Mapping[int, torch.Tensor] | None, has_optimizer: bool
     ) -> None:
         """Without `means`, the caller itself calls `commit` or `abort` next."""
         self._work, self._sample, self._has_optimizer = work, None, has_optimizer
-        self._undecided[self.conclude] = None
+        self._undecided[self.conclude], self.fresh = None, True
         if means is not None:
             self._sample = _Sample(self._parameters, means)
             self._add_hooks()
@@ -78,6 +85,7 @@ class UpdateTracker:
     def before_addition(self) -> None:
         """End the last step, since the gradients are about to get more or be exchanged again."""
         with self._lock:
+            self.fresh = False
             if self._work is None:
                 return
             adds = self.keeps_means() and self._linear
@@ -128,7 +136,7 @@ class UpdateTracker:
 
         @torch.utils.hooks.unserializable_hook
         def hook(gradient: torch.Tensor) -> None:
-            if (tracker := reference()) and tracker._work is not None and _accumulates():
+            if (tracker := reference()) and tracker.fresh and _accumulates():
                 tracker.before_addition()
 
         for parameter in self._parameters:
