@@ -130,7 +130,7 @@ def test_data_go_where_the_process_group_serves_them(config, device_data, host_d
     sent = []
 
     def record(name):
-        return lambda received, data, **how: sent.append((name, data.device.type))
+        return lambda received, data, **how: sent.append((name, data.device.type)) or object()
 
     answers = {"get_rank": 0, "get_world_size": 2, "get_backend_config": config}
     for name, answer in answers.items():

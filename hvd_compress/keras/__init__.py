@@ -2,7 +2,8 @@
 
 import importlib
 
-from .. import seams
+# Importing `tensorflow` may install our seam, which must find no module here half imported.
+from .. import seams, tensorflow
 from .callback import CompressionCallback
 
 __all__ = ["CompressionCallback"]

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+from hvd_compress.exchange import Work
 from tests.model import pending
 from tests.support import assert_same_bits, make, normal, relative_error
 
@@ -69,9 +70,7 @@ def unaccounted():
 
 
 def die_after_sending():
-    from hvd_compress.exchange import Step
-
-    Step.finish = lambda *args: os.kill(os.getpid(), signal.SIGKILL)
+    Work.wait = lambda *args: os.kill(os.getpid(), signal.SIGKILL)
 
 
 @hvd.elastic.run

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from horovod.common.exceptions import HorovodInternalError
 
-from hvd_compress.exchange import Step
+from hvd_compress.exchange import Work
 from tests.ranks.world import RANK, ROUTES
 from tests.support import make, normal
 
@@ -16,7 +16,7 @@ route = next(iter(ROUTES.values()))
 job = route(make("onebit", exchange="sharded"), {"w": (5000,)})
 job.step({"w": normal(5000)})
 if RANK == 1:
-    Step.finish = lambda *args: os.kill(os.getpid(), signal.SIGKILL)
+    Work.wait = lambda *args: os.kill(os.getpid(), signal.SIGKILL)
 try:
     for _ in range(2):  # The first may still get all that it needs.
         job.step({"w": normal(5000)})

@@ -25,6 +25,11 @@ def test_either_may_come_first(imports):
     assert "steps: 1 False" in python("\n".join([*imports, STEP]))
 
 
+def test_the_keras_modules_may_come_in_any_order():
+    modules = "horovod.tensorflow.keras", "hvd_compress.keras", "hvd_compress.tensorflow"
+    run([sys.executable, ROOT / "tests" / "launches" / "import_orders.py", *modules])
+
+
 def test_a_compressor_needs_no_framework():
     loaded = python(f"{OURS}; print(*sys.modules)").split()
     assert not {"torch", "tensorflow", "keras", "horovod"} & set(loaded)

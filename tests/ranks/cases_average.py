@@ -32,7 +32,7 @@ def average(request, monkeypatch):
 
 def own(step, gain=1):
     """In another order on each rank."""
-    tensors = [(name, torch.tensor(gain * x)) for name, x in draw(step)[RANK].items()]
+    tensors = [(name, gain * torch.tensor(x)) for name, x in draw(step)[RANK].items()]
     return dict(tensors[RANK:] + tensors[:RANK])
 
 
