@@ -77,7 +77,7 @@ typedef struct {
     size_t count;
     float *const *second_residuals; /* for each piece, or NULL */
     uint64_t *checksums;            /* for each piece, or NULL */
-    uint32_t *peak;                 /* the bits of a float, or NULL */
+    double *squares;                /* one sum for all pieces, or NULL */
     uint64_t counter;               /* twice the step, plus 1 in the second stage */
     float mu, feedback_rate, loss_scale, factor;
 } hvdc_table;
@@ -95,10 +95,10 @@ int hvdc_has_openmp(void);
  *
  * With g a gradient, a kernel that reads it takes x = g or, with momentum,
  *     next_momentum = momentum_scale momentum + g,  x = g + mu next_momentum.
- * It also adds the checksum of g to `checksums`. With y a decoded mean, a kernel writes
+ * It also adds the checksum of g to `checksums`, and the squares of g to `squares`. Those are summed
+ * in float32 within a block, and in no fixed order beyond. With y a decoded mean, a kernel writes
  *     mean = factor y + d,  with d = decay_rate weight,
- * or if the tensor has a `decay`, factor y + loss_scale (d + mu (mu decay + d)). It then raises
- * `peak` to the largest |y|.
+ * or if the tensor has a `decay`, factor y + loss_scale (d + mu (mu decay + d)).
  *
  * A piece's seed and the counter make the key of its random draws. If `kept_share` is below 1,
  * both stages take the first one's key. So the mean of the first lies within the directions that
@@ -120,7 +120,7 @@ int hvdc_decode(const hvdc_cpu *cpu, const hvdc_format *format, const hvdc_table
                 const hvdc_payloads *payloads, uint64_t *scratch);
 /* residual = x + residual_scale residual. Without a residual this only checks x. */
 int hvdc_accumulate(const hvdc_cpu *cpu, const hvdc_table *table);
-/* Only add to `checksums`. They can be compared on one instruction set. */
+/* Only add to `checksums` and `squares`. Checksums can be compared on one instruction set. */
 void hvdc_checksum(const hvdc_cpu *cpu, const hvdc_table *table);
 /* decay = mu decay + decay_rate weight or, with `undo`, the reverse. */
 void hvdc_advance_decay(const hvdc_cpu *cpu, const hvdc_table *table, int undo);

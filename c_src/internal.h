@@ -48,7 +48,7 @@ typedef struct {
     hvdc_kernel *encode, *decode, *narrow, *mean, *accumulate;
     hvdc_kernel *add, *multiply, *nesterov, *mark, *expand, *denoise;
     uint64_t (*checksum)(const uint8_t *bytes, size_t size);
-    uint32_t (*peak)(const float *x, size_t size);
+    double (*squares)(const float *x, size_t size);
 } hvdc_kernels;
 
 extern const hvdc_kernels hvdc_scalar, hvdc_avx2, hvdc_avx512, hvdc_neon;
@@ -121,16 +121,6 @@ INLINE size_t width_of(int dtype) { return dtype == HVDC_FLOAT32 ? 4 : 2; }
 
 INLINE int is_sparse(const hvdc_format *f) {
     return f->scheme == HVDC_TOP || f->scheme == HVDC_RANDOM;
-}
-
-/* Raise the table's peak to the largest magnitude among these values. */
-INLINE void raise_peak(const hvdc_kernels *kernels, const hvdc_table *t, const float *y, size_t n) {
-    if (!t->peak) return;
-    const uint32_t own = kernels->peak(y, n);
-    uint32_t seen = __atomic_load_n(t->peak, __ATOMIC_RELAXED);
-    while (own > seen &&
-           !__atomic_compare_exchange_n(t->peak, &seen, own, 1, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
-    }
 }
 
 /* A tensor that goes without its residual in this step goes without the second one too. */

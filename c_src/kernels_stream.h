@@ -157,14 +157,17 @@ static int expand(const hvdc_job *job, size_t begin, size_t end) {
     return finite_status(top);
 }
 
-/* The bits of the largest magnitude. */
-static uint32_t peak(const float *x, size_t size) {
-    vi top[4] = {0};
+INLINE float block_squares(const float *x) {
+    return BLOCK_SUM(load(x + i * W, W) * load(x + i * W, W));
+}
+
+static double squares(const float *x, size_t size) {
+    double sum = 0;
     size_t at = 0;
-    for (; at + 4 * W <= size; at += 4 * W)
-        EACH_OF(4, top[k] = max_int(top[k], magnitude(load(x + at + k * W, W)));)
-    EACH_VECTOR(at, size, top[0] = max_int(top[0], magnitude(load(x + i, m))););
-    return lane_max(max_int(max_int(top[0], top[1]), max_int(top[2], top[3])));
+    for (; at + HVDC_BLOCK <= size; at += HVDC_BLOCK) sum += block_squares(x + at);
+    if (at == size) return sum;
+    float tail[HVDC_BLOCK] = {0};
+    return sum + block_squares(memcpy(tail, x + at, (size - at) * sizeof *x));
 }
 
 /* A polynomial hash in each lane. Scaling and negation change only the high bits of a float,

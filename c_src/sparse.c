@@ -98,10 +98,11 @@ static void encode_row(const call *c, const hvdc_table *table, size_t row, works
     if (top && plain) { /* The search adds the residual in its own pass. */
         hvdc_top_positions(&c->cpu, x, residual, t->residual_scale, p->size, p->count, w.search,
                            w.positions);
-        if (one.checksums) hvdc_checksum(&c->cpu, &one);
+        if (one.checksums || one.squares) hvdc_checksum(&c->cpu, &one);
     } else {
         status = hvdc_accumulate(&c->cpu, &one);
         one.checksums = NULL;
+        one.squares = NULL;
         if (!residual && !plain) hvdc_encode(&c->cpu, &FLOATS, &one, (uint8_t *)w.dense, NULL);
         if (top)
             hvdc_top_positions(&c->cpu, residual ? residual : x, NULL, 0, p->size, p->count,
@@ -142,12 +143,7 @@ static int decode_row(const call *c, size_t row, workspace w) {
     const int plain = t->dtype == HVDC_FLOAT32 && !t->weight && one.factor == 1;
     float *y = plain ? (float *)t->mean + piece.offset : w.dense;
     const int status = scatter(c, c->table->pieces + row, w, y);
-    if (plain) {
-        const int sampled = c->format->scheme == HVDC_RANDOM; /* All other values are zero. */
-        raise_peak(hvdc_kernels_of(&c->cpu), &one, sampled ? w.values : y,
-                   sampled ? piece.count : piece.size);
-        return status;
-    }
+    if (plain) return status;
     return status | hvdc_decode(&c->cpu, &FLOATS, &one, &(hvdc_payloads){(uint8_t *)y, 0, 1}, NULL);
 }
 

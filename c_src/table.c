@@ -76,7 +76,18 @@ static const float *read_gradient(const call *c, const chunk *k, float *buffer) 
     return buffer;
 }
 
+static void add_squares(const call *c, const chunk *k) {
+    BUFFER(buffer);
+    const float *g = widened(c, k, k->tensor->gradient, k->tensor->dtype, buffer);
+    const double own = c->kernels->squares(g, k->size);
+    double *total = c->table->squares, seen, sum;
+    __atomic_load(total, &seen, __ATOMIC_RELAXED);
+    do sum = seen + own;
+    while (!__atomic_compare_exchange(total, &seen, &sum, 1, __ATOMIC_RELAXED, __ATOMIC_RELAXED));
+}
+
 static int checksum_chunk(const call *c, const chunk *k) {
+    if (c->table->squares) add_squares(c, k);
     if (!c->table->checksums) return 0;
     const size_t width = width_of(k->tensor->dtype);
     const uint64_t sum = c->kernels->checksum(k->tensor->gradient + width * k->offset, width * k->size);
@@ -182,7 +193,6 @@ static int decode_chunk(const call *c, const chunk *k) {
     if (!k->tensor->mean) return decode_values(c, k, buffer);
     float *y = k->tensor->dtype == HVDC_FLOAT32 ? (float *)k->tensor->mean + k->offset : buffer;
     const int status = decode_values(c, k, y);
-    raise_peak(c->kernels, c->table, y, k->size);
     return status | write_mean(c, k, y);
 }
 

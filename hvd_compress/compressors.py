@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import copy
 import sys
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, NoReturn
 
 from . import codecs, seams
 from .codecs import AutoCodec, Codec, configured, options_of
 from .config import registry
-from .config.options import CONFIG_VERSION, STORED_DEFAULTS, check_own_options, resolve
-from .exchange import Runtime
+from .config.options import CONFIG_VERSION, check_own_options, from_stored, resolve
+from .exchange import Runtime, Undecided
 from .kernels import Native
 from .state import STATE_VERSION, WHOLE, dcp, read_snapshot
 from .stats import Stats
@@ -36,8 +36,7 @@ class Compressor:
         Native()  # A wrong HVD_COMPRESS_ISA fails here, not in the first step.
         config = {"version": CONFIG_VERSION, "compressor": codec.name, **options_of(codec)}
         self._runtime = Runtime(codec, resolved, {**config, **resolved.config()})
-        #: For each loop whose last means no optimizer has taken, what finds out if they count.
-        self._undecided: dict[Callable[[], None], None] = {}
+        self._undecided = Undecided()
         seams.install()
 
     @property
@@ -64,12 +63,8 @@ class Compressor:
         state = self._runtime.store.snapshot()
         return {"version": STATE_VERSION, "config": self.get_config(), **state}
 
-    def _conclude_loops(self) -> None:
-        for conclude in list(self._undecided):
-            conclude()
-
     def _require_whole(self) -> None:
-        self._conclude_loops()
+        self._undecided.conclude()
         self._runtime.require_whole()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -147,7 +142,7 @@ def _make(kind: type[Compressor], codec: Codec, options: Mapping[str, Any]) -> C
 def _rebuild(
     kind: type[Compressor], codec: Codec, options: Mapping[str, Any], state: Mapping[str, Any]
 ) -> Compressor:
-    compressor = _make(kind, codec, {**STORED_DEFAULTS, **options})
+    compressor = _make(kind, codec, from_stored(options))
     compressor.load_state_dict(state)
     return compressor
 

@@ -134,4 +134,5 @@ def pending(state_dict, name):
             share[int(key[6:]) :][: len(array)] += array * (hosts * widest / state["ranks"])
         elif key.startswith("part@"):
             share[int(key[5:]) :][: len(array)] += array * (widest / state["ranks"])
-    return share.reshape(state["shape"]) * state["unit"]
+    share = share * state["unit"] + state["arrays"].get("postponed", 0) / max(state["ranks"], 1)
+    return share.reshape(state["shape"])

@@ -49,7 +49,7 @@ def test_every_private_name_is_in_the_table():
         for n in needs
         for word in " ".join(n[:2]).split()
     }
-    ours = {"_for_group", "_steps", "_hvd_compress", "_hvd_compress_commits"}
+    ours = {"_for_group", "_steps", "_hvd_compress", "_hvd_compress_commits", "_hvd_compress_scale"}
     assert private_names() - listed - ours == {*PINNED.split(), UNUSED}
 
 

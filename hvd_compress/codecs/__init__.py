@@ -3,7 +3,7 @@
 from .auto import AutoCodec, formats_of
 from .base import Codec, bucket_of, configured, option_names, options_of, table_pieces
 from .bucket import Bucket, Context, Piece
-from .cast import EXACT, BF16Codec, ExactCodec, FP16Codec
+from .cast import EXACT, BF16Codec, CastCodec, ExactCodec, FP16Codec
 from .dithering import DitheringCodec
 from .onebit import OneBitCodec
 from .powersgd import PowerSGDCodec

@@ -50,6 +50,8 @@ class Traits(NamedTuple):
     noise_inflation: tuple[float, float] = (1, 1)
     #: Whether the size of the decoded values is unrelated to that of the input.
     drops_scale: bool = False
+    #: Whether its residual holds gradient that is still due, and not only rounding noise.
+    delays: bool = True
 
 
 class Codec:

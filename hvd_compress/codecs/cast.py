@@ -14,7 +14,7 @@ class CastCodec(KernelCodec):
 
     @property
     def traits(self) -> Traits:
-        return Traits(CastFormat(self.wire_dtype))
+        return Traits(CastFormat(self.wire_dtype), delays=False)
 
 
 class ExactCodec(CastCodec):

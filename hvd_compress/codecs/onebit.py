@@ -36,6 +36,7 @@ class OneBitCodec(KernelCodec):
     def traits(self) -> Traits:
         if self.rotate:
             form = BlockFormat("sign", "unbiased", 1, rotate=True)
-            return Traits(form, "fewest_bytes", UNBIASED_RATE, (SIGN_INFLATION, SIGN_INFLATION))
+            inflation = SIGN_INFLATION, SIGN_INFLATION
+            return Traits(form, "fewest_bytes", UNBIASED_RATE, inflation, delays=False)
         form = BlockFormat("sign", "mean" if self.scaling else "unit", 1)
         return Traits(form, drops_scale=not self.scaling)

@@ -17,4 +17,5 @@ class QuantizeCodec(KernelCodec):
 
     @property
     def traits(self) -> Traits:
-        return Traits(BlockFormat("integer", "max", self.bits, rotate=self.rotate))
+        form = BlockFormat("integer", "max", self.bits, rotate=self.rotate)
+        return Traits(form, delays=self.bits == 2)

@@ -37,4 +37,6 @@ class SketchCodec(KernelCodec):
     def traits(self) -> Traits:
         form = SketchFormat(levels=8 * (int(4 * BLOCK / self.ratio) - SKETCH_HEAD))
         inflation = SIGN_INFLATION * BLOCK / form.levels, SIGN_INFLATION
-        return Traits(form, "fewest_bytes", UNBIASED_RATE * form.kept_share, inflation)
+        return Traits(
+            form, "fewest_bytes", UNBIASED_RATE * form.kept_share, inflation, delays=False
+        )

@@ -19,8 +19,6 @@ CONFIG_VERSION = 1
 DEFAULT_BUCKET_BYTES = 16 << 20
 #: `min_bytes="auto"` never comes to more than this.
 SMALL_BYTES = 65536
-#: What a stored config means if it is older than one of these options.
-STORED_DEFAULTS = {"hierarchical": False, "adam_correction": False, "drop_spikes": False}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +27,6 @@ class Options:
     momentum: float
     weight_decay: float
     adam_correction: bool
-    drop_spikes: bool
     warmup_steps: int
     min_bytes: int | str  # a number or "auto"
     exclude: tuple[str, ...]
@@ -52,6 +49,12 @@ class Options:
 
 
 NAMES = tuple(field.name for field in dataclasses.fields(Options))
+
+
+def from_stored(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A stored config may be older than some options, and may hold one that has no job now."""
+    kept = {name: value for name, value in stored.items() if name != "drop_spikes"}
+    return {"hierarchical": False, "adam_correction": False, **kept}
 
 
 def resolve(codec: Codec, given: Mapping[str, Any]) -> Options:
@@ -90,7 +93,6 @@ def resolve(codec: Codec, given: Mapping[str, Any]) -> Options:
         momentum=validation.number("momentum", get("momentum", 0), below=1),
         weight_decay=validation.number("weight_decay", get("weight_decay", 0)),
         adam_correction=validation.choice("adam_correction", correction, (True, False)),
-        drop_spikes=validation.flag("drop_spikes", get("drop_spikes", True)),
         warmup_steps=validation.integer("warmup_steps", get("warmup_steps", 0)),
         min_bytes=_min_bytes(get("min_bytes", codec.default_min_bytes)),
         exclude=_patterns(get("exclude", ())),

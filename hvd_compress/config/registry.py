@@ -19,7 +19,7 @@ _WORDS = {
     **dict.fromkeys(("none", "null", ""), None),
     **{"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"},
 }
-_FLAGS = ("scaling", "rotate", "warm_start", "batched", "fp16", "adam_correction", "drop_spikes")
+_FLAGS = ("scaling", "rotate", "warm_start", "batched", "fp16", "adam_correction")
 _NESTEROV_MU = 0.9
 # BytePS's scripts give all of these keys to each of its compressors, which ignores the others'.
 _BYTEPS_COMPRESSORS = ("onebit", "topk", "randomk", "dithering", "none", "fp16")
@@ -48,7 +48,7 @@ def read(config: Mapping[str, Any]) -> tuple[Codec, dict[str, Any]]:
             raise ValueError(f"the config gives {key!r} twice")
         given[key] = value
     if "version" in given:  # It was stored, and not typed.
-        given = {**options.STORED_DEFAULTS, **given}
+        given = options.from_stored(given)
     version = _read("version", given.pop("version", options.CONFIG_VERSION))
     if version != options.CONFIG_VERSION:
         raise ValueError(f"the config has version {version!r}; upgrade hvd_compress to read it")

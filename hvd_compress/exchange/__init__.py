@@ -10,4 +10,5 @@ from .context import Outcome, StepContext
 from .exchange import Exchange
 from .pool import ExchangePool
 from .runtime import Runtime
+from .undecided import Undecided
 from .work import Work

@@ -2,7 +2,7 @@
 
 The roll call comes first, and catches ranks whose state has drifted or that have joined. The vote
 comes last: each rank says whether all that it sent is sound, so that a failure on one rank ends the
-step alike on all.
+step alike on all. It also carries the squared norm of each rank's own gradient.
 
 Answers that arrive on a device are read only at the end of the step. Until then a flag there, the
 veto, keeps the kernels from writing means that the answers rule out.
@@ -92,6 +92,8 @@ class Consensus:
         self.behind = self.frozen_differ = False
         #: Each rank's flags, once they have been read.
         self.votes: np.ndarray | None = None
+        #: The mean of the ranks' norms, which the exact mean's norm cannot exceed.
+        self.norm = 0.0
         #: Whether the votes have arrived, read or not.
         self.voted = False
         self.veto: Array | None = None
@@ -117,6 +119,9 @@ class Consensus:
         """`withdraws` is a condition that may be on a device."""
         vote = self._pipeline.vote
         self._fill(vote, np.array([flags], np.int64).view(np.uint8))
+        if (squares := self._pipeline.arenas.tensors.squares) is not None:
+            with np.errstate(over="ignore"):
+                self._kernels.bitcast(vote.data, "float32")[1:] = squares
         if withdraws is not None:
             vote.data[:1] |= self._kernels.cast(withdraws, "uint8") * WITHDRAWN
         received = yield vote
@@ -125,13 +130,13 @@ class Consensus:
             unsound = _unsound(self._kernels.bitcast(received, "int64"))
             self.veto = unsound if self.veto is None else self.veto | unsound
 
-    def read(self, finite: Finite, *others: Array) -> tuple[bool, list[np.ndarray]]:
-        """Bring the answers, this verdict and other bytes to the host, in one wait for a device."""
-        known, arrived = self._kernels.fetch(finite, *others, *self._unread.values())
-        for collective, received in zip(self._unread, arrived[len(others) :]):
+    def read(self, finite: Finite) -> bool:
+        """Bring the answers and this verdict to the host, in one wait for a device."""
+        known, arrived = self._kernels.fetch(finite, *self._unread.values())
+        for collective, received in zip(self._unread, arrived):
             self._take(collective, received)
         self._unread.clear()
-        return known, arrived[: len(others)]
+        return known
 
     def _fill(self, collective: Collective, values: np.ndarray) -> None:
         data = collective.data
@@ -143,7 +148,8 @@ class Consensus:
             self._unread[collective] = received
             return False
         if collective is self._pipeline.vote:
-            self.votes = received.view(np.int64)
+            self.votes = received.view(np.int32)[::2]
+            self.norm = float(np.sqrt(received.view(np.float32)[1::2], dtype=float).mean())
         else:
             self.frozen_differ = (objection := _judge(received)) is Outcome.FROZEN
             self.objection = None if self.frozen_differ and not self._strict else objection

@@ -6,13 +6,13 @@ import math
 import zlib
 from collections.abc import Sequence
 
-from ..codecs import EXACT, AutoCodec, Codec
+from ..codecs import EXACT, AutoCodec, CastCodec, Codec
 from ..kernels import Kernels, Native, default_threads
 from ..plan import parts
 from ..plan.buckets import make_plan
 from ..plan.exact import exact_reasons
 from ..plan.traffic import link_sharers
-from ..policies import noise
+from ..policies import noise, rules
 from ..policies.auto import Tuner
 from ..policies.frozen import FrozenWeights
 from ..state import Arenas, TensorSpec
@@ -45,7 +45,6 @@ class Exchange:
         group: Group,
         kernels: Kernels | None = None,
         summed: bool = False,
-        drop_spikes: bool = True,
     ) -> None:
         runtime.declare(specs)
         options, ledger = runtime.options, runtime.ledger
@@ -68,8 +67,8 @@ class Exchange:
         self._arenas = Arenas(runtime.store, specs, self.kernels, options.momentum, levels)
         gain = levels.gain(group.size) if levels else 1
         self._arenas.tensors.factor = gain * (group.size if summed else 1)
-        if drop_spikes and options.ef and options.drop_spikes and group.size > 1:
-            self._arenas.tensors.peak = self.kernels.zeros(1)
+        if options.ef or options.momentum or not isinstance(runtime.codec, CastCodec):
+            self._arenas.tensors.squares = self.kernels.zeros(1, "float64")
         self.frozen = FrozenWeights(list(self.keys))
         self._history = History(self.frozen)
         self._pipeline: Pipeline | None = None
@@ -103,6 +102,24 @@ class Exchange:
         plan = self._pipeline.plan
         coded = [index for index, reason in enumerate(plan.reasons) if not reason]
         return coded, noise.inflation_of(plan, bool(self.runtime.options.ef), steps)
+
+    def norm_inflation(self, steps: int = 1) -> list[float]:
+        """How many times the noise raises each tensor's norm, where the codec knows that."""
+        assert self._pipeline is not None
+        known = self._pipeline.norm_inflation
+        if steps not in known:
+            known[steps] = noise.in_norms(self.noise(steps)[1], self.specs, self._pipeline.plan)
+        return known[steps]
+
+    @property
+    def sends_late(self) -> bool:
+        """Whether the last mean may hold much of earlier gradients, and so a larger norm."""
+        delays = self._pipeline is not None and self._pipeline.plan.codec.traits.delays
+        return delays and not rules.moves_every_weight(self.runtime.options)
+
+    def forget(self) -> None:
+        """Between steps: drop what earlier gradients have left in the state."""
+        self._arenas.forget()
 
     def answer(self) -> Answer:
         """What this rank says of its state in a roll call."""
@@ -139,6 +156,7 @@ class Exchange:
         rates = context.rates if corrected else None
         self._arenas.open(answer.step, context.loss_scale, rates, amplify)
         self._arenas.freeze(self.frozen.resting)
+        self._arenas.back_up(pipeline.plan.codec.traits.delays)
         answer = answer._replace(
             serial=None if self._history.retired else answer.serial,
             binding=self._history.binding,

@@ -61,6 +61,8 @@ class Pipeline:
         self.account = make_account(plan, specs, group, self.reducers, [self.roll_call, self.vote])
         #: Whether a step has measured the codec's error yet.
         self.sampled = False
+        #: What `Exchange.norm_inflation` has worked out, by the number of steps.
+        self.norm_inflation: dict[int, list[float]] = {}
 
     def bind_checksums(self, bucket: int, checksums: Array | None) -> Table:
         """Give a bucket's table its part of an array that has an entry for every piece."""

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import fnmatch
 import warnings
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from ..codecs import AutoCodec, Codec
+from ..codecs import EXACT, AutoCodec, Codec
 from ..config.options import Options
-from ..policies.rules import OptimizerTraits, advice, refuse_doubling
+from ..policies.rules import OptimizerTraits, advice, refuse_doubling, refuse_unfit
 from ..state import Names, Store, TensorSpec, TensorState
 from ..state.names import unwrapped
 from ..stats import Account, Ledger, shortfall
@@ -42,7 +43,7 @@ class Runtime:
         self._group_name: Hashable = None
         self._unmatched = list(options.exclude)
         self._adaptive: set[bool] = set()  # of each optimizer that has been seen
-        self._advised = self._warned_of_ratio = False
+        self._advised = self._warned_of_ratio = self._expects = False
 
     def join(self, name: Hashable, connect: Callable[[], Group | None]) -> None:
         """Tie this compressor to one group of ranks, which is then the one that saves it."""
@@ -52,6 +53,12 @@ class Runtime:
                 "make one compressor for each"
             )
         self._group_name, self.connect = name, connect
+
+    def expect_compression(self) -> None:
+        """On one rank: say so when the compressor or the process ends, if nothing was coded."""
+        if not (self._expects or self.codec.name == EXACT.name or self.ledger.chooses):
+            self._expects = True
+            weakref.finalize(self, self.ledger.say_if_idle, self.codec.name)
 
     def note_names(self, names: Iterable[str]) -> None:
         """Take note of weights that the model has, whether or not they train now."""
@@ -108,6 +115,7 @@ class Runtime:
     def check_optimizer(self, traits: OptimizerTraits, warn: bool) -> None:
         """Refuse a wrong pair, and warn once of a poor one."""
         refuse_doubling(self.options, traits)
+        refuse_unfit(self.codec, self.options, traits)
         self._adaptive.add(traits.adaptive)
         if traits.momentum or traits.adaptive:
             self.optimizer_has_memory = True

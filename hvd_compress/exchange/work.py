@@ -6,14 +6,16 @@ On a device, it only queues kernels until the end of `wait`, where it waits once
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from ..kernels import Array, Finite
-from ..policies import rules, spikes
+from ..policies import clipping, rules
 from ..policies.frozen import FrozenWeights
 from ..reducers import Mean, StepNotes
+from ..state import Habits
 from ..transport import signals
 from ..transport.group import Rounds
 from ..transport.scheduler import Scheduler
@@ -61,12 +63,15 @@ class Work:
         #: The numbers of the buckets that were encoded, in that order.
         self.encoded: list[int] = []
         self._withdraws: Array | None = None
-        self._peak = 0.0
         self._received = self._decayed = self._committed = False
         self.outcome: Outcome | None = None
         self.ended = self.withdrawn = False
         #: After `wait`, the flags that each rank gave it.
         self.flags: list[int] = []
+        #: Set before `commit`, the tensors whose means the client could not deliver. Those that it
+        #: wants back in a later step are in `postponing`, with None for the ones it has now taken.
+        self.undelivered: set[int] = set()
+        self.postponing: dict[int, Array | None] = {}
         runtime.open_work.append(self)
         with meter.timing():
             self._scheduler.add(0, self._call_roll(answer)) if answer else self._scheduler.skip(0)
@@ -80,6 +85,21 @@ class Work:
     def owes_messages(self) -> bool:
         """Whether `drain` has anything to send."""
         return not (self._received or self.broken)
+
+    @property
+    def habits(self) -> Habits:
+        return self._arenas.habits
+
+    @property
+    def postponed(self) -> dict[int, Array]:
+        """Means of earlier steps that are still due, by index, without the loss scale."""
+        return self._arenas.postponed()
+
+    @property
+    def norm(self) -> float:
+        """After `wait`, the mean of the ranks' own norms, without the loss scale. 0 is unknown."""
+        norm = min(self._consensus.norm, 2.0**64)  # Beyond that, its square has overflowed.
+        return norm / self._arenas.tensors.loss_scale
 
     def add(
         self,
@@ -121,9 +141,14 @@ class Work:
 
     def checksum(self, buckets: Sequence[int], checksums: Array) -> None:
         """Add the checksums of these buckets' pieces, as their tensors are now."""
+        tensors = self._arenas.tensors
         with self.meter.timing():
             for number in buckets:
-                self.pipeline.kernels.checksum(self.pipeline.bind_checksums(number, checksums))
+                squares, tensors.squares = tensors.squares, None  # The encoder has added those.
+                try:
+                    self.pipeline.kernels.checksum(self.pipeline.bind_checksums(number, checksums))
+                finally:
+                    tensors.squares = squares
                 self._scheduler.poll()
 
     def withdraw(self, condition: Array | None = None) -> None:
@@ -146,6 +171,8 @@ class Work:
             with signals.deferred(), np.errstate(all="ignore"):
                 with self.meter.timing():
                     outcome = self._conclude(self._receive(flags))
+                if outcome is Outcome.NOT_FINITE and self._consensus.norm == math.inf:
+                    clipping.confine_infinity(self._arenas.tensors.arrays["mean"])
                 self.meter.record(outcome, self._scheduler.wait_seconds, self._notes.errors)
                 self.outcome = outcome
         finally:
@@ -155,16 +182,25 @@ class Work:
                 self.abort()
         return outcome
 
-    def commit(self, tentative: bool = False) -> None:
-        """Let the new state count. If that is `tentative`, the means have changed nothing yet.
+    def commit(
+        self, tentative: bool = False, share: float = 1.0, dropped: Collection[int] = ()
+    ) -> None:
+        """Let the new state count, for all but the `dropped` tensors.
 
-        Then other ranks may abort instead, and the next roll call reconciles them.
+        The client has applied this `share` of the means. If that is `tentative`, they have changed
+        nothing yet. Then other ranks may abort instead, and the next roll call reconciles them.
         """
         if not self.ended:
             assert self.outcome is Outcome.FINITE
-            if self._peak and spikes.observe(self._arenas, self._peak):
-                self._runtime.ledger.spikes += 1
-            self._arenas.commit(self._notes.factors, self._group.rank, self._group.size)
+            arenas = self._arenas
+            kept = {index for index, mean in self.postponing.items() if mean is not None}
+            if dropped := self.undelivered.union(dropped) - kept:
+                self._undo(dropped)
+                arenas.freeze(list(dropped))
+            arenas.postpone({i: mean for i, mean in self.postponing.items() if i not in dropped})
+            arenas.commit(self._notes.factors, self._group.rank, self._group.size)
+            if (factor := clipping.follow(arenas.habits, self.norm, share)) != 1:
+                arenas.shrink(factor)
             self._committed = True
             self._end()
         if self._committed:
@@ -173,14 +209,14 @@ class Work:
     def abort(self) -> None:
         """Leave nothing of this step's tensors in the state. It sends and awaits nothing."""
         if not self.ended:
-            kernels, reducers = self.pipeline.kernels, self.pipeline.reducers
-            kernels.follow()
-            tables = (reducers[number].bucket.table for number in self.encoded)
-            self._arenas.discard({index for table in tables for index in table.indices})
-            if self._decayed:
-                kernels.advance_decay(self.pipeline.whole, undo=True)
+            tables = (self.pipeline.reducers[number].bucket.table for number in self.encoded)
+            self._undo({index for table in tables for index in table.indices})
             self._scheduler.silence(self._buckets())
             self._end()
+
+    def forget(self) -> None:
+        """Once it has ended: drop what earlier gradients have left in the state."""
+        self._arenas.forget()
 
     def reject(self) -> None:
         """Abort, since the client has found values outside this exchange that are not finite."""
@@ -205,8 +241,16 @@ class Work:
         """The buckets' numbers in the scheduler."""
         return range(1, 1 + len(self.pipeline.reducers))
 
+    def _undo(self, indices: Collection[int]) -> None:
+        kernels, tensors = self.pipeline.kernels, self._arenas.tensors
+        kernels.follow()
+        self._arenas.discard(indices)
+        if self._decayed:
+            tensors.unbind("decay", indices=list(set(range(len(tensors.sizes))) - set(indices)))
+            kernels.advance_decay(self.pipeline.whole, undo=True)
+
     def _end(self) -> None:
-        self.ended, self._notes = True, StepNotes()
+        self.ended, self._notes, self.postponing = True, StepNotes(), {}
         self._arenas.tensors.unbind("gradient", "mean", "weight", "decay")
         self._runtime.open_work.remove(self)
 
@@ -241,11 +285,9 @@ class Work:
                 scheduler.wait()
             else:
                 break
-        self._received, peak = True, self._arenas.tensors.peak
-        peaks = [] if peak is None else [kernels.bitcast(peak, "uint8")]
+        self._received = True
         with scheduler.waiting():
-            known, peaks = consensus.read(finite, *peaks)
-        self._peak = float(peaks[0].view(np.float32)[0]) if peaks else 0.0
+            known = consensus.read(finite)
         self._meet_objection()
         return known
 
@@ -262,8 +304,10 @@ class Work:
     def _meet_objection(self) -> None:
         """Do what lets the next roll call pass. A rank that only drains this step must too."""
         objection = self._consensus.objection
-        if objection is Outcome.RECOUNTED and self._consensus.behind:
-            self._arenas.count_step()
+        if objection is Outcome.RECOUNTED:
+            self._arenas.postpone(dict.fromkeys(self.postponed))  # They must be equal on all ranks.
+            if self._consensus.behind:
+                self._arenas.count_step()
         elif self._consensus.frozen_differ:
             self._history.frozen.agree(self._group)
         elif objection is Outcome.RENEW:

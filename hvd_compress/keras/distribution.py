@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from horovod.common import process_sets
 
 from ..compressors import Compressor
 from ..policies import rules
+from ..tensorflow import norms
 from ..tensorflow.exchange import GradientExchange, already_reduced
 from ..tensorflow.gradients import Gradient
 from ..transport import signals
@@ -45,6 +47,8 @@ class Distribution:
         self._inside = False
         self._accumulator: Accumulator | None = None
         self._used: set[int] = set()
+        #: Within an update, the means that the exchange has given for it.
+        self._means: list[Gradient] = []
 
     @functools.cached_property
     def process_set(self) -> hvd.ProcessSet:
@@ -64,7 +68,7 @@ class Distribution:
         s = self.settings
         op = hvd.Sum if s.summed else hvd.Average
         exchange = GradientExchange(
-            self._runtime, self.process_set, op, s.sparse_as_dense, s.scale_local_gradients
+            self.compression, self.process_set, op, s.sparse_as_dense, s.scale_local_gradients
         )
         exchange.peers.taped.clear()
         return exchange
@@ -114,18 +118,21 @@ class Distribution:
         taped = any(g is not None for g in gradients) and already_reduced(gradients)
 
         def reduce(local: list[Gradient]) -> list[Gradient]:
+            self._means = local
             if taped:
                 return local
             scale, rate = _loss_scale(outermost, optimizer), self._rate(optimizer)
             decays = getattr(optimizer, "_use_weight_decay", lambda variable: True)
-            return self.exchange.reduce(local, variables, scale, rate, decays)
+            clip = _largest_norm(optimizer, variables)
+            self._means = self.exchange.reduce(local, variables, scale, rate, decays, clip)
+            return self._means
 
         def apply(means: list[Gradient]) -> Any:
             self._inside = True
             try:
                 return update(means)
             finally:
-                self._inside = False
+                self._inside, self._means = False, []
 
         def reduce_and_update(local: list[Gradient]) -> Any:
             with signals.deferred():
@@ -153,6 +160,18 @@ class Distribution:
             gradients, variables, reduce_and_update, lambda: iterations.assign_add(1)
         )
         return iterations
+
+    def clip(
+        self, optimizer: Optimizer, original: Callable[[list[Any]], Any], gradients: Sequence[Any]
+    ) -> Any:
+        """Have the optimizer clip each mean as if it had the norm of the exact one."""
+        means = [mean for mean in self._means if mean is not None]
+        alike = [tuple(m.shape) for m in means] == [g is None or tuple(g.shape) for g in gradients]
+        if not (alike and (optimizer.clipnorm or optimizer.global_clipnorm)):
+            return original(list(gradients))
+        factors = list(map(norms.inflation_of, means))
+        clipped = original([norms.scaled(g, factor, -1) for g, factor in zip(gradients, factors)])
+        return [norms.scaled(g, factor, 1) for g, factor in zip(clipped, factors)]
 
     def _rate(self, optimizer: Optimizer) -> float | tf.Tensor:
         if self._runtime.options.ef != "corrected":
@@ -184,6 +203,13 @@ def build(optimizer: Optimizer, variables: list[tf.Variable]) -> None:
         inner = inner_of(optimizer)
         with tf.name_scope(getattr(inner, "name", None) or inner._name):
             (getattr(inner, "_create_all_weights", None) or inner.build)(variables)
+
+
+def _largest_norm(optimizer: Optimizer, variables: Sequence[tf.Variable]) -> float:
+    """About the largest norm of all gradients that the optimizer's own clipping lets through."""
+    values = sum(math.prod(variable.shape) for variable in variables)
+    by_value = (optimizer.clipvalue or 0) * math.sqrt(values)
+    return float(optimizer.global_clipnorm or optimizer.clipnorm or by_value or math.inf)
 
 
 def _loss_scale(outermost: Optimizer, optimizer: Optimizer) -> float | tf.Tensor:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import importlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -85,6 +85,10 @@ class DistributedOptimizer:
 
     def register_local_var(self, var: tf.Variable) -> None:
         self._hvd_compress.keep_local(var)
+
+    def _clip_gradients(self, grads: Sequence[Any]) -> Any:
+        original = functools.partial(self._plain_class._clip_gradients, self)
+        return self._hvd_compress.clip(self, original, grads)
 
     def get_config(self) -> dict[str, Any]:
         """The plain optimizer's settings, and beside them what makes this one again."""
@@ -164,6 +168,13 @@ def _apply_gradients(
     return distribution.apply(outermost, inner, gradients, variables, update)
 
 
+def _scale_loss(original: seams.Original, optimizer: Optimizer, loss: Any) -> Any:
+    """Note the scale on the scaled loss, where a distributed tape finds it."""
+    if tf.is_tensor(scaled := original(optimizer, loss)):
+        scaled._hvd_compress_scale = original(optimizer, tf.constant(1.0))
+    return scaled
+
+
 def _keras_of(kind: type) -> ModuleType:
     for base in kind.__mro__:
         package = base.__module__.split(".")[0]
@@ -193,7 +204,9 @@ def prepare(keras: Any) -> None:
     if not is_keras_3(base):
         for kind in keras.mixed_precision.LossScaleOptimizer.__subclasses__():
             seams.wrap(kind, "apply_gradients", "grads_and_vars")(_apply_gradients)
+            seams.wrap(kind, "get_scaled_loss", "loss")(_scale_loss)
         return
+    seams.wrap(keras.optimizers.LossScaleOptimizer, "scale_loss", "loss")(_scale_loss)
     seams.wrap(keras.optimizers.LossScaleOptimizer, "apply", "grads trainable_variables")(_apply)
 
     @seams.wrap(keras.Model, "_resolve_auto_jit_compile", "self")

@@ -173,7 +173,7 @@ class Native(Kernels):
             len(table.pieces),
             ffi.from_buffer("float *[]", table.second_addresses),
             ffi.NULL if checksums is None else ffi.from_buffer("uint64_t[]", checksums),
-            ffi.NULL if tensors.peak is None else ffi.from_buffer("uint32_t[]", tensors.peak),
+            ffi.NULL if tensors.squares is None else ffi.from_buffer("double[]", tensors.squares),
             table.counter % (1 << 64),
         )
         numbers = tensors.mu, tensors.feedback_rate, tensors.loss_scale, tensors.factor

@@ -76,8 +76,8 @@ class Tensors:
         self.feedback_rate = self.loss_scale = self.factor = 1.0
         #: On a device, a flag there that keeps `decode` from writing the means if it is true.
         self.veto: Array | None = None
-        #: If this is set, `decode` raises its one float32 to the largest magnitude in the means.
-        self.peak: Array | None = None
+        #: If this is set, kernels that read gradients add their squares to its one float64.
+        self.squares: Array | None = None
 
     def bind(self, column: str, indices: Sequence[int], arrays: Sequence[Array]) -> None:
         """Binding a gradient also makes it the mean, until another is bound."""
@@ -112,9 +112,9 @@ class Tensors:
         arrays[first], arrays[second] = arrays[second], arrays[first]
 
     def without(self, *columns: str) -> Tensors:
-        """A copy that lacks these columns."""
+        """A copy that lacks these columns, and whose gradients do not count in `squares`."""
         other = copy.copy(self)
-        other.rows, other.arrays = self.rows.copy(), dict(self.arrays)
+        other.rows, other.arrays, other.squares = self.rows.copy(), dict(self.arrays), None
         other.unbind(*columns)
         return other
 

@@ -7,11 +7,13 @@ stage's noise averages out over the ranks, and the true inflation is lower.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from ..kernels import BLOCK
 from ..plan.buckets import Plan
+from ..state import TensorSpec
 
 _FLOOR = 0.3
 # From this inflation on, a correction leaves Adam's steps clearly smaller than dense training's.
@@ -32,6 +34,14 @@ def in_tensor(inflation: float, size: int) -> float:
     """That of a whole tensor. Most of a partial block's noise falls in its padding."""
     tail = size % BLOCK
     return 1 + (inflation - 1) * (1 - tail / max(size, 1) * (1 - (tail / BLOCK) ** 2))
+
+
+def in_norms(inflation: float, specs: Sequence[TensorSpec], plan: Plan) -> list[float]:
+    """How many times the noise raises each tensor's norm, rounded so that few figures differ."""
+    return [
+        1.0 if reason else round(in_tensor(inflation, spec.whole_size or spec.size) ** 0.5, 2)
+        for spec, reason in zip(specs, plan.reasons)
+    ]
 
 
 def in_block(inflation: float, filled: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from ..codecs import Codec, OneBitCodec, RandomKCodec, TopKCodec
+from ..codecs import CastCodec, Codec, OneBitCodec, RandomKCodec, TopKCodec
 from ..config.options import Options
 
 OP_REFUSAL = (
@@ -16,6 +16,8 @@ ACCUMULATION_REFUSAL = (
     "gradients that already hold a mean. Accumulate under DDP's no_sync(), under a whole sharded "
     "model's set_requires_all_reduce(False), or with Horovod's backward_passes_per_step."
 )
+# Below these shares of the values, a small network ended at more than twice dense training's loss.
+_LEAST_RANDOM, _LEAST_TOP = 0.5, 0.05
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +25,7 @@ class OptimizerTraits:
     momentum: float = 0.0  # or Adam's first beta
     weight_decay: float = 0.0
     adaptive: bool = False  # whether it divides by a second moment
+    takes_differences: bool = False  # of successive gradients, as LBFGS does
 
 
 def moves_every_weight(options: Options) -> bool:
@@ -59,19 +62,42 @@ def refuse_doubling(options: Options, optimizer: OptimizerTraits) -> None:
             )
 
 
+def refuse_unfit(codec: Codec, options: Options, optimizer: OptimizerTraits) -> None:
+    """Refuse the pairs that diverge or stall where dense training does not."""
+    if optimizer.takes_differences and not isinstance(codec, CastCodec):
+        raise ValueError(
+            f"LBFGS takes differences of gradients, which the noise of {codec.name} would swamp. "
+            "Train it without compression, or with BF16()."
+        )
+    if not (optimizer.momentum or optimizer.adaptive) or options.momentum:
+        return
+    if isinstance(codec, RandomKCodec) and not _LEAST_RANDOM <= codec.k < 1:
+        name, fix = f"RandomK({codec.k})", f", or a k of {_LEAST_RANDOM} or more"
+    elif not options.ef:
+        return
+    elif isinstance(codec, OneBitCodec) and not codec.rotate:
+        name, fix = "OneBit(rotate=False)", ""
+    elif isinstance(codec, TopKCodec) and optimizer.adaptive and not _LEAST_TOP <= codec.k < 1:
+        name, fix = f"TopK({codec.k})", f", or a k of {_LEAST_TOP} or more"
+    else:
+        return
+    kind = "an adaptive optimizer" if optimizer.adaptive else "an optimizer with momentum"
+    raise ValueError(
+        f"{name} sends most of a gradient late, and under {kind} training then diverges or "
+        f"stalls. Use OneBit(), or Sketch() for fewer bytes{fix}."
+    )
+
+
 def advice(codec: Codec, options: Options, optimizer: OptimizerTraits) -> str | None:
-    """A warning for a pair that docs/choosing.md shows to lose accuracy."""
-    if not options.ef or options.momentum:
-        return None
-    plain_signs = isinstance(codec, OneBitCodec) and not codec.rotate
-    sparse = isinstance(codec, (TopKCodec, RandomKCodec))
-    if optimizer.adaptive and (plain_signs or sparse):
+    """A warning for a pair that trains, but that docs/choosing.md shows to lose accuracy."""
+    sparse = isinstance(codec, (TopKCodec, RandomKCodec)) and options.ef and not options.momentum
+    if sparse and optimizer.adaptive:
         return (
             f"{codec!r} with error feedback loses accuracy under an adaptive optimizer. "
             "Use compression=Quantize(bits=4, exchange='sharded') to stay closest to dense "
             "training, or compression=OneBit() or Sketch() for fewer bytes."
         )
-    if optimizer.momentum and (plain_signs or sparse):
+    if sparse and optimizer.momentum:
         return (
             f"{codec!r} with error feedback loses accuracy under an optimizer with momentum. "
             f"Use compression=OneBit(ef=True), or add momentum={optimizer.momentum:g} to the "

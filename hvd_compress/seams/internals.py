@@ -49,13 +49,16 @@ _CHECKPOINTS = "_save_optimizer_and_scheduler _load_optimizer_and_scheduler"
 _KERAS = (
     Has("optimizers.Optimizer", "_variables _var_key"),
     Has("optimizers.Optimizer", "_use_weight_decay _exclude_from_weight_decay"),
+    Uses("optimizers.Optimizer", "_clip_gradients"),
     Has("optimizers.SGD", "momentums _learning_rate"),
     Has("optimizers.RMSprop", "_momentums"),
     Has("Model", "_flatten_layers"),
 )
 _TORCH = (
     Has("_C", "_current_graph_task_id _current_autograd_node _will_engine_execute_node"),
-    Has("", "_foreach_addcmul_ _foreach_abs_"),
+    Has("", "_foreach_addcmul_ _foreach_abs_ _foreach_mul_ _foreach_norm"),
+    Has("autograd.Variable", "_execution_engine"),
+    Uses("nn.utils.clip_grad_norm_", "_get_total_norm", since=(2, 6)),
     Has("Tensor", "_version _nnz _indices _values"),
     Has("_dynamo.eval_frame.OptimizedModule", "_orig_mod"),
     Has(
@@ -73,6 +76,7 @@ NEEDS: dict[str, tuple[Has, ...]] = {
     "ddp": (
         *_TORCH,
         Has(_DDP, "_build_params_for_reducer _get_ddp_logging_data"),
+        Uses(_DDP, "_divide_by_initial_world_size"),
         Has(_DDP, "_use_python_reducer", since=(2, 3)),
     ),
     "fsdp": (
@@ -103,7 +107,7 @@ NEEDS: dict[str, tuple[Has, ...]] = {
     ),
     "accelerate": (
         Has("Accelerator", "_models _optimizers _custom_objects"),
-        Has("Accelerator", "is_fsdp2 parallelism_config ddp_handler scaler"),
+        Has("Accelerator", "is_fsdp2 parallelism_config ddp_handler"),
         Uses("Accelerator", "_is_accelerate_prepared"),
         Has("optimizer.AcceleratedOptimizer", "optimizer"),
     ),

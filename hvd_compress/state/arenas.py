@@ -15,14 +15,19 @@ the tables hold their addresses: a new plan, or a second exchange of them, copie
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 
 from ..kernels import Array, Kernels, Table, Tensors
 from ..transport.topology import Levels
+from .backup import Backup
+from .habits import Habits
 from .spec import TensorSpec
 from .store import Store, TensorState
+
+# Residuals of up to this many values in all are copied in well under a millisecond.
+_FEW_VALUES = 1 << 20
 
 
 class Arenas:
@@ -46,7 +51,9 @@ class Arenas:
         self.states: list[TensorState] = []
         #: Tensors that this rank sends exactly, but that have a residual that an earlier plan left.
         self._leftovers: list[int] = []
-        self.amplifies = False  # whether a falling learning rate enlarges the open step's means
+        self.habits = Habits()
+        self._backup: Backup | None = None
+        self._values = 0  # of all residuals
         self._units: list[float] = []  # that the residuals will be in once it is committed
         self._complete = False  # whether the table lacks none of the states' arrays
 
@@ -67,7 +74,9 @@ class Arenas:
         """Give the states what a plan needs: residuals of tensors, and of these tables' pieces."""
         self.states = states = [self._store.tensors[key] for key in self._keys]
         adopt = self._kernels.adopt
+        self.habits = next((s.habits for s in states if s.habits != Habits()), Habits())
         for state in states:
+            state.habits = self.habits
             state.arrays = {name: adopt(array) for name, array in state.arrays.items()}
             state.fitted_by, state.next_momentum = self._identity, None
         self._fit_pieces("shard", shards)
@@ -84,7 +93,8 @@ class Arenas:
             self._provide("momentum", range(len(states)))
             for state, array in zip(states, self._kernels.arena(self.tensors.sizes)):
                 state.next_momentum = array
-        self._complete = False
+        self._values = sum(len(array) for state in states for array in state.residuals())
+        self._complete, self._backup = False, None
 
     def open(self, step: int, scale: float, rates: Sequence[float] | None, amplify: bool) -> None:
         """Set the table's numbers for a step.
@@ -96,9 +106,8 @@ class Arenas:
         tensors, states = self.tensors, self.states
         tensors.step, tensors.loss_scale = step, scale
         self.resting = set()
-        self.amplifies = amplify and rates is not None
-        if tensors.peak is not None:
-            tensors.peak[:] = 0
+        if tensors.squares is not None:
+            tensors.squares[:] = 0
         units = np.full(len(states), 1 / scale) if rates is None else np.array(rates) / scale
         scales = np.array([state.scale for state in states])
         ratios = np.array([state.residual_unit for state in states]) / np.where(units, units, 1)
@@ -107,6 +116,19 @@ class Arenas:
         if not units.all():  # At a learning rate of zero, whatever is sent would be lost.
             self._withhold(np.flatnonzero(units == 0).tolist(), "residual")
         self._units = units.tolist()
+
+    def back_up(self, delays: bool) -> None:
+        """Let `discard` put the residuals back, which takes as much memory again as they do.
+
+        Unless the codec `delays`, they hold only noise, and zeroing them loses no gradient. So a
+        large model is spared the copy until its loop has dropped a batch.
+        """
+        wanted = delays or self.habits.drops or self._values <= _FEW_VALUES
+        if wanted and self._values and self._backup is None:
+            owned = [(i, a) for i, s in enumerate(self.states) for a in s.residuals() if len(a)]
+            self._backup = Backup(owned, self._kernels)
+        if self._backup:
+            self._backup.take()
 
     def freeze(self, indices: Sequence[int]) -> None:
         """Keep these tensors' state out of the step that is open."""
@@ -128,6 +150,18 @@ class Arenas:
     def warm_factor(self, index: int) -> Array | None:
         return self.states[index].arrays.get("factor")
 
+    def postponed(self) -> dict[int, Array]:
+        states = enumerate(self.states)
+        return {i: state.arrays["postponed"] for i, state in states if "postponed" in state.arrays}
+
+    def postpone(self, means: Mapping[int, Array | None]) -> None:
+        """None stands for a mean that has been delivered."""
+        for index, mean in means.items():
+            if mean is None:
+                del self.states[index].arrays["postponed"]
+            else:
+                self.states[index].arrays["postponed"] = self._kernels.adopt(mean)
+
     def commit(self, factors: dict[int, Array], rank: int, ranks: int) -> None:
         tensors, states = self.tensors, self.states
         step, scale = tensors.step + 1, tensors.loss_scale
@@ -143,21 +177,41 @@ class Arenas:
                 state.scale = scale
         tensors.swap("momentum", "next_momentum")
         for index, factor in factors.items():
-            states[index].arrays["factor"] = factor
+            if index not in resting:
+                states[index].arrays["factor"] = factor
         for index in [i for i in self._leftovers if tensors.arrays["residual"][i] is not None]:
-            del states[index].arrays["residual"]
+            self._values -= len(states[index].arrays.pop("residual"))
             self._leftovers.remove(index)
-            self._complete = False
+            self._complete, self._backup = False, None
+
+    def shrink(self, factor: float) -> None:
+        """Multiply the residuals and the momentum, by a change of their units."""
+        for index, state in enumerate(self.states):
+            if index not in self.resting:
+                state.residual_unit *= factor if state.residuals() else 1
+                state.scale /= factor
+
+    def forget(self) -> None:
+        """Between steps: zero all that earlier gradients have left."""
+        self._kernels.follow()
+        for state in map(self._store.tensors.__getitem__, self._keys):
+            state.habits.clipped = ()
+            for name, array in state.items():
+                if name != "factor":
+                    array[:] = 0
 
     def count_step(self) -> None:
         """Count a step that this rank has aborted, and others have committed."""
         for state in self.states:
             state.step = self.tensors.step + 1
 
-    def discard(self, indices: Iterable[int]) -> None:
-        """Zero the residuals that a step has changed. Restoring them would take a copy of them."""
-        for index in indices:
-            if index not in self.resting:
+    def discard(self, indices: Collection[int]) -> None:
+        """Leave nothing of the open step in these tensors' residuals."""
+        changed = set(indices) - self.resting
+        if self._backup:
+            self._backup.restore(changed)
+        else:
+            for index in changed:
                 for array in self.states[index].residuals():
                     array[:] = 0
 

@@ -14,6 +14,7 @@ import numpy as np
 from ..kernels import Array
 from ..kernels.arrays import to_host
 from ..transport.topology import Levels
+from .habits import Habits
 from .names import name_in, renumbered, unwrapped
 from .sharding import Sharding
 
@@ -23,7 +24,7 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 #: Of checkpoints and `state_dict()`. Format 1 is the same, without two levels and shards.
 STATE_VERSION = 2
-FIELDS = ("residual", "momentum", "decay", "factor")
+FIELDS = ("residual", "momentum", "decay", "factor", "postponed")
 #: The only shard of a model that is not sharded.
 WHOLE = (0, 1)
 #: The kinds of residual that cover a piece of a tensor: that of the sharded exchange's second
@@ -42,7 +43,7 @@ class TensorState:
     ranks: int = 0  # and among how many; 0 before the first step
     scale: float = 1.0  # the loss scale that the momentum is in
     residual_unit: float = 1.0  # what 1 in them is worth: learning rate, or 1, over loss scale
-    peak: float = 0.0  # the usual peak of its model's means, without loss scale; 0 if unknown
+    habits: Habits = dataclasses.field(default_factory=Habits)
     arrays: dict[str, Array] = dataclasses.field(default_factory=dict)
     #: For each of PIECES, the residuals of the pieces that this rank encodes, by offset.
     pieces: dict[str, dict[int, Array]] = dataclasses.field(
@@ -78,8 +79,8 @@ class TensorState:
         scalars = {name: getattr(self, name) for name in _SCALARS} | {"unit": self.residual_unit}
         lengths = {name: len(array) for name, array in self.items()}
         levels = {"levels": list(self.levels)} if self.levels else {}
-        peak = {"peak": self.peak} if self.peak else {}
-        return {"shape": list(self.shape), **scalars, **peak, **levels, "lengths": lengths}
+        habits = {"habits": known} if (known := self.habits.describe()) else {}
+        return {"shape": list(self.shape), **scalars, **habits, **levels, "lengths": lengths}
 
     @classmethod
     def restore(cls, described: Description, arrays: Mapping[str, Array]) -> TensorState:
@@ -100,7 +101,8 @@ class TensorState:
         """Refuse a description that no training could have left, or give a state with no arrays."""
         scalars = {name: kind(described[name]) for name, kind in _SCALARS.items()}
         state = cls(tuple(map(int, described["shape"])), **scalars)
-        state.residual_unit, state.peak = float(described["unit"]), float(described.get("peak", 0))
+        state.residual_unit = float(described["unit"])
+        state.habits = Habits.restore(described.get("habits", {}))
         if "levels" in described:
             state.levels = Levels(*map(int, described["levels"]))
         valid = {
@@ -109,7 +111,6 @@ class TensorState:
             "step": 0 <= state.step < 2**62,
             "rank": state.ranks == 0 or 0 <= state.rank < state.ranks,
             "scale": 0 < state.scale < math.inf,
-            "peak": 0 <= state.peak < math.inf,
             "unit": 0 < abs(state.residual_unit) < math.inf,
         }
         for name in valid:

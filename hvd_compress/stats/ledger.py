@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import logging
 from collections.abc import Iterable
 from typing import SupportsFloat
 
@@ -14,10 +15,6 @@ ALONE = "There is one rank, so nothing is sent or saved."
 _QUEUED = (
     "The time in codecs is the host's, and the device's counts as waiting. "
     "`hvd-compress doctor --gpu` gives the link speed at which coding breaks even."
-)
-_SPIKES = (
-    "In {} of the steps a gradient was far above the usual size. The residuals were then zeroed, "
-    "so that it was not replayed. If such gradients are meant, pass drop_spikes=False."
 )
 _IDLE = (
     "Each backward pass sends the whole model, and some left weights without a gradient. If a step "
@@ -39,7 +36,7 @@ class Ledger:
     """One compressor's counters."""
 
     def __init__(self) -> None:
-        self.steps = self.skipped_steps = self.spikes = self.messages = 0
+        self.steps = self.skipped_steps = self.messages = 0
         self.codec_seconds = self.wait_seconds = self._overhead = self._local_bytes = 0.0
         self._sharers = 1  # the ranks that share this one's slow link
         self._rings = 1  # how many exchanges of this host were timing the link together
@@ -103,6 +100,18 @@ class Ledger:
         self._local_bytes += size * (ranks - 1) - leaving
         self.add(key, TensorStats("sparse, bypassed", leaving, leaving))
 
+    def say_if_idle(self, codec: str) -> None:
+        """For the end of a run, when warnings may no longer be shown."""
+        self._add_up()
+        methods = sorted({tensor.method for tensor in self._tensors.values()})
+        if any(not method.startswith(("exact", "sparse")) for method in methods):
+            return
+        why = f"Its tensors were sent as {' and '.join(map(repr, methods))}: see its stats()."
+        if not methods:
+            why = "No backward pass went through the distributed model or optimizer."
+        log = logging.getLogger(__name__)
+        log.warning("%s has compressed nothing. %s", codec, self.notes.get("ranks") or why)
+
     def _add_up(self) -> None:
         for account, times in self._uncounted.items():
             self._overhead += times * account.overhead
@@ -123,8 +132,6 @@ class Ledger:
         dense = round(sum(total.dense_bytes for total in self._tensors.values()))
         wire = round(sum(total.wire_bytes for total in self._tensors.values()) + self._overhead)
         notes = list(filter(None, [*self.notes.values(), self._layout]))
-        if self.spikes:
-            notes.append(_SPIKES.format(self.spikes))
         if dense > wire and self.queued:
             notes.append(_QUEUED)
         elif dense > wire and self.codec_seconds:

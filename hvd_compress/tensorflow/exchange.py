@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,11 +13,13 @@ import horovod.tensorflow as hvd
 import tensorflow as tf
 from tensorflow.python.eager import record
 
-from ..exchange import Runtime
+from ..codecs import CastCodec
+from ..compressors import Compressor
 from ..plan.layout import Piece, fill
 from ..policies import rules
 from ..transport import signals
 from ..transport.group import is_elastic
+from . import norms, updates
 from .gradients import DENSE, SPARSE, Gradient, conform, divide, kind_of
 from .keys import underlying
 from .operations import Operations
@@ -36,7 +39,7 @@ class GradientExchange:
 
     def __init__(
         self,
-        runtime: Runtime,
+        compression: Compressor,
         process_set: hvd.ProcessSet,
         op: int,
         sparse_as_dense: bool,
@@ -45,7 +48,8 @@ class GradientExchange:
     ) -> None:
         if op not in (hvd.Average, hvd.Sum):
             raise ValueError(rules.OP_REFUSAL)
-        self.peers = Peers.of(runtime, process_set)
+        self.peers, runtime = Peers.of(compression, process_set), compression._runtime
+        norms.install()
         self._runtime, self._process_set, self._summed = runtime, process_set, op == hvd.Sum
         self._stateful = rules.moves_every_weight(runtime.options)
         self._densify = sparse_as_dense or self._stateful
@@ -67,8 +71,12 @@ class GradientExchange:
         scale: float | tf.Tensor = 0.0,
         rate: float | tf.Tensor = 1.0,
         decays: Callable[[tf.Variable], bool] = lambda variable: True,
+        clip: float = math.inf,
     ) -> list[Gradient]:
-        """`scale` is the loss scale if the caller knows it. `decays` lets a variable opt out."""
+        """`scale` is the loss scale if the caller knows it. `decays` lets a variable opt out.
+
+        `clip` is the norm that the caller will clip the means to.
+        """
         _require_python_operations()
         results = list(gradients)
         if not self._process_set.included():
@@ -91,9 +99,11 @@ class GradientExchange:
             kinds = "".join(map(kind_of, own)).replace(SPARSE, DENSE if self._densify else SPARSE)
             request = Request(specs, kinds, self._summed)
             weights = [underlying(variables[position]) for position in shared]
+            if self._tape:
+                self._refuse_inline(weights)
             # Only `_differentiable` may tie the means to the gradients, for a tape further out.
             with signals.deferred(), record.stop_recording():
-                means = self._exchange(request, own, weights, coefficients, scale, rate)
+                means = self._exchange(request, own, weights, coefficients, scale, rate, clip)
             if self._tape:
                 means = self._differentiable(own, means)
             for positions, mean in zip(places.values(), means):
@@ -102,6 +112,15 @@ class GradientExchange:
         if self._tape:
             _taped.update((id(result), result) for result in results if result is not None)
         return results
+
+    def _refuse_inline(self, weights: list[tf.Variable]) -> None:
+        """A graph keeps the compressor that it was traced with, and a cast needs no past."""
+        forgetful = (
+            isinstance(self._runtime.codec, CastCodec) and not self._runtime.options.momentum
+        )
+        if tf.executing_eagerly() and not forgetful:
+            for variable in [w for w in weights if isinstance(w, tf.Variable)][-1:]:
+                updates.refuse_inline(self._runtime, variable)
 
     def _size(self) -> int | tf.Tensor:
         number = self._process_set.process_set_id
@@ -121,7 +140,8 @@ class GradientExchange:
             if kind_of(mean) != DENSE:
                 return mean
             own = tf.zeros_like(mean) if gradient is None else tf.convert_to_tensor(gradient)
-            return _linked(own, mean, allreduce)
+            norms.copy_mark(mean, linked := _linked(own, mean, allreduce))
+            return linked
 
         return list(map(link, gradients, means))
 
@@ -133,12 +153,13 @@ class GradientExchange:
         decays: list[float],
         scale: float | tf.Tensor,
         rate: float | tf.Tensor,
+        clip: float,
     ) -> list[Any]:
         eager = tf.executing_eagerly()
         if not eager:
             with tf.init_scope():
                 request = Request(request.specs, self.peers.kinds_for_graph(request), self._summed)
-        step = Operations(self._runtime, self.peers, request, decays, self._tape)
+        step = Operations(self._runtime, self.peers, request, weights, decays, self._tape)
         if eager:
             step.agree(fixed=False)
         specs, dense, sparse = request.specs, *map(step.request.positions, (DENSE, SPARSE))
@@ -160,18 +181,22 @@ class GradientExchange:
             for part in (_float32(slices.values), tf.cast(slices.indices, tf.int64))
         ]
         held += [_codable(weights[position]) for position in dense if decays[position]]
-        last = _operation(begin, [_float32(scale), _float32(rate), *inputs[0]])
+        # In a graph, this puts the last update of these weights ahead of our own look at them.
+        updated = None if eager else tf.group([v.value() for v in step.sampled().values()])
+        last = _operation(begin, [_float32(scale), _float32(rate), *inputs[0]], updated)
         for group in inputs[1:]:
             last = _operation(step.submit, group, last)
         if held:
             last = _operation(step.hold, held, last)
-        dtypes = [gradient.dtype for group in inputs for gradient in group]
+        dtypes = [tf.float32, *(gradient.dtype for group in inputs for gradient in group)]
         dtypes += [tf.float32, tf.int64] * len(sparse)
-        outputs = iter(_results(step.finish, dtypes, last))
+        outputs = iter(_results(functools.partial(step.finish, clip), dtypes, last))
 
-        for position in dense:
+        inflations = _shaped(next(outputs), (len(dense),), tf.float32)
+        for index, position in enumerate(dense):
             spec = specs[position]
             gradients[position] = _shaped(next(outputs), spec.shape, spec.dtype)
+            norms.mark(gradients[position], inflations, index)
         for position in sparse:
             spec, own = specs[position], gradients[position]
             values = _shaped(next(outputs), (None, *spec.shape[1:]), spec.dtype)
@@ -230,11 +255,9 @@ def _results(
     """The same for a call with results, which `numpy_function` takes without a copy."""
     if tf.executing_eagerly():
         return map(tf.convert_to_tensor, function())
-    if not dtypes:
-        _operation(function, after=after)
-        return ()
     with _on_host(after):
-        return tf.numpy_function(_unconverted(function), [], dtypes, name="hvd_compress")
+        results = tf.numpy_function(_unconverted(function), [], dtypes, name="hvd_compress")
+    return tf.nest.flatten(results)
 
 
 def _on_host(after: tf.Operation | None) -> contextlib.ExitStack:

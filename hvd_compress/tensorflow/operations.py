@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,6 +10,7 @@ import tensorflow as tf
 
 from ..exchange import Exchange, Runtime, StepContext, Work
 from ..transport.horovod_tensorflow import share
+from . import norms, updates
 from .gradients import DENSE, SPARSE, sum_repeats
 from .peers import Peers, Request
 
@@ -22,18 +24,25 @@ class Operations:
     """`agree`, `begin`, `submit` the dense gradients in the exchange's order, `hold`, `finish`.
 
     `decays` has a coefficient for each weight of the request. TensorFlow's tensors must not be
-    changed, so the means go to arrays of their own. A step counts as applied once it is finished.
+    changed, so the means go to arrays of their own. A tape's step stays open once it is finished.
     """
 
     def __init__(
-        self, runtime: Runtime, peers: Peers, request: Request, decays: Sequence[float], tape: bool
+        self,
+        runtime: Runtime,
+        peers: Peers,
+        request: Request,
+        weights: Sequence[tf.Variable],
+        decays: Sequence[float],
+        tape: bool,
     ) -> None:
-        self.request = request
+        self.request, self._weights = request, weights
         self._runtime, self._peers, self._decays, self._tape = runtime, peers, decays, tape
         self._exchange: Exchange | None = None
         self._work: Work | None = None
         self._means: list[np.ndarray] = []
         self._held: list[tf.Tensor] = []
+        self._scale = 1.0
 
     def agree(self, fixed: bool) -> None:
         keys, taped = (spec.key for spec in self.request.specs), self._peers.taped
@@ -44,12 +53,17 @@ class Operations:
             raise ValueError(_TWICE)
         self.request, self._exchange = self._peers.agree(self.request, fixed)
 
+    def sampled(self) -> dict[int, tf.Variable]:
+        """The variables that `agree` and `begin` read."""
+        return updates.sampled([self._weights[p] for p in self.request.positions(DENSE)])
+
     def begin(self, scale: tf.Tensor, rate: tf.Tensor) -> None:
         """A `scale` of 0 stands for the compressor's own `loss_scale`."""
-        exchange, self._exchange, self._means = self._exchange, None, []
+        exchange, self._means = self._exchange, []
         assert exchange is not None
-        scale = float(scale) or self._runtime.options.current_scale()
-        context = StepContext(scale, [float(rate)] * len(exchange.specs), checked=True)
+        self._peers.tracker(exchange).begin(exchange, self.sampled())
+        self._scale = float(scale) or self._runtime.options.current_scale()
+        context = StepContext(self._scale, [float(rate)] * len(exchange.specs), checked=True)
         self._work = exchange.start(context)
 
     def submit(self, *gradients: tf.Tensor) -> None:
@@ -64,11 +78,15 @@ class Operations:
         """Take each sparse gradient's values and indices, then the dense weights that decay."""
         self._held = list(tensors)
 
-    def finish(self) -> list[np.ndarray]:
-        """The dense means, then the values and indices of each sparse one."""
+    def finish(self, clip: float) -> list[np.ndarray]:
+        """The inflation of the dense means' norms, those means, and each sparse one in two parts.
+
+        An optimizer will `clip` them to this norm, which may be infinite.
+        """
         work, held, means, specs = self._work, iter(self._held), self._means, self.request.specs
-        assert work is not None
-        self._work, self._held, self._means = None, [], []
+        exchange = self._exchange
+        assert work is not None and exchange is not None
+        self._exchange, self._work, self._held, self._means = None, None, [], []
         sparse = [(specs[p].key, next(held), next(held)) for p in self.request.positions(SPARSE)]
         rates = [self._decays[position] for position in self.request.positions(DENSE)]
         if decayed := [index for index, rate in enumerate(rates) if rate]:
@@ -77,8 +95,14 @@ class Operations:
         gathered = [part for gradient in sparse for part in self._gather(*gradient)]
         if not all(np.isfinite(values).all() for values in gathered[::2]):
             work.reject()
-        work.commit()
-        return means + gathered
+        inflations = np.ones(len(means), np.float32)
+        if self._tape or clip < math.inf:
+            inflations = norms.inflations(exchange, work, means, self._scale)
+        if self._tape:
+            self._peers.tracker(exchange).track(work, means)
+        else:
+            work.commit(share=clip / work.norm if work.norm > clip else 1)
+        return [inflations, *means, *gathered]
 
     def _gather(self, key: str, values: tf.Tensor, indices: tf.Tensor) -> list[np.ndarray]:
         group, own = self._peers.group, sum_repeats(values, indices)

@@ -8,16 +8,19 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
+import weakref
 
 import horovod.tensorflow as hvd
 
-from ..exchange import Exchange, ExchangePool, Runtime
+from ..compressors import Compressor
+from ..exchange import Exchange, ExchangePool, Runtime, Undecided
 from ..state import TensorSpec
 from ..transport.agreement import digest, require_equal
 from ..transport.horovod_tensorflow import HorovodGroup, connect
 from .gradients import DENSE
 from .keys import Keys
 from .pool import Pool
+from .updates import UpdateTracker
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -40,7 +43,10 @@ class Request:
 class Peers:
     """What all the tapes and optimizers of one compressor share."""
 
-    def __init__(self, runtime: Runtime, process_set: hvd.ProcessSet) -> None:
+    def __init__(self, runtime: Runtime, undecided: Undecided, process_set: hvd.ProcessSet) -> None:
+        self._undecided = undecided
+        self._trackers: weakref.WeakKeyDictionary[Exchange, UpdateTracker]
+        self._trackers = weakref.WeakKeyDictionary()
         self.keys = Keys(runtime)
         self.pools: dict[str, Pool] = collections.defaultdict(Pool)
         #: Keys that a tape has reduced, so that an optimizer must not.
@@ -51,19 +57,29 @@ class Peers:
         self._disputes: dict[str, str] = {}
 
     @classmethod
-    def of(cls, runtime: Runtime, process_set: hvd.ProcessSet) -> Peers:
+    def of(cls, compression: Compressor, process_set: hvd.ProcessSet) -> Peers:
+        runtime = compression._runtime
         runtime.join(("tensorflow", process_set.process_set_id), lambda: connect(process_set))
         if not isinstance(runtime.front_end, Peers):
-            runtime.front_end = cls(runtime, process_set)
+            runtime.front_end = cls(runtime, compression._undecided, process_set)
+            if hvd.is_initialized() and process_set.rank() == 0:
+                runtime.expect_compression()
         return runtime.front_end
 
     @property
     def group(self) -> HorovodGroup:
         if self._group is None or self._group.expired():
             self._group = HorovodGroup(self._process_set)
+            self._undecided.conclude()
             self._runtime.abort_work()
             self._exchanges.clear()
         return self._group
+
+    def tracker(self, exchange: Exchange) -> UpdateTracker:
+        if exchange not in self._trackers:
+            keys = list(exchange.keys)
+            self._trackers[exchange] = UpdateTracker(self._runtime, self._undecided, keys)
+        return self._trackers[exchange]
 
     def kinds_for_graph(self, request: Request) -> str:
         """A graph cannot change its outputs later, so ranks compare theirs at the first trace.
@@ -82,6 +98,9 @@ class Peers:
     def agree(self, request: Request, fixed: bool) -> tuple[Request, Exchange]:
         """The request that all ranks will serve, which must be this one if it is `fixed`."""
         group = self.group
+        for tracker in list(self._trackers.values()):
+            if not tracker.keys.isdisjoint(spec.key for spec in request.specs):
+                tracker.conclude()
         self._drain()
         if exchange := self._exchanges.find(request.label, group):
             return request, exchange
@@ -97,11 +116,12 @@ class Peers:
 
     def _drain(self) -> None:
         """Finish the messages of a step that an error cut short, unless its ranks may be gone."""
-        self._runtime.abort_work()
+        for work in [work for work in self._runtime.open_work if work not in self._undecided]:
+            work.abort()
         for label, exchange in list(self._exchanges.items()):
             if not exchange.usable or (exchange.busy and exchange.group.elastic):
                 self._exchanges.pop(label).group.release()
-            else:
+            elif exchange.busy:
                 exchange.drain()
 
     def _compare(self, request: Request, fixed: bool) -> list[str]:

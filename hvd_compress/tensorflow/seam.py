@@ -71,10 +71,10 @@ def install() -> None:
 def _make_exchange(given: Mapping[str, Any], route: str, **more: Any) -> GradientExchange:
     process_set = given["process_set"]
     group = "tensorflow", process_set.process_set_id
-    runtime = compressor_of(given["compression"], group)._runtime
+    compression = compressor_of(given["compression"], group)
     fix = "use ef=True, or hvd.DistributedOptimizer on a Keras optimizer"
-    rules.require_rate(runtime.options, route, fix)
-    return GradientExchange(runtime, process_set, given["op"], given["sparse_as_dense"], **more)
+    rules.require_rate(compression._runtime.options, route, fix)
+    return GradientExchange(compression, process_set, given["op"], given["sparse_as_dense"], **more)
 
 
 def _exchange(tape: Any) -> GradientExchange | None:
@@ -91,4 +91,6 @@ def _gradient(
 ) -> Any:
     flat = tf.nest.flatten(sources)
     local = super(type(tape), tape).gradient(target, flat, output_gradients, unconnected_gradients)
-    return tf.nest.pack_sequence_as(sources, tape._hvd_compress.reduce(local, flat))
+    # Keras's seam has noted the scale on a loss that a LossScaleOptimizer has scaled.
+    scale = getattr(target, "_hvd_compress_scale", 0.0)
+    return tf.nest.pack_sequence_as(sources, tape._hvd_compress.reduce(local, flat, scale))

@@ -95,7 +95,7 @@ class _Averages:
             with together(group):
                 self._runtime.declare(specs := list(map(self._describe, tensors.items())))
                 kernels = back_ends.choose(self._runtime, devices)
-            exchange = Exchange(self._runtime, specs, group, kernels, drop_spikes=False)
+            exchange = Exchange(self._runtime, specs, group, kernels)
             self._pool.add(label, exchange)
         context = StepContext(self._runtime.options.current_scale(), checked=True)
         work = TensorWork(exchange, context)

@@ -4,6 +4,7 @@ DDP compares a hook's annotations with its own types, so they must not be postpo
 """
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Optional, Union
 
@@ -19,12 +20,13 @@ from ..state import user_names
 from ..transport.torch_distributed import connect
 from . import back_ends
 from .loops.loop import Loop, describe
-from .loops.optimizers import as_list
+from .loops.optimizers import as_list, require_own
+from .loops.unused import Unused, Usage
 from .work import TensorWork
 
 _JOINED_REFUSAL = (
-    "a rank has joined, and the compressor's weight_decay with momentum needs every rank's weights "
-    "in each step. Leave the decay to the optimizer."
+    "a rank has joined, which the compressor's weight_decay does not allow with its momentum, or "
+    "with divide_by_initial_world_size=False. Leave the decay to the optimizer."
 )
 
 
@@ -60,6 +62,8 @@ class _State:
         self._runtime = runtime = compression._runtime
         self._group = group = model.process_group
         parameters, sparse = _reduced_parameters(model)
+        require_own(optimizers, list(model.parameters()))
+        self._model = weakref.ref(model)
         self._ranks = functools.partial(connect, group, model.device)
         runtime.join(("ddp", tuple(dist.get_process_group_ranks(group))), self._ranks)
         self.loop = Loop(compression, optimizers, warn=dist.get_rank() == 0)
@@ -70,6 +74,9 @@ class _State:
         densify = rules.moves_every_weight(runtime.options)
         self._coded = [p for p, around in zip(parameters, sparse) if densify or not around][::-1]
         self._indices = {id(parameter): index for index, parameter in enumerate(self._coded)}
+        self._device, self._usage = model.device, None
+        if model.find_unused_parameters:
+            self._usage = Usage(self._coded, model.gradient_as_bucket_view)
         #: The step of the backward pass that is running, and what the hook has had and given in it.
         self._work: Optional[TensorWork] = None
         self._seen: set[int] = set()
@@ -117,10 +124,15 @@ class _State:
         futures, self._work, self._futures = self._futures, None, []
         # Under DDP's join(), a rank that is out of data calls the hook outside any backward pass.
         joined, options = torch._C._current_graph_task_id() < 0, self._runtime.options
-        self.loop.wait(work, flags=joined)
-        if options.weight_decay and options.momentum and any(work.attempt.flags):
+        unused = self._usage.ask(self._group, self._device, joined) if self._usage else Unused
+        self.loop.wait(work, joined, unused)
+        absent, model = sum(work.attempt.flags), self._model()
+        by_active = absent and not getattr(model, "_divide_by_initial_world_size", True)
+        if options.weight_decay and absent and (options.momentum or by_active):
             work.attempt.abort()
             raise ValueError(_JOINED_REFUSAL)
+        for _, buffer in futures if by_active else ():
+            buffer *= (ranks := len(work.attempt.flags)) / (ranks - absent)
         finite = all(bool(b._values().isfinite().all()) for _, b in futures if b.is_sparse)
         self.loop.deliver(work, finite, applied_next=joined)
         if joined:  # This rank takes it on trust that the others apply the means.

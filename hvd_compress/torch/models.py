@@ -37,6 +37,10 @@ def is_replicated(model: object) -> bool:
     return isinstance(inner, DistributedDataParallel) or _is_sharded(inner)
 
 
+def is_trained(model: torch.nn.Module | None) -> bool:
+    return model is not None and any(p.requires_grad for p in model.parameters())
+
+
 def replicated_parts(model: torch.nn.Module) -> list[torch.nn.Module]:
     """The outermost modules in `model` that are DDP or sharded."""
     if is_replicated(model):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import torch
 
@@ -58,6 +58,20 @@ class TensorWork:
             self._start()
             for given in self._given:
                 self._lend(*given)
+
+    @torch.no_grad()
+    def postpone(self, indices: Collection[int]) -> None:
+        """After `wait`: keep these means for a later step, and give the others what was kept."""
+        attempt, scale = self.attempt, self.context.loss_scale
+        due = attempt.postponed
+        tensors = self.tensors() if due or indices else {}
+        for index, mean in due.items():
+            tensor, attempt.postponing[index] = tensors[index], None
+            tensor += torch.as_tensor(mean).to(tensor.device).view(tensor.shape) * scale
+        for index in indices:
+            if tensors[index].any():
+                attempt.postponing[index] = (tensors[index].float() / scale).flatten()
+                tensors[index].zero_()
 
     def tensors(self) -> dict[int, torch.Tensor]:
         return {i: tensor for given in self._given for i, tensor in zip(*given)}

@@ -41,7 +41,7 @@ def aligned(table, kernels=NATIVE):
             }
             tensors.bind(column, list(bound), list(bound.values()))
         seconds = [None if array is None else moved(array) for array in seconds]
-        tensors.peak = None if tensors.peak is None else moved(tensors.peak)
+        tensors.squares = None if tensors.squares is None else moved(tensors.squares)
     result = Table(tensors, pieces)
     if seconds[0] is not None:
         result.bind_second_residuals(seconds)
@@ -55,7 +55,7 @@ def agree(make_table, work):
         table = aligned(make_table(), kernels)
         result = work(kernels, table)
         arrays = [a for c in table.tensors.arrays.values() for a in c] + table.second_residuals
-        arrays.append(table.tensors.peak)
+        arrays.append(table.tensors.squares)
         left = [on_host(a).astype(np.float32) for a in arrays if a is not None]
         outcomes.append([on_host(result), *left])
     for wanted, got in zip(*outcomes):

@@ -46,7 +46,7 @@ class _RemoteKernels(Native):
             _bytes_of(tensors.rows),
             _bytes_of(table.second_addresses),
         ]
-        arrays = [table.pieces, table.checksums, tensors.peak, *table.second_residuals]
+        arrays = [table.pieces, table.checksums, tensors.squares, *table.second_residuals]
         arrays += [array for column in tensors.arrays.values() for array in column]
         self.lib.reached += [_bytes_of(array) for array in arrays if array is not None]
         return made

@@ -92,7 +92,7 @@ def drawn(form, seed):
     tensors, rows = Tensors(sizes), []
     tensors.step, tensors.mu, tensors.feedback_rate = seed, 0.9, 0.25
     tensors.loss_scale, tensors.factor = 4.0, rng.choice([1.0, 3.0])
-    tensors.peak = np.float32([0.5])
+    tensors.squares = np.float64([0.5])
     for index, size in enumerate(sizes):
 
         def bind(column, dtype="float32", index=index, size=size):
@@ -153,7 +153,7 @@ def agree(kernels, make_table, work):
         result = work(back_end, table)
         arrays = [a for column in table.tensors.arrays.values() for a in column] + [
             *table.second_residuals,
-            table.tensors.peak,
+            table.tensors.squares,
         ]
         outcomes.append(
             [np.asarray(result), *(a.astype(np.float32) for a in arrays if a is not None)]

@@ -73,9 +73,9 @@ class Kernels(Arrays):
         return finite
 
     def checksum(self, table: Table) -> None:
-        """Add the checksum of each piece's gradient to `table.checksums`."""
+        """Only add to `table.checksums`, and to the tensors' `squares`."""
         for row in rows_of(table):
-            self._add_checksum(row, self._bound(row, "gradient"))
+            self._measure(row, self._bound(row, "gradient"))
 
     def advance_decay(self, table: Table, undo: bool = False) -> None:
         """Move the momentum of the weight decay a step on or, with `undo`, a step back."""
@@ -148,13 +148,15 @@ class Kernels(Arrays):
 
     def _read(self, row: Row) -> Array:
         g, before = self._bound(row, "gradient"), row.state("momentum")
-        self._add_checksum(row, g)
+        self._measure(row, g)
         if before is None or (after := row.state("next_momentum")) is None:
             return g
         after[:], x = self._nesterov(g, before, row.factor("momentum_scale"), row.table.tensors.mu)
         return x
 
-    def _add_checksum(self, row: Row, g: Array) -> None:
+    def _measure(self, row: Row, g: Array) -> None:
+        if (squares := row.table.tensors.squares) is not None:
+            squares += self.cast(block_sum(as_blocks(self, g * g)), "float64").sum()
         if row.table.checksums is not None:
             bits = self.cast(self.bitcast(g, "int32"), "int64")
             row.table.checksums[row.number] += (bits * (2 * self.arange(row.size) + 1)).sum()
@@ -163,8 +165,6 @@ class Kernels(Arrays):
         tensors = row.table.tensors
         if (mean := tensors.arrays["mean"][row.tensor]) is None:
             return True
-        if tensors.peak is not None:
-            tensors.peak[:] = self.xp.maximum(tensors.peak, abs(y).max())
         finite: Finite = True
         is_half = tensors.rows["dtype"][row.tensor] == _FLOAT16
         if tensors.factor != 1 or is_half:

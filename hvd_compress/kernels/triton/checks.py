@@ -71,14 +71,17 @@ def _coding(form: Format, kernels: Kernels) -> Iterator[tuple[str, list[Any]]]:
     table = _table(kernels, form)
     arrays = table.tensors.arrays
     rows = kernels.zeros(3 * 4 * -(-table.payload_bytes // 4), "uint8").reshape(3, -1)
+    table.tensors.squares = squares = kernels.zeros(1, "float64")
     for row in rows[:2]:
         kernels.encode(form, table, row)
-    yield "encode", [rows, *arrays["residual"], *arrays["next_momentum"]]
+    yield (
+        "encode",
+        [rows, kernels.cast(squares, "float32"), *arrays["residual"], *arrays["next_momentum"]],
+    )
     kernels.recode(form, table, rows[:2], rows[2])
     yield "recode", [rows, *table.second_residuals]
-    table.tensors.peak = kernels.zeros(1)
     finite = bool(kernels.decode(form, table, rows))
-    yield "decode", [finite, table.tensors.peak, *arrays["mean"]]
+    yield "decode", [finite, *arrays["mean"]]
 
 
 def _state(kernels: Kernels) -> Iterator[tuple[str, list[Any]]]:

@@ -80,9 +80,9 @@ class TritonKernels(TorchKernels):
 
     def encode_and_measure(self, form: Format, table: Table, payload: Array) -> list[Squares]:
         chunks = chunks_of(table.pieces).tolist()
-        squares: torch.Tensor = self.empty(2 * sum(chunks))
-        self._encode(form, table, payload, squares)
-        errors, sizes = (squares[column::2].split(chunks) for column in (0, 1))
+        pairs: torch.Tensor = self.empty(2 * sum(chunks))
+        self._encode(form, table, payload, pairs)
+        errors, sizes = (pairs[column::2].split(chunks) for column in (0, 1))
         return list(zip(map(Total, errors), map(Total, sizes)))
 
     def recode(self, form: Format, table: Table, payloads: Array, reply: Array) -> None:
@@ -115,7 +115,7 @@ class TritonKernels(TorchKernels):
         flags, received = self._new_flags(table), self._payloads(form, table, payloads)
         numbers = map(float, (tensors.mu, tensors.loss_scale, tensors.factor))
         veto = self._address(tensors.veto, torch.bool, 1)
-        writing = flags.data_ptr(), veto, self._address(tensors.peak, torch.float32, 1), *numbers
+        writing = flags.data_ptr(), veto, *numbers
         if isinstance(form, LowRankFormat):
             self._over(table, programs.expand, received[0], form.rank, *writing, tensors=tensors)
         else:
@@ -126,12 +126,12 @@ class TritonKernels(TorchKernels):
     def accumulate(self, table: Table) -> Finite:
         table.check(None, "gradient")
         flags, mu = self._new_flags(table), float(table.tensors.mu)
-        self._over(table, programs.accumulate, self._checksums(table), flags.data_ptr(), mu)
+        self._over(table, programs.accumulate, *self._measures(table), flags.data_ptr(), mu)
         return Verdict([flags])
 
     def checksum(self, table: Table) -> None:
         table.check(None, "gradient")
-        self._over(table, programs.checksum, self._checksums(table))
+        self._over(table, programs.checksum, *self._measures(table))
 
     def advance_decay(self, table: Table, undo: bool = False) -> None:
         mu = float(np.float32(table.tensors.mu))
@@ -170,14 +170,14 @@ class TritonKernels(TorchKernels):
             return finite.known, finite.flags
         return super()._flags(finite)
 
-    def _encode(self, form: Format, table: Table, payload: Array, squares: Array | None) -> None:
+    def _encode(self, form: Format, table: Table, payload: Array, errors: Array | None) -> None:
         table.check(form, "gradient")
         self._over(
             table,
             programs.encode,
             self._payloads(form, table, payload[None])[0],
-            self._checksums(table),
-            self._address(squares, torch.float32, 0),
+            *self._measures(table),
+            self._address(errors, torch.float32, 0),
             table.counter,
             float(table.tensors.mu),
             float(table.tensors.feedback_rate),
@@ -202,8 +202,9 @@ class TritonKernels(TorchKernels):
     def _new_flags(self, table: Table) -> torch.Tensor:
         return self.empty(self._mirror.pieces(table)[0] if len(table) else 0, "uint8")
 
-    def _checksums(self, table: Table) -> int:
-        return self._address(table.checksums, torch.int64, len(table))
+    def _measures(self, table: Table) -> tuple[int, int]:
+        checksums = self._address(table.checksums, torch.int64, len(table))
+        return checksums, self._address(table.tensors.squares, torch.float64, 1)
 
     def _payloads(self, form: Format, table: Table, rows: Array) -> tuple[int, int, int]:
         alignment = WIDTHS[form.dtype] if isinstance(form, CastFormat) else 4

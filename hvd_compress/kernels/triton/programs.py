@@ -24,6 +24,7 @@ from .values import (
     FLOAT16_OVERFLOW,
     FLOAT32,
     INFINITY,
+    lanes,
     load,
     magnitude,
     mean_of,
@@ -88,11 +89,15 @@ def _read_gradient(
     offset: tl.tensor,
     size: tl.tensor,
     checksums: tl.tensor,
+    squares: tl.tensor,
 ) -> tl.tensor:
     g = load(tl.load(tensor + _GRADIENT), _column(tensor, _DTYPE, tl.int16), offset, size)
     if checksums != 0:
         terms = g.to(tl.int32, bitcast=True).to(tl.int64) * (2 * (at + tile()) + 1)
         tl.atomic_add(pointer(checksums, tl.int64) + number, tl.sum(terms), sem="relaxed")
+    if squares != 0:
+        own = tl.where(lanes(1) == 0, block_sum(g * g), 0.0).to(tl.float64)
+        tl.atomic_add(pointer(squares, tl.float64), tl.sum(own), sem="relaxed")
     return g
 
 
@@ -119,13 +124,13 @@ def _send(
     residual: tl.tensor,
     offset: tl.tensor,
     payload: tl.tensor,
-    squares: tl.tensor,
+    errors: tl.tensor,
     counter: tl.tensor,
     feedback_rate: tl.tensor,
     wire: tl.tensor,
     form: tl.constexpr,
 ) -> None:
-    """Encode x with feedback. `squares` may take each chunk's squared error and squared norm."""
+    """Encode x with feedback. `errors` may take each chunk's squared error and squared norm."""
     own = payload + tl.load(piece + _START)
     total = x
     if form.kept_share < 1:
@@ -147,9 +152,9 @@ def _send(
         left = tl.where(repeat(scale == scale), total - sent, 0.0)
     if residual != 0:
         store(residual, FLOAT32, offset, size, left)
-    if squares != 0:
+    if errors != 0:
         error = tl.where(tile() < size, sent - x, 0.0)
-        pair = pointer(squares, tl.float32) + 2 * tl.program_id(0)
+        pair = pointer(errors, tl.float32) + 2 * tl.program_id(0)
         tl.store(pair, tl.sum(error * error))
         tl.store(pair + 1, tl.sum(x * x))
 
@@ -192,7 +197,6 @@ def _write_mean(
     size: tl.tensor,
     flags: tl.tensor,
     veto: tl.tensor,
-    peak: tl.tensor,
     mu: tl.tensor,
     loss_scale: tl.tensor,
     factor: tl.tensor,
@@ -203,9 +207,6 @@ def _write_mean(
     if veto != 0:
         mean = tl.where(tl.load(pointer(veto, tl.int8)) != 0, 0, mean)
     if mean != 0:
-        if peak != 0:
-            largest = tl.max(tl.where(tile() < size, magnitude(y), 0))
-            tl.atomic_max(pointer(peak, tl.int32), largest, sem="relaxed")
         y *= factor
         limit = tl.where(dtype == FLOAT16, FLOAT16_OVERFLOW, INFINITY)
         finite &= (magnitude(y) < limit) | (tile() >= size)
@@ -229,6 +230,7 @@ def encode(
     payload: tl.int64,
     checksums: tl.int64,
     squares: tl.int64,
+    errors: tl.int64,
     counter: tl.int64,
     mu: tl.float32,
     feedback_rate: tl.float32,
@@ -236,10 +238,10 @@ def encode(
     form: tl.constexpr,
 ) -> None:
     number, piece, tensor, at, offset, size = _locate(pieces, tensors)
-    g = _read_gradient(number, tensor, at, offset, size, checksums)
+    g = _read_gradient(number, tensor, at, offset, size, checksums, squares)
     x = _with_momentum(g, tensor, offset, size, mu)
     residual, rate = tl.load(tensor + _RESIDUAL), feedback_rate
-    _send(x, piece, tensor, at, size, residual, offset, payload, squares, counter, rate, wire, form)
+    _send(x, piece, tensor, at, size, residual, offset, payload, errors, counter, rate, wire, form)
 
 
 @_kernel
@@ -278,7 +280,6 @@ def decode(
     counter: tl.int64,
     flags: tl.int64,
     veto: tl.int64,
-    peak: tl.int64,
     mu: tl.float32,
     loss_scale: tl.float32,
     factor: tl.float32,
@@ -287,7 +288,7 @@ def decode(
 ) -> None:
     _, piece, tensor, at, offset, size = _locate(pieces, tensors)
     y = _receive(piece, at, size, payloads, stride, count, divisor, counter, wire, form)
-    _write_mean(y, tensor, offset, size, flags, veto, peak, mu, loss_scale, factor)
+    _write_mean(y, tensor, offset, size, flags, veto, mu, loss_scale, factor)
 
 
 @_kernel
@@ -298,7 +299,6 @@ def expand(
     rank: tl.int64,
     flags: tl.int64,
     veto: tl.int64,
-    peak: tl.int64,
     mu: tl.float32,
     loss_scale: tl.float32,
     factor: tl.float32,
@@ -321,15 +321,20 @@ def expand(
     residual = tl.load(tensor + _RESIDUAL)
     if residual != 0:
         store(residual, FLOAT32, offset, size, load(residual, FLOAT32, offset, size) - y)
-    _write_mean(y, tensor, offset, size, flags, veto, peak, mu, loss_scale, factor)
+    _write_mean(y, tensor, offset, size, flags, veto, mu, loss_scale, factor)
 
 
 @_kernel
 def accumulate(
-    pieces: tl.int64, tensors: tl.int64, checksums: tl.int64, flags: tl.int64, mu: tl.float32
+    pieces: tl.int64,
+    tensors: tl.int64,
+    checksums: tl.int64,
+    squares: tl.int64,
+    flags: tl.int64,
+    mu: tl.float32,
 ) -> None:
     number, _, tensor, at, offset, size = _locate(pieces, tensors)
-    g = _read_gradient(number, tensor, at, offset, size, checksums)
+    g = _read_gradient(number, tensor, at, offset, size, checksums, squares)
     x = _with_momentum(g, tensor, offset, size, mu)
     residual = tl.load(tensor + _RESIDUAL)
     if residual != 0:
@@ -339,9 +344,9 @@ def accumulate(
 
 
 @_kernel
-def checksum(pieces: tl.int64, tensors: tl.int64, checksums: tl.int64) -> None:
+def checksum(pieces: tl.int64, tensors: tl.int64, checksums: tl.int64, squares: tl.int64) -> None:
     number, _, tensor, at, offset, size = _locate(pieces, tensors)
-    _read_gradient(number, tensor, at, offset, size, checksums)
+    _read_gradient(number, tensor, at, offset, size, checksums, squares)
 
 
 @_kernel

@@ -145,7 +145,7 @@ class SparseKernels:
     def _write_residuals(self, floats: Table, values: torch.Tensor) -> None:
         targets = floats.tensors.without("weight")
         targets.rows["mean"], targets.rows["dtype"] = targets.rows["residual"], 0
-        targets.factor, targets.veto, targets.peak = 1.0, None, None
+        targets.factor, targets.veto = 1.0, None
         self._kernels.decode_sum(FLOATS, floats, targets, values.view(torch.uint8)[None], 1)
 
 

@@ -20,6 +20,7 @@ from ...transport import signals
 from ...transport.agreement import require_equal
 from .. import back_ends
 from ..loops.loop import Loop
+from ..loops.optimizers import require_own
 from ..work import TensorWork, dtype_name, local
 from .mesh import Mesh
 from .seam import Shard, ShardedModel
@@ -46,6 +47,7 @@ def attach_fsdp(
     with mesh.together():
         if runtime.connect is None and runtime.store.tensors:
             runtime.store.check_shard((mesh.shards.rank, mesh.shards.size))
+        require_own(optimizers, [shard.parameter for shard in shards])
         loop = Loop(compression, optimizers, warn=dist.get_rank() == 0, in_place=False)
     averager = _Averager(loop, model, mesh, names)
     with mesh.together():
@@ -79,6 +81,7 @@ class _Averager:
         runtime.declare([self._describe(s) for s in self._names if s.parameter.requires_grad])
 
     def after_backward(self, due: list[Shard]) -> None:
+        self._loop.note_backward()
         if not due:
             return
         self._model.join_streams()
@@ -128,15 +131,23 @@ class _Averager:
     def _deliver(self, work: TensorWork, used: set[Shard], finite: bool) -> None:
         if idle := [work.exchange.specs[index].key for index in work.context.frozen]:
             self._runtime.ledger.count_idle(idle)  # FSDP itself would have sent nothing for these.
-        self._loop.deliver(work, finite=not self._overflowed)
+        # If only another shard is not finite, this one must show it too, so that all ranks skip.
+        pending = [local(s.pending) for s in self._shards if s in used and s.pending is not None]
+        for gradient in pending if finite and self._overflowed else ():
+            gradient[(slice(1),) * gradient.ndim] = math.inf
         for shard in used:
             assert shard.pending is not None
-            if finite and self._overflowed:  # Another shard is not finite, so all ranks must skip.
-                local(shard.pending).fill_(math.nan)
             if shard.parameter.grad is None:
                 shard.swap()
             else:
                 local(shard.parameter.grad).add_(local(shard.pending))
+        means, norm = work.tensors(), None
+        for index, shard in enumerate(self._shards):
+            if shard in used and shard.parameter.grad is not None:
+                means[index] = shard.parameter.grad
+        if work.exchange.sends_late:
+            norm = self._mesh.norm(work.attempt.norm)
+        self._loop.deliver(work, not self._overflowed, means=means, norm=norm)
 
     def _prepare(
         self, trained: set[Shard], used: set[Shard]

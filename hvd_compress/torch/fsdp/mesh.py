@@ -7,6 +7,7 @@ exchange finds, the rest of the mesh must hear, or it would go on alone.
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -80,6 +81,13 @@ class Mesh:
         if failed:
             raise_together(self.everyone, error)
         return found
+
+    def norm(self, own: float) -> float:
+        """That of a whole replica, from each shard's."""
+        norms = np.array([own]).view(np.uint8)
+        if self.shards.size > 1:
+            norms = self.shards.run(Collective(self.shards, "allgather", _NAME, norms))
+        return math.hypot(*norms.view(float))
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:

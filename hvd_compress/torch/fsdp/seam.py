@@ -166,9 +166,13 @@ class ShardedModel:
             group.__class__ = _without_replicas(group.__class__)
             group._hvd_compress = self, by_group[group]
 
+        self._after_backward = after_backward
+
         def after_pass() -> None:
-            if not getattr(self._states[0]._state_ctx, "manual_backward_finalization_active", None):
-                after_backward(self._due())
+            manual = getattr(
+                self._states[0]._state_ctx, "manual_backward_finalization_active", None
+            )
+            after_backward([] if manual else self._due())
 
         # Whichever module's backward pass starts first queues the callback that ends it for all.
         for state in self._states:
@@ -214,6 +218,14 @@ class ShardedModel:
     def _check_pass(self) -> None:
         if not self._states[0]._is_root:
             raise ValueError(_NOT_ROOT)
+
+
+def exchange_pending(root: Any) -> None:
+    """Average what earlier backward passes have left in a model that the last one did not use."""
+    states = (m._get_fsdp_state() for m in root.modules() if hasattr(m, "_get_fsdp_state"))
+    model, _ = next(group for state in states for group in state._fsdp_param_groups)._hvd_compress
+    if any(shard.pending is not None for shard in model._due()):
+        model._after_backward(model._due())
 
 
 @functools.cache

@@ -15,6 +15,7 @@ from ...compressors import compressor_of, is_ours
 from ...policies.rules import OP_REFUSAL
 from ...seams import internals
 from ...transport import horovod_unnamed
+from ..loops.scalers import GradScaler
 from .synchronizer import Synchronizer, owner_of
 
 
@@ -78,9 +79,8 @@ def install() -> None:
 @functools.cache
 def _install_scaler() -> None:
     """Both `unscale_` and `step` of a GradScaler first look at the gradients in this method."""
-    scaler = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
 
-    @seams.wrap(scaler, "_unscale_grads_", "optimizer")
+    @seams.wrap(GradScaler, "_unscale_grads_", "optimizer")
     def unscale(
         original: seams.Original,
         scaler: object,

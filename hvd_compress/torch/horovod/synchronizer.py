@@ -24,7 +24,7 @@ from ...transport.group import is_elastic
 from ...transport.horovod_torch import connect
 from .. import back_ends
 from ..loops.loop import Loop
-from ..loops.updates import is_blank
+from ..loops.samples import is_blank
 from .arrivals import Arrivals
 from .overlap import Overlap
 from .sparse import SparseGradients
@@ -54,7 +54,7 @@ class Synchronizer:
         self._optimizer, self.compression = optimizer, compression
         self._runtime, process_set = compression._runtime, optimizer.process_set
         self._runtime.join(("torch", process_set.process_set_id), lambda: connect(process_set))
-        self._loop = Loop(compression, [optimizer], warn=hvd.rank() == 0)
+        self._loop = Loop(compression, [optimizer], warn=process_set.rank() == 0)
         self._hooked = process_set.included() and (hvd.size() > 1 or is_elastic())
         self._weights = Weights(optimizer, self._runtime)
         #: The index in the exchange of each weight that does not go around it, by the weight's id.
@@ -192,6 +192,7 @@ class Synchronizer:
                 raise AssertionError(_TOO_MANY_PASSES)
             if not self._after_backward:
                 self._after_backward, self._frozen = True, self._weights.frozen()
+                self._loop.note_backward()
             final = [trained[number] for number in arrivals.take_final()]
             if self._overlap.auditing:
                 self._overlap.note_arrival(trained[last].grad)

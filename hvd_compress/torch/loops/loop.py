@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
@@ -12,11 +13,15 @@ from ...compressors import Compressor
 from ...exchange import Exchange, Outcome, Runtime, StepContext
 from ...kernels import Kernels
 from ...policies import noise, rules
+from ...policies.updates import Trail
 from ...state import TensorSpec, check_dtype
 from ...transport.group import Group
 from ..work import TensorWork, dtype_name, local
+from . import norms, scalers
 from .adam import is_plain_adam, remove_noise
-from .optimizers import DECAY_KEY, Optimizers, listen, trains_any
+from .optimizers import DECAY_KEY, Optimizers, listen, weights_of
+from .samples import Sample
+from .unused import Unused
 from .updates import UpdateTracker
 
 
@@ -54,8 +59,20 @@ class Loop:
         #: How many finite means the gradients are the sum of, and the optimizers that took them.
         self._means_summed = 0
         self._corrected: set[int] = set()
+        #: The scaler of the last backward pass, and the last step's loss scale.
+        self._scaler: Any = None
+        self._scale = 1.0
+        self._indices: dict[int, int] = {}
+        self._noise: norms.Noise | None = None
+        #: What the norm of the exact means that the gradients are the sum of cannot exceed.
+        self._bound = 0.0
+        self._trail = Trail(self._runtime.store)
         self._follow([], linear=False)
         listen(self)
+        scalers.install()
+        norms.install()
+        if warn:
+            self._runtime.expect_compression()
 
     def connect(
         self,
@@ -64,65 +81,122 @@ class Loop:
         group: Group,
         kernels: Kernels | None,
         summed: bool = False,
-    ) -> Exchange:
+    ) -> None:
         """On all ranks. The weights are those that optimizers have, in the order of `specs`."""
-        self.compression._conclude_loops()
+        self.compression._undecided.conclude()
         self.exchange = None  # Free its buffers first.
         self.exchange = Exchange(self._runtime, specs, group, kernels, summed)
         self._follow(parameters, linear=not summed)
-        return self.exchange
+
+    def note_backward(self) -> None:
+        """Call it within each backward pass, unless `context` is called there."""
+        if torch._C._current_graph_task_id() >= 0:
+            self._scaler = scalers.running()
 
     def context(self, frozen: Sequence[int], revocable: bool = False) -> StepContext:
         options, rates = self._runtime.options, None
         if options.ef == "corrected":
             rates = self.optimizers.setting(self.parameters, "lr", 0)
-        return StepContext(options.current_scale(), rates, frozen, revocable)
+        self.note_backward()
+        found = options.loss_scale is None and self._scaler is not None
+        scale = float(self._scaler.get_scale()) if found else options.current_scale()
+        return StepContext(scale, rates, frozen, revocable)
 
     def start(self, context: StepContext) -> TensorWork:
         assert self.exchange is not None
         adds, accumulated = self.updates.hand_over()
         self._means_summed *= adds
+        self._bound *= adds and (bool(accumulated) or not self._in_place)
+        self._noise = None
+        if self._trail.returns(Sample(self.parameters).weights):
+            self.exchange.drain()
+            self.exchange.forget()
         return TensorWork(self.exchange, context, accumulated)
 
-    def wait(self, work: TensorWork, flags: int = 0) -> Outcome:
+    def wait(
+        self, work: TensorWork, flags: int = 0, unused: Callable[[], Unused] = Unused
+    ) -> Outcome:
+        """`unused` is called once the means are there, and says which weights will get none."""
         decays = {}
         if default := self._runtime.options.weight_decay:
             rates = self.optimizers.setting(self.parameters, DECAY_KEY, default)
             decays = {i: (local(self.parameters[i]), rate) for i, rate in enumerate(rates) if rate}
-        return work.wait(flags, decays)
+        outcome, (idle, occupied) = work.wait(flags, decays), unused()
+        if outcome is Outcome.FINITE:
+            work.attempt.undelivered = {*idle, *occupied}
+            # What such a codec sends of an idle weight's residual need not be sent again.
+            work.postpone(idle if work.exchange.sends_late else ())
+        return outcome
 
-    def deliver(self, work: TensorWork, finite: bool, applied_next: bool = False) -> None:
-        """The loop has the means now. `finite` is about the gradients outside the exchange."""
+    def deliver(
+        self,
+        work: TensorWork,
+        finite: bool,
+        applied_next: bool = False,
+        means: Mapping[int, torch.Tensor] | None = None,
+        norm: float | None = None,
+    ) -> None:
+        """The loop has the means now. `finite` is about the gradients outside the exchange.
+
+        `means` and `norm` replace the work's own, where the loop sees more than its tensors.
+        """
+        attempt, exchange = work.attempt, work.exchange
         if not finite:
-            work.attempt.reject()
-        means = None if applied_next else work.tensors()
-        self.updates.track(work.attempt, means, self.optimizers.any_seen)
-        self._means_summed = (self._means_summed + 1) * (work.attempt.outcome is Outcome.FINITE)
+            attempt.reject()
+        means = None if applied_next else means or work.tensors()
+        self.updates.track(attempt, means, self.optimizers.any_seen)
+        self._means_summed = (self._means_summed + 1) * (attempt.outcome is Outcome.FINITE)
         self._corrected.clear()
+        self._scale, delivery = work.context.loss_scale, self.updates.delivery
+        self._indices = dict(zip(map(id, self.parameters), range(len(self.parameters))))
+        if self._means_summed and delivery and delivery.sample:
+            ranks = exchange.group.size if exchange.summed else 1
+            self._bound += (attempt.norm if norm is None else norm) * self._scale * ranks
+            inflation, tracker = exchange.norm_inflation(self._means_summed), self.updates
+            bound = self._bound * exchange.sends_late
+            self._noise = norms.Noise(
+                self.parameters, inflation, bound, delivery.sample, lambda: tracker.fresh
+            )
 
     def before_step(self, optimizer: Optimizer) -> None:
-        if self.updates.pending and self._trains(optimizer):
-            self.optimizers.add(optimizer, self._warn)
+        if (delivery := self.updates.delivery) is None or not self.updates.fresh:
+            return
+        indices = self._indices_of(optimizer)
+        if not (indices or optimizer in self.optimizers):
+            return
+        self.optimizers.add(optimizer, self._warn)
+        if (share := self.updates.offer(indices, self._scale)) is None:
+            return
+        habits = delivery.work.habits
+        if habits.sums and rules.moves_every_weight(self._runtime.options):
+            habits.sums = ()
+            raise ValueError(rules.ACCUMULATION_REFUSAL)
+        if self._noise:
+            delivery.share = self._noise.widen_own_clip(habits, indices, share)
 
     def after_step(self, optimizer: Optimizer) -> None:
         """A step on other gradients, such as this rank's own, is no concern of this loop."""
-        if not (self.updates.fresh and self._trains(optimizer)):
+        if not self.updates.fresh:
             return
-        self.updates.commit()
+        if not (optimizer in self.optimizers or self._indices_of(optimizer)):
+            return
         self.optimizers.add(optimizer, self._warn, stepped=True)
+        others = (other for other in self.optimizers if other is not optimizer)
+        self.updates.stepped(set().union(*map(self._indices_of, others)))
         # A subclass's step may announce itself once more through its base class.
         if self.exchange and self._means_summed and id(optimizer) not in self._corrected:
             self._corrected.add(id(optimizer))
             self._correct(self.exchange, optimizer)
 
-    def _trains(self, optimizer: Optimizer) -> bool:
-        return optimizer in self.optimizers or trains_any(optimizer, self.parameters)
+    def _indices_of(self, optimizer: Optimizer) -> set[int]:
+        known = self._indices.keys() & map(id, weights_of(optimizer))
+        return set(map(self._indices.__getitem__, known))
 
     def _follow(self, parameters: list[torch.Tensor], linear: bool) -> None:
         self.parameters = parameters
         undecided = self.compression._undecided
         self.updates = UpdateTracker(parameters, undecided, self._in_place, linear)
-        self._means_summed = 0
+        self._indices, self._noise, self._bound, self._means_summed = {}, None, 0.0, 0
 
     def _correct(self, exchange: Exchange, optimizer: Optimizer) -> None:
         options = self._runtime.options

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -36,8 +37,25 @@ def listen(listener: Listener) -> None:
 
 @functools.cache
 def _add_hooks() -> None:
-    add_pre_hook(functools.partial(_announce, "before_step"))
+    add_pre_hook(_before_step)
     add_post_hook(functools.partial(_announce, "after_step"))
+
+
+@torch.compiler.disable
+def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """With a closure, the gradients are there only once that has run. `args` begin with `self`."""
+    closure: Any = args[1] if len(args) > 1 else kwargs.get("closure")
+    if not (_listeners and callable(closure)) or isinstance(closure, torch.nn.Module):
+        return _announce("before_step", optimizer)
+
+    def announcing(*args: object, **kwargs: object) -> Any:
+        loss = closure(*args, **kwargs)
+        _announce("before_step", optimizer)
+        return loss
+
+    if len(args) > 1:
+        return (args[0], announcing, *args[2:]), kwargs
+    return args, {**kwargs, "closure": announcing}
 
 
 @torch.compiler.disable
@@ -48,7 +66,9 @@ def _announce(event: str, optimizer: Optimizer, *arguments: object) -> None:
 
 def as_list(given: Any) -> list[Optimizer]:
     """What a user has passed as `optimizer`."""
-    listed = list(given) if isinstance(given, (list, tuple)) else [given] * (given is not None)
+    if given is None:
+        return []
+    listed = list(given) if isinstance(given, (list, tuple)) else [given]
     for optimizer in listed:
         if not hasattr(optimizer, "param_groups"):
             name = type(optimizer).__name__
@@ -56,9 +76,24 @@ def as_list(given: Any) -> list[Optimizer]:
     return listed
 
 
+def weights_of(optimizer: Optimizer) -> Iterator[torch.Tensor]:
+    return itertools.chain.from_iterable(group["params"] for group in optimizer.param_groups)
+
+
 def trains_any(optimizer: Optimizer, parameters: Iterable[torch.Tensor]) -> bool:
-    ids = set(map(id, parameters))
-    return not all(ids.isdisjoint(map(id, group["params"])) for group in optimizer.param_groups)
+    return not set(map(id, parameters)).isdisjoint(map(id, weights_of(optimizer)))
+
+
+def require_own(optimizers: Iterable[Optimizer], parameters: Sequence[torch.Tensor]) -> None:
+    """Refuse another model's optimizer. One of master weights has another dtype or device."""
+    kinds = {(parameter.dtype, parameter.device) for parameter in parameters}
+    for optimizer in optimizers:
+        alike = kinds == {(weight.dtype, weight.device) for weight in weights_of(optimizer)}
+        if alike and not trains_any(optimizer, parameters):
+            raise ValueError(
+                f"the {type(optimizer).__name__} that was passed has none of this model's weights. "
+                "Pass the model's own optimizer, or none: it is found when it steps."
+            )
 
 
 def _number(value: Any) -> float:
@@ -85,6 +120,9 @@ class Optimizers:
     def __contains__(self, optimizer: Optimizer) -> bool:
         return id(optimizer) in self._known
 
+    def __iter__(self) -> Iterator[Optimizer]:
+        return iter(list(self._known.values()))
+
     def add(self, optimizer: Optimizer, warn: bool, stepped: bool = False) -> None:
         """Refuse one that does not suit the compressor. Its settings may change in each step."""
         groups = optimizer.param_groups
@@ -92,13 +130,15 @@ class Optimizers:
             momentum=max(_number(g.get("momentum")) or _number(g.get("betas")) for g in groups),
             weight_decay=max(_number(group.get("weight_decay")) for group in groups),
             adaptive=any("eps" in group for group in groups),
+            takes_differences=isinstance(optimizer, torch.optim.LBFGS),
         )
         self._runtime.check_optimizer(traits, warn)
         if any(group.get("lr") is None for group in groups):
             rules.require_rate(self._runtime.options, type(optimizer).__name__, "use ef=True")
         if self._known.pop(id(optimizer), None) is None:  # A freed one may have had its id.
             self._announcing.discard(id(optimizer))
-        self._announcing.update([id(optimizer)] * stepped)
+        if stepped:
+            self._announcing.add(id(optimizer))
         self._known[id(optimizer)], self.any_seen = optimizer, True
 
     def setting(self, parameters: Sequence[torch.Tensor], key: str, default: float) -> list[float]:

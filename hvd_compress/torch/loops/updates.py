@@ -1,98 +1,154 @@
-"""Finds out what a loop has done with means that no optimizer's step has taken.
+"""Finds out what a loop does with its means, since only what it applies may count.
 
-It may have applied them by hand, dropped them, or kept them to add more gradients. The weights tell
-the first, and the gradients the second.
+When an optimizer steps, the gradients tell how much of the means is still there. Otherwise the loop
+has applied them by hand, dropped them, or kept them to add more gradients, and the weights tell.
 """
 
 from __future__ import annotations
 
-import functools
+import dataclasses
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
 
-from ...exchange import Work
-from ..work import local
+from ...exchange import Undecided, Work
+from ...policies.updates import Vanished, norm_of
+from .samples import Sample, is_blank
 
-# An update moves nearly all weights, so a few values of a few tensors show it.
-_SAMPLED_TENSORS, _SAMPLED_VALUES = 8, 256
+
+@dataclasses.dataclass
+class Delivery:
+    """One step's means, from when the loop has them. Tensors go by their indices."""
+
+    work: Work
+    #: It is missing if an optimizer takes the means before the loop can touch them.
+    sample: Sample | None
+    versions: list[int]
+    #: Those that an optimizer has come to, and those of which it has found the mean.
+    offered: set[int] = dataclasses.field(default_factory=set)
+    taken: set[int] = dataclasses.field(default_factory=set)
+    #: Once an optimizer has stepped, the tensors of those that have not.
+    awaited: set[int] | None = None
+    #: The share of the means that is applied, without the loss scale.
+    share: float = 1.0
+    #: Whether a far larger gradient has counted before this one, and was never applied.
+    mistaken: bool = False
 
 
 class UpdateTracker:
-    """Commits or aborts each step. Until then its `conclude` is in the compressor's `undecided`.
+    """Commits or aborts each step. Until then the step is among the compressor's `undecided`.
 
     `linear` says that the mean of equal tensors is that tensor.
     """
 
     def __init__(
-        self,
-        parameters: Sequence[torch.Tensor],
-        undecided: dict[Callable[[], None], None],
-        in_place: bool,
-        linear: bool,
+        self, parameters: Sequence[torch.Tensor], undecided: Undecided, in_place: bool, linear: bool
     ) -> None:
         self._parameters, self._undecided = parameters, undecided
         self._in_place, self._linear = in_place, linear
         #: Without an optimizer, a loop that has never moved its weights may want no update at all.
         self._has_optimizer = self._has_moved = False
-        #: The step whose means the gradients were last given, and how the weights were then.
-        self._work: Work | None = None
-        self._sample: _Sample | None = None
-        #: Whether no backward pass has reached the weights since then.
+        #: The means that the gradients were last given, until their step has ended.
+        self.delivery: Delivery | None = None
+        self._vanished = Vanished()
+        self._ever_taken: set[int] = set()
+        #: Whether no backward pass has reached the weights since the last means.
         self.fresh = False
         #: Whether the loop is adding to those means, and copies of them by index if they are lost.
         self._adds = self._hooked = False
         self.accumulated: dict[int, torch.Tensor] = {}
         self._lock = threading.Lock()  # Each device's backward pass has a thread.
 
-    @property
-    def pending(self) -> bool:
-        """Whether no optimizer has taken the last means."""
-        return self._work is not None
-
     def track(
         self, work: Work, means: Mapping[int, torch.Tensor] | None, has_optimizer: bool
     ) -> None:
-        """Without `means`, the caller itself calls `commit` or `abort` next."""
-        self._work, self._sample, self._has_optimizer = work, None, has_optimizer
-        self._undecided[self.conclude], self.fresh = None, True
+        """Without `means`, the caller itself ends the step next."""
+        delivery = Delivery(work, None, [])
         if means is not None:
-            self._sample = _Sample(self._parameters, means)
+            delivery.sample, delivery.versions = Sample(self._parameters, means), self._versions()
             self._add_hooks()
+        self.delivery, self._has_optimizer, self.fresh = delivery, has_optimizer, True
+        self._undecided.add(work, self.conclude)
+
+    def offer(self, indices: set[int], loss_scale: float) -> float | None:
+        """An optimizer is about to step on these. If it is the first, give the share they hold."""
+        if (delivery := self.delivery) is None or not (new := indices - delivery.offered):
+            return None
+        delivery.offered |= new
+        if (sample := delivery.sample) is None or delivery.work.ended:
+            delivery.taken |= new
+            return None
+        given = new - delivery.work.undelivered
+        gradients = {i: g for i in given if (g := self._parameters[i].grad) is not None}
+        update = sample.gradients(gradients)
+        shown = np.isfinite(update)
+        if not update[shown].any() and sample.means.any() and _all_blank(list(gradients.values())):
+            return None
+        is_first, delivery.taken = not delivery.taken, delivery.taken | gradients.keys()
+        if not is_first:
+            return None
+        total, delivery.mistaken = self._vanished.learn(delivery.work.habits, update, sample.means)
+        if size := norm_of(total[shown]):
+            delivery.share = min(norm_of(update[shown]) / size * loss_scale, 1)
+        return delivery.share
+
+    def stepped(self, awaited: set[int]) -> None:
+        """An optimizer has stepped. Other optimizers may yet take the `awaited` tensors."""
+        if (delivery := self.delivery) is not None:
+            delivery.awaited = awaited - delivery.offered
+            if not delivery.awaited:
+                self.conclude()
+                self._release()
 
     def commit(self, tentative: bool = False) -> None:
-        if work := self._release():
-            work.commit(tentative)
+        if delivery := self._release():
+            delivery.work.commit(tentative)
 
     def abort(self) -> None:
-        if work := self._release():
-            work.abort()
+        if delivery := self._release():
+            delivery.work.abort()
 
     def conclude(self) -> None:
         """End the step now. Its means count unless the loop has dropped them."""
-        self._undecided.pop(self.conclude, None)
-        if self._work is None or self._work.ended:
+        if (delivery := self.delivery) is None:
             return
-        moved, expects_update = self.weights_moved(), self._has_optimizer or self._has_moved
-        missing = expects_update and not (moved or self.holds_means())
-        if missing and self._sample and self._sample.has_means():
-            self._work.abort()
+        self._undecided.pop(work := delivery.work, None)
+        if work.ended:
+            return
+        if delivery.awaited is not None:
+            self._end_by_optimizers(delivery, delivery.awaited)
+        elif (sample := delivery.sample) is None:
+            work.commit()
+        elif self.weights_moved():
+            learn, change = self._vanished.learn_from_weights, sample.change()
+            share, delivery.mistaken = learn(work.habits, work.norm, change, sample.means)
+            work.commit(share=share)
+        elif self.holds_means() or not sample.means.any():
+            work.commit(tentative=True)
+        elif self._vanished.add(work.habits, sample.means, not self._expects_update):
+            work.commit(tentative=True)
+            self._adds = bool(work.habits.sums)
         else:
-            self._work.commit(tentative=not moved)
+            work.habits.drops = True
+            work.abort()
+        if delivery.mistaken:
+            work.forget()
 
     def before_addition(self) -> None:
         """End the last step, since the gradients are about to get more or be exchanged again."""
         with self._lock:
             self.fresh = False
-            if self._work is None:
+            if self.delivery is None:
                 return
-            adds = self.keeps_means() and self._linear
+            keeps = self.keeps_means() and self._linear
             self.conclude()
+            adds = keeps or self._adds
             self._release()
             self._adds = adds
-            for index, p in enumerate(self._parameters) if adds and self._in_place else ():
+            for index, p in enumerate(self._parameters) if keeps and self._in_place else ():
                 if p.grad is not None:
                     self.accumulated[index] = p.grad.detach().to_dense().clone()
 
@@ -105,28 +161,51 @@ class UpdateTracker:
 
     def holds_means(self) -> bool:
         """Whether the gradients may still be the means, clipped or not."""
-        if self._work is None:
+        if self.delivery is None:
             return False
-        gradients = (p.grad for p in sorted(self._parameters, key=torch.Tensor.numel))
         # If all gradients went around the exchange, it has none to look at.
-        return not (self._parameters and all(map(is_blank, gradients)))
+        return not (self._parameters and _all_blank([p.grad for p in self._parameters]))
 
     def keeps_means(self) -> bool:
         """Whether the means are still there, and have not been applied."""
-        return self._work is not None and not self.weights_moved() and self.holds_means()
+        return self.delivery is not None and not self.weights_moved() and self.holds_means()
 
     def weights_moved(self) -> bool:
-        sample = self._sample
+        delivery = self.delivery
+        if delivery is None or delivery.sample is None or delivery.awaited is not None:
+            return True
         # A step at a learning rate of zero changes no value, but is counted as a write.
-        written = sample and not self._has_optimizer and sample.was_written()
-        moved = sample is None or written or sample.moved()
+        written = not self._has_optimizer and delivery.versions != self._versions()
+        moved = written or bool(delivery.sample.change().any())
         self._has_moved |= moved
         return moved
 
-    def _release(self) -> Work | None:
-        self._undecided.pop(self.conclude, None)
-        work, self._work, self._adds, self.accumulated = self._work, None, False, {}
-        return work
+    @property
+    def _expects_update(self) -> bool:
+        return self._has_optimizer or self._has_moved
+
+    def _end_by_optimizers(self, delivery: Delivery, awaited: set[int]) -> None:
+        """A tensor that no optimizer has may have been updated by hand, and so it counts."""
+        work, dropped = delivery.work, delivery.offered - delivery.taken
+        dropped |= {index for index in awaited if is_blank(self._parameters[index].grad)}
+        self._ever_taken |= delivery.taken
+        if dropped and not delivery.taken and dropped >= awaited:
+            work.habits.drops = True
+            work.abort()
+        else:
+            # A weight that is frozen, or is never used, has no residual to lose.
+            lost = (self._parameters[index] for index in dropped & self._ever_taken)
+            work.habits.drops |= any(parameter.requires_grad for parameter in lost)
+            work.commit(share=delivery.share, dropped=dropped)
+
+    def _versions(self) -> list[int]:
+        return [parameter._version for parameter in self._parameters]
+
+    def _release(self) -> Delivery | None:
+        delivery, self.delivery, self._adds, self.accumulated = self.delivery, None, False, {}
+        if delivery:
+            self._undecided.pop(delivery.work, None)
+        return delivery
 
     def _add_hooks(self) -> None:
         """These run before a gradient is added to, so the first sees all as they were left."""
@@ -146,28 +225,9 @@ class UpdateTracker:
             weakref.finalize(self, handle.remove)
 
 
-class _Sample:
-    """Some values of the weights and of their means, taken without waiting for a device."""
-
-    def __init__(
-        self, parameters: Sequence[torch.Tensor], means: Mapping[int, torch.Tensor]
-    ) -> None:
-        trainable = [index for index, parameter in enumerate(parameters) if parameter.requires_grad]
-        chosen = trainable[:: len(trainable) // _SAMPLED_TENSORS + 1]
-        self._parameters = [parameters[index] for index in chosen]
-        self._all, self._versions = parameters, [parameter._version for parameter in parameters]
-        self._weights = list(map(_values_of, self._parameters))
-        self._means = [_values_of(means[index]) for index in chosen]
-
-    def was_written(self) -> bool:
-        return self._versions != [parameter._version for parameter in self._all]
-
-    def moved(self) -> bool:
-        pairs = zip(map(_values_of, self._parameters), self._weights)
-        return not all(now.equal(before.to(now)) for now, before in pairs)
-
-    def has_means(self) -> bool:
-        return any(bool(mean.any()) for mean in self._means)
+def _all_blank(gradients: Sequence[torch.Tensor | None]) -> bool:
+    present = [gradient for gradient in gradients if gradient is not None]
+    return all(map(is_blank, sorted(present, key=torch.Tensor.numel)))
 
 
 def _accumulates() -> bool:
@@ -177,22 +237,3 @@ def _accumulates() -> bool:
         return node is None or bool(torch._C._will_engine_execute_node(node))
     except RuntimeError:  # This is its answer for a weight in `autograd.grad`.
         return False
-
-
-def is_blank(gradient: torch.Tensor | None) -> bool:
-    """A few values answer for most gradients, which spares `any` its copy of the whole."""
-    return gradient is None or not (_values_of(gradient).any() or local(gradient).any())
-
-
-def _values_of(tensor: torch.Tensor) -> torch.Tensor:
-    values = tensor._values() if tensor.is_sparse else local(tensor)
-    return values.take(_positions(values.numel(), values.device))
-
-
-@functools.lru_cache(maxsize=256)
-def _positions(size: int, device: torch.device) -> torch.Tensor:
-    """Spread evenly, but in no rhythm with a matrix's rows."""
-    count = min(size, _SAMPLED_VALUES)
-    with torch.inference_mode(False):
-        steps = torch.arange(count, device=device)
-        return steps * (size // max(count, 1)) + steps * 7 % max(size // max(count, 1), 1)

@@ -19,7 +19,7 @@ from ...compressors import Compressor
 from ...seams import internals
 from ...transport.agreement import together
 from ...transport.torch_distributed import connect
-from ..models import is_replicated
+from ..models import is_replicated, is_trained
 from .attachment import Attachment, refuse, wrap
 
 _FILES = "compression-*-of-*.pt"
@@ -36,7 +36,10 @@ def attach(compression: Compressor, accelerator: Any) -> None:
     hooks = _Hooks(Attachment(compression, accelerator), accelerator)
     for name in ("prepare", "prepare_model", "prepare_optimizer"):
         wrap(accelerator, name, hooks.prepare)
+    wrap(accelerator, "backward", hooks.backward)
     wrap(accelerator, "log", hooks.log)
+    if accelerator.is_main_process:
+        compression._runtime.expect_compression()
     if accelerator.num_processes == 1:
         hooks.attachment.stay_alone()
     else:
@@ -66,6 +69,7 @@ class _Hooks:
     def __init__(self, attachment: Attachment, accelerator: Any) -> None:
         self.attachment, self._accelerator = attachment, accelerator
         self._models: list[weakref.ref[torch.nn.Module]] = []
+        self._frozen: list[weakref.ref[torch.nn.Module]] = []
         self._preparing = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -84,12 +88,19 @@ class _Hooks:
 
     def _serve(self, prepared: Sequence[Any]) -> None:
         self._models += [weakref.ref(item) for item in prepared if is_replicated(item)]
-        for model in [reference() for reference in self._models]:
-            # A frozen model, such as a teacher, may be sharded too.
-            if model is not None and any(p.requires_grad for p in model.parameters()):
+        self._frozen = []
+        for model in [each for reference in self._models if (each := reference()) is not None]:
+            if not is_trained(model):  # A frozen model, such as a teacher, may be sharded too.
+                self._frozen.append(weakref.ref(model))
+            else:
                 if not self.attachment.distributed:
-                    self.attachment.begin_run(model, self._accelerator.scaler, open_ended=True)
+                    self.attachment.begin_run(model, open_ended=True)
                 self.attachment.serve(model, self._accelerator._optimizers)
+
+    def backward(self, original: Callable[..., None], *args: object, **kwargs: object) -> None:
+        if any(is_trained(reference()) for reference in self._frozen):
+            self._serve([])
+        original(*args, **kwargs)
 
     def log(
         self, original: Callable[..., None], values: dict[str, Any], *args: object, **kwargs: object

@@ -54,6 +54,7 @@ class Attachment:
         runtime = self.compression._runtime
         rules.refuse_bypass(runtime.options, "the gradients of a single process")
         runtime.ledger.notes["ranks"] = ALONE
+        runtime.expect_compression()
         if os.environ.get("WORLD_SIZE", "1") != "1":
             warnings.warn(
                 "several processes were launched, but the trainer runs each alone. Without a GPU, "
@@ -61,9 +62,9 @@ class Attachment:
                 stacklevel=2,
             )
 
-    def begin_run(self, model: torch.nn.Module, scaler: object, open_ended: bool = False) -> None:
+    def begin_run(self, model: torch.nn.Module, open_ended: bool = False) -> None:
         """On all ranks, before the model or its parts are served."""
-        if runs.begin(self.compression, model, scaler, open_ended):
+        if runs.begin(self.compression, model, open_ended):
             for loop in self._served.values():  # Their state is gone.
                 loop.exchange = None
 

@@ -48,7 +48,7 @@ class CompressionCallback(TrainerCallback):
         if trainer.accelerator.num_processes == 1:
             self._attachment.stay_alone()
         else:
-            self._attachment.begin_run(trainer.model_wrapped, trainer.accelerator.scaler)
+            self._attachment.begin_run(trainer.model_wrapped)
             self._attachment.serve(trainer.model_wrapped, [trainer.optimizer])
 
     def on_log(self, args: object, state: Any, control: object, **kwargs: Any) -> None:

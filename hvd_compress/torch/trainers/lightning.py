@@ -15,7 +15,7 @@ import torch
 from ... import checkpoint
 from ...compressors import Compressor
 from ...seams import internals
-from ..models import replicated_parts
+from ..models import is_trained, replicated_parts
 from .attachment import Attachment, refuse
 
 KEY = "hvd_compress"
@@ -55,7 +55,9 @@ class _Hooks:
     def __init__(self, package: str, attachment: Attachment) -> None:
         self._package, self._attachment = package, attachment
         self._started = False
+        #: The parts of the model that are sharded and served, and those that have never trained.
         self._sharded: list[Any] = []
+        self._frozen: list[torch.nn.Module] = []
         #: Some strategies restore a checkpoint before they distribute the model, and some after.
         self._restored: dict[str, Any] | None = None
 
@@ -69,21 +71,27 @@ class _Hooks:
         if trainer.world_size == 1:
             self._attachment.stay_alone()
             return
-        scaler = getattr(trainer.precision_plugin, "scaler", None)
-        self._attachment.begin_run(trainer.strategy.model, scaler)
+        self._attachment.begin_run(trainer.strategy.model)
         # Under FSDP2 the LightningModule is not sharded itself, but holds modules that are.
-        parts = replicated_parts(trainer.strategy.model) or [trainer.strategy.model]
-        trained = [part for part in parts if any(p.requires_grad for p in part.parameters())]
-        for part in trained:
-            self._attachment.serve(part, trainer.optimizers)
-        self._sharded = [part for part in trained if hasattr(part, "set_requires_all_reduce")]
+        self._frozen = replicated_parts(trainer.strategy.model) or [trainer.strategy.model]
+        self._sharded = []
+        self._serve(trainer)
         self._started = True
         self._load(trainer)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, *args: object) -> None:
         """Lightning holds the exchange back while it accumulates under DDP, but not under FSDP2."""
+        self._serve(trainer)
         for part in self._sharded if pl_module.automatic_optimization else ():
             part.set_requires_all_reduce(not trainer.fit_loop._should_accumulate())
+
+    def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
+        """A part that the last batch of a step has not used still holds the earlier ones' sum."""
+        if self._sharded and pl_module.automatic_optimization:
+            from ..fsdp.seam import exchange_pending  # Older releases of PyTorch have no FSDP2.
+
+            for part in self._sharded:
+                exchange_pending(part)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *args: object) -> None:
         if trainer._logger_connector.should_update_logs:
@@ -99,6 +107,13 @@ class _Hooks:
         if trainer.state.fn == "fit" and trainer.world_size > 1:
             self._restored = {KEY: stored.get(KEY)}
             self._load(trainer)
+
+    def _serve(self, trainer: Any) -> None:
+        for part in list(filter(is_trained, self._frozen)):
+            self._attachment.serve(part, trainer.optimizers)
+            self._frozen.remove(part)
+            if hasattr(part, "set_requires_all_reduce"):
+                self._sharded.append(part)
 
     def _load(self, trainer: Any) -> None:
         if not (self._started and self._restored):

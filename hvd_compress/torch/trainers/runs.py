@@ -20,8 +20,6 @@ from ...exchange import Runtime
 class _History:
     #: The keys of weights that may still be trained outside a run.
     others: set[str]
-    #: Whether the user has left the loss scale to the trainers.
-    finds_scale: bool
     weights: list[weakref.ref[torch.Tensor]] = dataclasses.field(default_factory=list)
     #: Whether the last run is a loop of the user's, which may go on beside the next.
     open_ended: bool = False
@@ -30,15 +28,10 @@ class _History:
 _HISTORIES: weakref.WeakKeyDictionary[Runtime, _History] = weakref.WeakKeyDictionary()
 
 
-def begin(
-    compression: Compressor, model: torch.nn.Module, scaler: object, open_ended: bool
-) -> bool:
-    """Take this run's loss scale. Drop the state of other weights, and say whether it did."""
+def begin(compression: Compressor, model: torch.nn.Module, open_ended: bool) -> bool:
+    """Drop the state of other weights, and say whether it did."""
     runtime = compression._runtime
-    first = _History(runtime.names.given(), runtime.options.loss_scale is None)
-    history = _HISTORIES.setdefault(runtime, first)
-    if history.finds_scale:
-        runtime.options = dataclasses.replace(runtime.options, loss_scale=scaler)
+    history = _HISTORIES.setdefault(runtime, _History(runtime.names.given()))
     before, history.weights = history.weights, list(map(weakref.ref, model.parameters()))
     may_go_on, history.open_ended = history.open_ended, open_ended
     if not before or {id(w()) for w in before} == {id(w()) for w in history.weights}:
@@ -50,7 +43,7 @@ def begin(
         if any(weight() is not None for weight in before):
             history.others |= keys
             return False
-    compression._conclude_loops()
+    compression._undecided.conclude()
     runtime.store.forget(keys)
     runtime.names.forget(keys)
     return True

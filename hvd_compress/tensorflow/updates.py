@@ -1,0 +1,97 @@
+"""Finds out from the weights what a TensorFlow loop has done with its means.
+
+A tape does not see the update. So its step stays open until those weights are exchanged again.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from ..exchange import Exchange, Runtime, Undecided, Work
+from ..policies import updates
+from ..transport.horovod_tensorflow import share
+
+_INLINE = (
+    "each step has had a new compressor, which cannot feed back or draw anew. Make it once, before "
+    "the loop, and pass that same object to each DistributedGradientTape."
+)
+
+
+def sampled(weights: Sequence[tf.Variable | tf.Tensor]) -> dict[int, tf.Variable]:
+    """By index, the variables that stand for all. A watched tensor cannot show an update."""
+    variables = [index for index, weight in enumerate(weights) if isinstance(weight, tf.Variable)]
+    return {index: weights[index] for index in updates.sampled(variables)}
+
+
+class UpdateTracker:
+    """Follows the steps of one exchange, whose tensors have these `keys`."""
+
+    def __init__(self, runtime: Runtime, undecided: Undecided, keys: Sequence[str]) -> None:
+        self._undecided, self.keys = undecided, set(keys)
+        self._trail = updates.Trail(runtime.store)
+        self._vanished, self._has_moved = updates.Vanished(), False
+        self._variables: dict[int, weakref.ref[tf.Variable]] = {}
+        self._work: Work | None = None
+        self._weights = self._means = np.zeros(0)
+
+    def begin(self, exchange: Exchange, variables: dict[int, tf.Variable]) -> None:
+        """Before a step starts: if the weights were restored, the residuals are of no use."""
+        self._variables = {index: weakref.ref(variable) for index, variable in variables.items()}
+        self._weights = _values([share(variable.value()) for variable in variables.values()])
+        if self._trail.returns(self._weights):
+            exchange.forget()
+
+    def track(self, work: Work, means: Sequence[np.ndarray]) -> None:
+        if not self._variables:
+            work.commit()
+        elif not work.ended:
+            self._work, self._means = work, _values([means[index] for index in self._variables])
+            self._undecided.add(work, self.conclude)
+
+    def conclude(self) -> None:
+        work, self._work = self._work, None
+        if work is None:
+            return
+        self._undecided.pop(work, None)
+        variables = [reference() for reference in self._variables.values()]
+        if work.ended or any(variable is None for variable in variables):
+            work.commit()
+            return
+        now = _values([share(variable.value()) for variable in variables if variable is not None])
+        if (change := updates.change(self._weights, now)).any():
+            self._has_moved = True
+            learn = self._vanished.learn_from_weights
+            applied, mistaken = learn(work.habits, work.norm, change, self._means)
+            work.commit(share=applied)
+            if mistaken:
+                work.forget()
+        elif not self._means.any() or self._vanished.add(
+            work.habits, self._means, not self._has_moved
+        ):
+            work.commit()
+        else:
+            # The step is counted, since weights may differ between ranks until they are broadcast.
+            work.habits.drops = True
+            work.commit(dropped=range(len(self.keys)))
+
+
+def refuse_inline(runtime: Runtime, variable: tf.Variable) -> None:
+    """Before a tape's step: refuse the third like compressor in a row to have only one update."""
+    if runtime.ledger.steps:
+        vars(variable).pop("_hvd_compress", None)
+        return
+    weights = _values([share(variable.value())]).tobytes()
+    config, before, count = vars(variable).get("_hvd_compress", (None, weights, 0))
+    count = count + 1 if config == runtime.config and before != weights else 0
+    vars(variable)["_hvd_compress"] = runtime.config, weights, count
+    if count >= 2:
+        raise ValueError(_INLINE)
+
+
+def _values(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    parts = [array.take(updates.positions(array.size)).astype(float) for array in arrays]
+    return np.concatenate([np.zeros(0), *parts])
