@@ -23,6 +23,7 @@ from hvd_compress.cli.bench.torch_models import gpt2
 from hvd_compress.exchange import Outcome
 from hvd_compress.kernels.torch import TorchKernels
 from hvd_compress.kernels.triton import TritonKernels
+from hvd_compress.state import arenas
 from hvd_compress.stats import format_table
 from hvd_compress.torch import back_ends
 from hvd_compress.torch.horovod.speculation import Speculation
@@ -134,7 +135,7 @@ def count_step(
     specs = [describe(runtime, f"w{i}", f"w{i}", weight) for i, weight in enumerate(weights)]
     with mock.patch.dict(os.environ, HVD_COMPRESS_BACKEND="triton"):
         group = Echo(ranks, front_end == "ddp", counts)
-        loop = Loop(compression, [], warn=False)
+        loop = Loop(compression, [optimizer := torch.optim.SGD(weights)], warn=False)
         loop.connect(weights, specs, group, back_ends.choose(runtime, {weights[0].device}))
     batches = np.cumsum([weight.numel() for weight in weights]) // _BATCH_VALUES[front_end]
 
@@ -158,7 +159,7 @@ def count_step(
         outcome = loop.wait(work)
         assert outcome is Outcome.FINITE
         loop.deliver(work, finite=True, applied_next=bool(early))
-        loop.updates.commit()
+        loop.after_step(optimizer)
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(TritonKernels, "_launch", counted_launch))
@@ -186,7 +187,8 @@ def main() -> None:
         for ranks in (2, 16):
             step = count_step(OneBit(ef=True), gpt2_shapes(), ranks, front_end)
             # The interpreter is too slow for GPT-2, so the bytes are those of one matrix.
-            moved = count_step(OneBit(ef=True), [(256, 256)], ranks, front_end, True)["bytes"]
+            with mock.patch.object(arenas, "_FEW_VALUES", 0):
+                moved = count_step(OneBit(ef=True), [(256, 256)], ranks, front_end, True)["bytes"]
             figures = ranks, step.operations, step["launches"], step["messages"], step["waits"]
             rows.append((front_end, *map(str, figures), f"{moved / 4 / 256**2:.1f}"))
     print(format_table(rows))

@@ -154,6 +154,7 @@ class Exchange:
         amplify = not (corrected and runtime.optimizer_has_memory)
         digest = self.frozen.propose(context.frozen)
         rates = context.rates if corrected else None
+        self._arenas.assume_scale(context.loss_scale if runtime.options.loss_scale is None else 1)
         self._arenas.open(answer.step, context.loss_scale, rates, amplify)
         self._arenas.freeze(self.frozen.resting)
         self._arenas.back_up(pipeline.plan.codec.traits.delays)

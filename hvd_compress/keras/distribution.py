@@ -14,7 +14,6 @@ from horovod.common import process_sets
 
 from ..compressors import Compressor
 from ..policies import rules
-from ..tensorflow import norms
 from ..tensorflow.exchange import GradientExchange, already_reduced
 from ..tensorflow.gradients import Gradient
 from ..transport import signals
@@ -48,7 +47,7 @@ class Distribution:
         self._accumulator: Accumulator | None = None
         self._used: set[int] = set()
         #: Within an update, the means that the exchange has given for it.
-        self._means: list[Gradient] = []
+        self.means: list[Gradient] = []
 
     @functools.cached_property
     def process_set(self) -> hvd.ProcessSet:
@@ -118,21 +117,21 @@ class Distribution:
         taped = any(g is not None for g in gradients) and already_reduced(gradients)
 
         def reduce(local: list[Gradient]) -> list[Gradient]:
-            self._means = local
+            self.means = local
             if taped:
                 return local
             scale, rate = _loss_scale(outermost, optimizer), self._rate(optimizer)
             decays = getattr(optimizer, "_use_weight_decay", lambda variable: True)
             clip = _largest_norm(optimizer, variables)
-            self._means = self.exchange.reduce(local, variables, scale, rate, decays, clip)
-            return self._means
+            self.means = self.exchange.reduce(local, variables, scale, rate, decays, clip)
+            return self.means
 
         def apply(means: list[Gradient]) -> Any:
             self._inside = True
             try:
                 return update(means)
             finally:
-                self._inside, self._means = False, []
+                self._inside, self.means = False, []
 
         def reduce_and_update(local: list[Gradient]) -> Any:
             with signals.deferred():
@@ -160,18 +159,6 @@ class Distribution:
             gradients, variables, reduce_and_update, lambda: iterations.assign_add(1)
         )
         return iterations
-
-    def clip(
-        self, optimizer: Optimizer, original: Callable[[list[Any]], Any], gradients: Sequence[Any]
-    ) -> Any:
-        """Have the optimizer clip each mean as if it had the norm of the exact one."""
-        means = [mean for mean in self._means if mean is not None]
-        alike = [tuple(m.shape) for m in means] == [g is None or tuple(g.shape) for g in gradients]
-        if not (alike and (optimizer.clipnorm or optimizer.global_clipnorm)):
-            return original(list(gradients))
-        factors = list(map(norms.inflation_of, means))
-        clipped = original([norms.scaled(g, factor, -1) for g, factor in zip(gradients, factors)])
-        return [norms.scaled(g, factor, 1) for g, factor in zip(clipped, factors)]
 
     def _rate(self, optimizer: Optimizer) -> float | tf.Tensor:
         if self._runtime.options.ef != "corrected":

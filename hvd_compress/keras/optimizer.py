@@ -20,6 +20,7 @@ import tensorflow as tf
 from .. import seams
 from ..compressors import Compressor, from_config
 from ..seams import internals
+from ..tensorflow import norms
 from .distribution import Distribution, Optimizer, Settings, inner_of, is_keras_3
 
 #: Of the config in saved models. docs/formats.md describes it.
@@ -85,10 +86,6 @@ class DistributedOptimizer:
 
     def register_local_var(self, var: tf.Variable) -> None:
         self._hvd_compress.keep_local(var)
-
-    def _clip_gradients(self, grads: Sequence[Any]) -> Any:
-        original = functools.partial(self._plain_class._clip_gradients, self)
-        return self._hvd_compress.clip(self, original, grads)
 
     def get_config(self) -> dict[str, Any]:
         """The plain optimizer's settings, and beside them what makes this one again."""
@@ -168,6 +165,20 @@ def _apply_gradients(
     return distribution.apply(outermost, inner, gradients, variables, update)
 
 
+def _clip_gradients(original: seams.Original, optimizer: Optimizer, grads: Sequence[Any]) -> Any:
+    """Have any optimizer clip each coded mean as if it had the norm of the exact one."""
+    distribution = distribution_of(optimizer)
+    # Loss scaling and accumulation make other tensors of the means.
+    means = [mean for mean in distribution.means if mean is not None] if distribution else grads
+    by_norm = optimizer.clipnorm or optimizer.global_clipnorm
+    if not (by_norm and len(means) == len(grads)):
+        return original(optimizer, grads)
+    factors = list(map(norms.inflation_of, means))
+    shrunk = [g if f is None else g / tf.cast(f, g.dtype) for g, f in zip(grads, factors)]
+    clipped = original(optimizer, shrunk)
+    return [g if f is None else g * tf.cast(f, g.dtype) for g, f in zip(clipped, factors)]
+
+
 def _scale_loss(original: seams.Original, optimizer: Optimizer, loss: Any) -> Any:
     """Note the scale on the scaled loss, where a distributed tape finds it."""
     if tf.is_tensor(scaled := original(optimizer, loss)):
@@ -196,11 +207,12 @@ def _subclass(plain: type) -> type:
 
 @functools.cache
 def prepare(keras: Any) -> None:
-    """Teach one Keras to load our optimizers, to reduce ahead of loss scaling, and to avoid XLA."""
+    """Teach one Keras to load our optimizers, to clip and unscale our means, and to avoid XLA."""
     base = keras.optimizers.Optimizer
     internals.check("keras 3" if is_keras_3(base) else "keras 2", keras.__name__)
     loader = type("DistributedOptimizer", (DistributedOptimizer,), {"_plain_class": base})
     keras.utils.register_keras_serializable("hvd_compress")(loader)
+    seams.wrap(base, "_clip_gradients", "grads")(_clip_gradients)
     if not is_keras_3(base):
         for kind in keras.mixed_precision.LossScaleOptimizer.__subclasses__():
             seams.wrap(kind, "apply_gradients", "grads_and_vars")(_apply_gradients)

@@ -44,10 +44,10 @@ def share_by_weights(habits: Habits, norm: float, gain: float) -> float:
     """The share of a mean that was applied, if only its `gain` on the weights can be seen."""
     if not (0 < norm < math.inf and 0 < gain < math.inf):
         return 1
-    if not habits.usual or norm <= _JUMP * habits.usual[0]:
-        habits.usual = norm, gain
+    level, usual = habits.usual or (norm, gain)
+    if norm <= _JUMP * level:
+        habits.usual = norm, max(gain, _FADE * usual)  # What a burst has left is clipped too.
         return 1
-    level, usual = habits.usual
     habits.usual = level / _FADE**0.5, usual  # A lasting rise becomes usual.
     return min(gain / usual, 1)
 

@@ -5,17 +5,17 @@ The samples are flat float64 arrays. They are equal on all ranks, so all judge a
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-import hashlib
 
 import numpy as np
 
-from ..state import Habits, Store
+from ..state import Habits
 from . import clipping
 
 # An update moves nearly all weights, so a few values of a few tensors show it.
 _TENSORS, _VALUES = 8, 256
-_REMEMBERED_STEPS, _MOST_VANISHED = 1 << 16, 256
+_MOST_VANISHED = 256
 
 
 def sampled(indices: list[int]) -> list[int]:
@@ -41,26 +41,6 @@ def change(before: np.ndarray, now: np.ndarray) -> np.ndarray:
         return np.where(now.view(np.int64) == before.view(np.int64), 0, now - before)
 
 
-class Trail:
-    """Digests of the weights at the latest steps, by which a restore is known."""
-
-    def __init__(self, store: Store) -> None:
-        self._store, self._states = store, store.tensors
-        self._digests, self._count = np.zeros(_REMEMBERED_STEPS, np.uint64), 0
-
-    def returns(self, weights: np.ndarray) -> bool:
-        """Take note of the weights, and say whether they have gone back to earlier ones."""
-        if self._states is not self._store.tensors:  # The state was restored with its weights.
-            self._states, self._digests[:], self._count = self._store.tensors, 0, 0
-        (digest,) = np.frombuffer(hashlib.blake2b(weights.data, digest_size=8).digest(), np.uint64)
-        if digest == self._digests[(self._count - 1) % _REMEMBERED_STEPS]:
-            return False
-        known = bool((self._digests[: self._count] == digest).any())
-        self._digests[self._count % _REMEMBERED_STEPS] = digest
-        self._count += 1
-        return known
-
-
 class Vanished:
     """The means that have left the gradients since the last update, with no weight moved.
 
@@ -72,6 +52,8 @@ class Vanished:
         self._means: list[np.ndarray] = []
         self._counted: list[bool] = []
         self._last_change = np.zeros(0)
+        #: The habits before the weights taught the last of them.
+        self._before: tuple[Habits, Habits] | None = None
 
     def add(self, habits: Habits, mean: np.ndarray, surely_counts: bool) -> bool:
         """Say whether this one counts."""
@@ -86,10 +68,18 @@ class Vanished:
         self, habits: Habits, norm: float, change: np.ndarray, mean: np.ndarray
     ) -> tuple[float, bool]:
         """As `learn`, but it gives the share that was applied. Momentum repeats the last change."""
+        before = dataclasses.replace(habits)
         last, self._last_change = self._last_change, change
         total, mistaken = self.learn(habits, change, mean, np.resize(last, len(change)))
+        self._before = habits, before
         gain = norm_of(change) / (norm_of(total) or np.inf)
         return clipping.share_by_weights(habits, norm, gain), mistaken
+
+    def unlearn(self) -> None:
+        """The weights' last change was a restore, and no update."""
+        if self._before:
+            habits, before = self._before
+            habits.sums, habits.usual, self._before = before.sums, before.usual, None
 
     def learn(
         self, habits: Habits, update: np.ndarray, mean: np.ndarray, *others: np.ndarray
@@ -100,6 +90,7 @@ class Vanished:
         the sum that was applied, and whether one that is far larger has counted by mistake.
         """
         means, counted, self._means, self._counted = self._means, self._counted, [], []
+        self._before = None
         if {len(each) for each in means} != {len(mean)}:  # Freezing changes what is sampled.
             return mean, False
         terms = np.stack([mean, *means, *others], 1)

@@ -96,6 +96,13 @@ class Arenas:
         self._values = sum(len(array) for state in states for array in state.residuals())
         self._complete, self._backup = False, None
 
+    def assume_scale(self, scale: float) -> None:
+        """Take state of an unknown loss scale to be in this one, so that it is never enlarged."""
+        for state in self.states:
+            if not state.knows_scale:
+                state.residual_unit, state.scale = state.residual_unit / scale, scale
+                state.knows_scale = True
+
     def open(self, step: int, scale: float, rates: Sequence[float] | None, amplify: bool) -> None:
         """Set the table's numbers for a step.
 

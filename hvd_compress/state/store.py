@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import math
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, SupportsIndex
 
 import numpy as np
@@ -17,13 +17,14 @@ from ..transport.topology import Levels
 from .habits import Habits
 from .names import name_in, renumbered, unwrapped
 from .sharding import Sharding
+from .trails import Trails
 
 #: All of a tensor's state but the values, in JSON's types. docs/formats.md lists the fields.
 Description = Mapping[str, Any]
 Shapes = Mapping[str, tuple[int, ...]]
 
-#: Of checkpoints and `state_dict()`. Format 1 is the same, without two levels and shards.
-STATE_VERSION = 2
+#: Of checkpoints and `state_dict()`. Each format adds fields to the one before.
+STATE_VERSION = 3
 FIELDS = ("residual", "momentum", "decay", "factor", "postponed")
 #: The only shard of a model that is not sharded.
 WHOLE = (0, 1)
@@ -43,6 +44,8 @@ class TensorState:
     ranks: int = 0  # and among how many; 0 before the first step
     scale: float = 1.0  # the loss scale that the momentum is in
     residual_unit: float = 1.0  # what 1 in them is worth: learning rate, or 1, over loss scale
+    #: False if it comes from a format before 3, whose `scale` was 1 under a scaler that it missed.
+    knows_scale: bool = True
     habits: Habits = dataclasses.field(default_factory=Habits)
     arrays: dict[str, Array] = dataclasses.field(default_factory=dict)
     #: For each of PIECES, the residuals of the pieces that this rank encodes, by offset.
@@ -79,7 +82,7 @@ class TensorState:
         scalars = {name: getattr(self, name) for name in _SCALARS} | {"unit": self.residual_unit}
         lengths = {name: len(array) for name, array in self.items()}
         levels = {"levels": list(self.levels)} if self.levels else {}
-        habits = {"habits": known} if (known := self.habits.describe()) else {}
+        habits = {"habits": self.habits.describe()} if self.knows_scale else {}
         return {"shape": list(self.shape), **scalars, **habits, **levels, "lengths": lengths}
 
     @classmethod
@@ -103,6 +106,7 @@ class TensorState:
         state = cls(tuple(map(int, described["shape"])), **scalars)
         state.residual_unit = float(described["unit"])
         state.habits = Habits.restore(described.get("habits", {}))
+        state.knows_scale = "habits" in described or state.scale != 1
         if "levels" in described:
             state.levels = Levels(*map(int, described["levels"]))
         valid = {
@@ -145,6 +149,8 @@ class Store:
         self.shard = WHOLE
         #: What all ranks hold, once the compressor serves a sharded model.
         self.sharding: Sharding | None = None
+        #: The weights that this state has been trained with since it was loaded.
+        self.trails = Trails()
 
     def declare(self, shapes: Shapes) -> None:
         """Announce tensors. They take the state that was loaded ahead of them."""
@@ -159,7 +165,8 @@ class Store:
             self.tensors.setdefault(key, TensorState(shape))
         self.declared.update(new)
 
-    def forget(self, keys: Iterable[str]) -> None:
+    def forget(self, keys: Collection[str]) -> None:
+        self.trails.forget(keys)
         for key in keys:
             self.tensors.pop(key, None)
             self.declared.pop(key, None)
@@ -196,6 +203,7 @@ class Store:
     def replace(self, tensors: Mapping[str, TensorState], decisions: Mapping[str, Any]) -> None:
         fresh = {key: TensorState(shape) for key, shape in self.declared.items()}
         self.tensors, self.decisions = {**fresh, **tensors}, copy.deepcopy(dict(decisions))
+        self.trails = Trails()
 
     def snapshot(self) -> dict[str, Any]:
         tensors = {key: state.describe() for key, state in self.tensors.items()}

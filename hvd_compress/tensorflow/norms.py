@@ -43,10 +43,6 @@ def inflation_of(gradient: Any) -> tf.Tensor | None:
     return None if known is None else tf.cast(known[0][known[1]], gradient.dtype)
 
 
-def scaled(gradient: Any, factor: tf.Tensor | None, power: int) -> Any:
-    return gradient if factor is None else gradient * tf.cast(factor, gradient.dtype) ** power
-
-
 @functools.cache
 def install() -> None:
     """`tf.clip_by_global_norm` looks up the first function when it is called."""

@@ -77,8 +77,7 @@ class Peers:
 
     def tracker(self, exchange: Exchange) -> UpdateTracker:
         if exchange not in self._trackers:
-            keys = list(exchange.keys)
-            self._trackers[exchange] = UpdateTracker(self._runtime, self._undecided, keys)
+            self._trackers[exchange] = UpdateTracker(self._undecided, list(exchange.keys))
         return self._trackers[exchange]
 
     def kinds_for_graph(self, request: Request) -> str:

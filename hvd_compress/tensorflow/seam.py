@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,6 +19,8 @@ _SETTINGS = "compression sparse_as_dense op groups process_set"
 
 
 def install() -> None:
+    # That brings the seam in Keras, whose optimizers scale and clip for a tape too.
+    importlib.import_module("horovod._keras")
     Tape = hvd._DistributedGradientTape
 
     @seams.wrap(hvd, "_make_allreduce_grads_fn", _SETTINGS)

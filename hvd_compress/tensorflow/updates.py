@@ -30,9 +30,8 @@ def sampled(weights: Sequence[tf.Variable | tf.Tensor]) -> dict[int, tf.Variable
 class UpdateTracker:
     """Follows the steps of one exchange, whose tensors have these `keys`."""
 
-    def __init__(self, runtime: Runtime, undecided: Undecided, keys: Sequence[str]) -> None:
+    def __init__(self, undecided: Undecided, keys: Sequence[str]) -> None:
         self._undecided, self.keys = undecided, set(keys)
-        self._trail = updates.Trail(runtime.store)
         self._vanished, self._has_moved = updates.Vanished(), False
         self._variables: dict[int, weakref.ref[tf.Variable]] = {}
         self._work: Work | None = None
@@ -42,7 +41,9 @@ class UpdateTracker:
         """Before a step starts: if the weights were restored, the residuals are of no use."""
         self._variables = {index: weakref.ref(variable) for index, variable in variables.items()}
         self._weights = _values([share(variable.value()) for variable in variables.values()])
-        if self._trail.returns(self._weights):
+        keys = tuple(exchange.specs[index].key for index in variables)
+        if exchange.runtime.store.trails.returns(keys, self._weights):
+            self._vanished.unlearn()
             exchange.forget()
 
     def track(self, work: Work, means: Sequence[np.ndarray]) -> None:

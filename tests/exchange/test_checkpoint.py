@@ -265,10 +265,9 @@ def test_format_1_opens_whole(name):
     np.testing.assert_allclose(got, wanted["next"], atol=1e-3)
 
 
-def test_a_stored_sketch_with_its_usual_peak_opens_whole():
+def test_a_stored_sketch_opens_whole():
     job = Job(lambda: make("sketch"), 3, {"matrix": (20, 60)})
     job.load(FIXTURES / "sketch-1" / "state.hvdc")
     stored = np.load(FIXTURES / "sketch-1" / "next.npz")
-    assert job.compressors[2].state_dict()["tensors"]["matrix"]["peak"] == stored["peak"] > 0
     got = job.step([{"matrix": own} for own in stored["gradients"]])
     assert_same_bits(got["matrix"], stored["mean"])

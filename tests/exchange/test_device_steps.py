@@ -126,7 +126,8 @@ def test_one_bucket_takes_at_most_12_launches_whatever_its_tensors(ranks, front_
 
 @counted
 @front_ends
-def test_a_step_moves_at_most_six_times_the_gradients_bytes(front_end):
+def test_a_step_moves_at_most_six_times_the_gradients_bytes(front_end, monkeypatch):
+    monkeypatch.setattr("hvd_compress.state.arenas._FEW_VALUES", 0)  # As for a large model.
     counts = count_step(OneBit(ef=True), [(128, 256)], 2, front_end, run_kernels=True)
     assert 4 < counts["bytes"] / (4 * 128 * 256) <= 6
 

@@ -167,7 +167,7 @@ def test_a_codec_that_fails_on_one_host_raises_on_all_and_the_next_step_trains(s
     job.cluster.world.each(fail)
     for compression in job.compressors:
         compression.codec.fault.clear()
-    wanted = on("3+2", lambda: hc.Compressor(Halves(), **options)).train([1])
+    wanted = on("3+2", lambda: hc.Compressor(Halves(), **options)).train([0, 1])
     assert_same_means(job.train([1]), wanted)
 
 

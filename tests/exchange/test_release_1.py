@@ -7,17 +7,19 @@ import pytest
 
 import hvd_compress as hc
 from benchmarks.inprocess import Cluster
-from hvd_compress.state import TensorSpec
+from hvd_compress.state import Arenas, TensorSpec
 from tests.support import FIRST_CONFIGS, FIXTURES, assert_same_bits, normal
 
 from .release_1 import SHAPES, digest, runs
 
-LATER_OPTIONS = ("hierarchical", "adam_correction", "drop_spikes")
+LATER_OPTIONS = ("hierarchical", "adam_correction")
 
 
 # PowerSGD is left out, since BLAS libraries round differently.
 @pytest.mark.parametrize("name", [n for n in (*FIRST_CONFIGS, "ternary") if "powersgd" not in n])
-def test_the_means_have_the_same_bits(name):
+def test_the_means_have_the_same_bits(name, monkeypatch):
+    # In that release, an overflow zeroed the residuals.
+    monkeypatch.setattr(Arenas, "back_up", lambda *_: None)
     stored = json.loads((FIXTURES / "means-1.json").read_text())
     for label, config, ranks, dtype, summed in runs([name]):
         specs = [TensorSpec(key, shape, dtype) for key, shape in SHAPES.items()]

@@ -144,7 +144,7 @@ def test_a_failure_on_one_rank_is_raised_on_all_and_the_next_step_trains(stage, 
     job.cluster.world.each(fail)
     for compression in job.compressors:
         compression.codec.fault.clear()
-    wanted = Job(lambda: hc.Compressor(Halves(), **options), 3).train([1])
+    wanted = Job(lambda: hc.Compressor(Halves(), **options), 3).train([0, 1])
     assert_same_means(job.train([1]), wanted)
 
 

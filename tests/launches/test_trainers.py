@@ -22,7 +22,8 @@ from .runner import cases, run_cases
 
 
 def test_cases(tmp_path):
-    run_cases(functools.partial(torchrun, 2), 2, ["--noconftest", *cases("trainers")], tmp_path)
+    files = cases("trainers trainer_loops")
+    run_cases(functools.partial(torchrun, 2), 2, ["--noconftest", *files], tmp_path)
 
 
 @pytest.mark.parametrize("name", ["trainer", "accelerate", "lightning"])

@@ -179,7 +179,7 @@ def test_a_legacy_optimizer(tmp_path):
 
 
 def test_clipping_sees_the_mean():
-    model = compiled(make("onebit"), keras.optimizers.SGD(1.0, global_clipnorm=0.01))
+    model = compiled(make("quantize-4"), keras.optimizers.SGD(1.0, global_clipnorm=0.01))
     fit(model, batch_size=64)
     moved = [(a - b).ravel() for a, b in zip(model.get_weights(), network().get_weights())]
     assert np.linalg.norm(np.concatenate(moved)) == pytest.approx(0.01, rel=0.01)

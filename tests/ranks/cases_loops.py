@@ -1,7 +1,6 @@
 """Random training loops on Horovod and DDP, each beside the plain maths of dense training."""
 
 import contextlib
-import copy
 import os
 import warnings
 
@@ -11,19 +10,20 @@ import torch
 
 import hvd_compress as hc
 from hvd_compress.torch import ddp_hook
+from tests.habits import Script
 from tests.model import pending
 from tests.support import make, normal
 
+from . import torch_habits
 from .routes_torch import Weights, start_distributed
 from .world import RANK, SIZE, assert_equal_on_all_ranks, hvd
 
 SHAPES = {"first": (40, 50), "second": (1300,), "third": (30, 70), "scalar": ()}
 RATE, STEPS = 0.125, 14
-#: These write off the residuals of the buckets that were already encoded.
-UNDOING = ("drop", "drop the means", "overflow", "clip early", "edit", "replace")
 KINDS = (
     *("plain", "plain", "accumulate", "accumulate means", "clip", "by hand"),
-    *("freeze or thaw", "reload", "idle", *UNDOING),
+    *("freeze or thaw", "reload", "idle"),
+    *("drop", "drop the means", "overflow", "clip early", "edit", "replace"),
 )
 
 
@@ -52,7 +52,7 @@ class Loop:
         self.scaler = None
         if hasattr(torch.amp, "GradScaler") and self.rng.random() < 0.4:
             self.scaler = torch.amp.GradScaler("cpu", 64, growth_interval=3)
-        self.compression = make(name, loss_scale=self.scaler, **options)
+        self.compression = make(name, **options)
         self.model, self.optimizer = self.module, torch.optim.SGD(self.module.parameters(), RATE)
         if ddp:
             start_distributed()
@@ -219,16 +219,33 @@ def test_what_was_applied_plus_what_is_pending_went_in(seed, ddp, tmp_path):
     if name not in ("randomk", "powersgd"):
         options["exchange"] = str(rng.choice(["gather", "sharded"]))
     loop = Loop(ddp, name, options, seed, tmp_path / "state")
-    # The state is read only before a step that may be undone, so that most fates are found unasked.
-    starts = [number for number, kind in enumerate(kinds) if not number or kind in UNDOING]
-    for start, end in zip(starts, [*starts[1:], len(kinds)]):
-        before = copy.deepcopy(loop.owed)
-        for kind in kinds[start:end]:
-            loop.step(kind)
-        for key, left in loop.pending().items():
-            lost = loop.owed[key] - left
-            story = f"{key} after {kinds[:end]} with {name} {options}"
-            assert min(abs(lost).max(), abs(lost - before[key]).max()) < 2e-3, story
-            loop.owed[key] = left
+    for number, kind in enumerate(kinds):
+        loop.step(kind)
+        if number % 5 == 0:  # So that most fates are found unasked.
+            for key, left in loop.pending().items():
+                story = f"{key} after {kinds[: number + 1]} with {name} {options}"
+                np.testing.assert_allclose(left, loop.owed[key], atol=2e-3, err_msg=story)
     assert abs(loop.owed["first"]).max() > 0.1
+    assert_equal_on_all_ranks(loop.weights().values())
+
+
+@pytest.mark.ranks(2, 3)
+@front_ends
+@each_seed
+def test_an_untidy_loop_loses_and_replays_nothing(seed, ddp):
+    habits = [*torch_habits.IN_LOOPS, *["unused"] * ddp]
+    script = Script(seed, habits, RANK, SIZE, hvd.allgather_object, may_sum=True)
+    module = torch_habits.Weights()
+    if ddp:
+        start_distributed()
+        model = torch.nn.parallel.DistributedDataParallel(module, find_unused_parameters=True)
+        loop = torch_habits.OwnLoop(script, module, model)
+        model.register_comm_hook(*ddp_hook(script.compression, model))
+    else:
+
+        def distribute(plain):
+            return hvd.DistributedOptimizer(plain, module.named_parameters(), script.compression)
+
+        loop = torch_habits.OwnLoop(script, module, module, distribute)
+    loop.run()
     assert_equal_on_all_ranks(loop.weights().values())

@@ -126,7 +126,7 @@ def test_sync_batch_norm_runs_its_collectives_inside_the_backward_pass():
 
 
 def test_clipping_sees_the_means_and_feedback_advances_once():
-    model, compression = network(), make("onebit")
+    model, compression = network(), make("quantize-4")
     optimizer = distribute(model, compression)
     loss(model, 0).backward()
     optimizer.synchronize()
@@ -385,7 +385,7 @@ def test_exclude_keeps_unused_rows_still_under_adam(exclude):
     model = nn.Embedding(50, 8)
     before = model.weight.detach().clone()
     adam = torch.optim.Adam(model.parameters())
-    optimizer = distribute(model, make("onebit-plain", exclude=exclude), adam)
+    optimizer = distribute(model, make("onebit", exclude=exclude), adam)
     train(model, optimizer, range(3), lambda model, step: model(torch.tensor(RANK)).norm())
     assert model.weight[2:].equal(before[2:]) == bool(exclude)
 

@@ -94,14 +94,16 @@ def test_a_side_stream_follows_the_one_that_horovod_holds_up(monkeypatch):
 
 
 @front_ends
-def test_the_front_end_adds_no_wait(front_end, monkeypatch):
+def test_the_front_end_waits_only_to_see_what_the_loop_has_left_of_the_means(
+    front_end, monkeypatch
+):
     monkeypatch.setenv("HVD_COMPRESS_BACKEND", "triton")
     trainer, counts = Trainer(front_end, make("fp16")), Counts()
     for _ in range(2):
         trainer.step()
     with counts.taken():
         trainer.step()
-    assert counts["waits"] == 1
+    assert counts["waits"] == (2 if front_end == "ddp" else 1)
 
 
 @pytest.mark.parametrize(

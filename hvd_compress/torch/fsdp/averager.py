@@ -87,6 +87,8 @@ class _Averager:
         self._model.join_streams()
         try:
             with signals.deferred(), torch.no_grad():
+                for shard in due:
+                    shard.narrow()
                 self._average(set(due))
         finally:
             for shard in due:

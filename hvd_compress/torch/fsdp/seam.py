@@ -19,6 +19,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from ...seams import internals
+from ..work import local
 
 _MESH = (
     "Shard within a host and replicate across hosts: pass mesh=init_device_mesh(device, (hosts, "
@@ -44,6 +45,8 @@ class Shard:
     _group: Any
     #: The mean within this replica of the gradients that have not been exchanged yet.
     pending: torch.Tensor | None = None
+    #: The part of that sum from passes that were held back, if FSDP would keep it in a wider dtype.
+    _wide: torch.Tensor | None = None
 
     @property
     def parameter(self) -> DTensor:
@@ -99,6 +102,23 @@ class Shard:
     def zeros(self) -> torch.Tensor:
         """The gradient of a replica that has not used the weight."""
         return torch.zeros_like(self.parameter, dtype=self._grad_dtype)
+
+    @property
+    def must_widen(self) -> bool:
+        held_back = self.pending is not None and not self.syncs
+        return held_back and self.reduce_dtype.itemsize > self._grad_dtype.itemsize
+
+    def widen(self) -> None:
+        assert self.pending is not None
+        own = local(self.pending)
+        self._wide = own.to(self.reduce_dtype) if self._wide is None else self._wide.add_(own)
+        own.zero_()
+
+    def narrow(self) -> None:
+        """Put the whole sum in `pending`."""
+        wide, self._wide = self._wide, None
+        if wide is not None and self.pending is not None:
+            local(self.pending).add_(wide)
 
     def swap(self) -> None:
         """Let the pending gradient and the one that the loop sees change places."""
@@ -172,6 +192,10 @@ class ShardedModel:
             manual = getattr(
                 self._states[0]._state_ctx, "manual_backward_finalization_active", None
             )
+            if not manual and (narrow := [shard for shard in self.shards if shard.must_widen]):
+                self.join_streams()
+                for shard in narrow:
+                    shard.widen()
             after_backward([] if manual else self._due())
 
         # Whichever module's backward pass starts first queues the callback that ends it for all.
@@ -255,7 +279,7 @@ def _without_replicas(base: type) -> type:
             model, shards = self._hvd_compress
             model._finalized = []
             for shard in shards:
-                shard.pending = None
+                shard.pending = shard._wide = None
 
     return ReplicaParamGroup
 

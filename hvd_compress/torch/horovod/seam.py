@@ -89,7 +89,7 @@ def _install_scaler() -> None:
         **kwargs: object,
     ) -> Any:
         if ours := _synchronizer(optimizer) or owner_of(optimizer):
-            ours.before_unscale()
+            ours.before_unscale(scaler)
         return original(scaler, optimizer, *args, **kwargs)
 
 

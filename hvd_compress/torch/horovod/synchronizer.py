@@ -10,7 +10,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import horovod.torch as hvd
 import torch
@@ -86,8 +86,9 @@ class Synchronizer:
             updates.before_addition()
         self._synchronize()
 
-    def before_unscale(self) -> None:
+    def before_unscale(self, scaler: Any) -> None:
         """A GradScaler must judge the means, or only ranks that overflowed would skip a step."""
+        self._loop.scaler = scaler  # This rank may have had no backward pass.
         if not (self._means and not self._means.unscaled and self._holds_means()):
             self._means = None
             self._optimizer.synchronize()

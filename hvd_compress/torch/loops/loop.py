@@ -13,14 +13,13 @@ from ...compressors import Compressor
 from ...exchange import Exchange, Outcome, Runtime, StepContext
 from ...kernels import Kernels
 from ...policies import noise, rules
-from ...policies.updates import Trail
 from ...state import TensorSpec, check_dtype
 from ...transport.group import Group
 from ..work import TensorWork, dtype_name, local
 from . import norms, scalers
 from .adam import is_plain_adam, remove_noise
 from .optimizers import DECAY_KEY, Optimizers, listen, weights_of
-from .samples import Sample
+from .samples import Restores
 from .unused import Unused
 from .updates import UpdateTracker
 
@@ -60,13 +59,13 @@ class Loop:
         self._means_summed = 0
         self._corrected: set[int] = set()
         #: The scaler of the last backward pass, and the last step's loss scale.
-        self._scaler: Any = None
+        self.scaler: Any = None
         self._scale = 1.0
         self._indices: dict[int, int] = {}
         self._noise: norms.Noise | None = None
         #: What the norm of the exact means that the gradients are the sum of cannot exceed.
         self._bound = 0.0
-        self._trail = Trail(self._runtime.store)
+        self._restores = Restores(self._runtime.store)
         self._follow([], linear=False)
         listen(self)
         scalers.install()
@@ -91,15 +90,15 @@ class Loop:
     def note_backward(self) -> None:
         """Call it within each backward pass, unless `context` is called there."""
         if torch._C._current_graph_task_id() >= 0:
-            self._scaler = scalers.running()
+            self.scaler = scalers.running()
 
     def context(self, frozen: Sequence[int], revocable: bool = False) -> StepContext:
         options, rates = self._runtime.options, None
         if options.ef == "corrected":
             rates = self.optimizers.setting(self.parameters, "lr", 0)
         self.note_backward()
-        found = options.loss_scale is None and self._scaler is not None
-        scale = float(self._scaler.get_scale()) if found else options.current_scale()
+        found = options.loss_scale is None and self.scaler is not None
+        scale = float(self.scaler.get_scale()) if found else options.current_scale()
         return StepContext(scale, rates, frozen, revocable)
 
     def start(self, context: StepContext) -> TensorWork:
@@ -108,7 +107,8 @@ class Loop:
         self._means_summed *= adds
         self._bound *= adds and (bool(accumulated) or not self._in_place)
         self._noise = None
-        if self._trail.returns(Sample(self.parameters).weights):
+        if self._restores.found(self.exchange, self.parameters):
+            self.updates.vanished.unlearn()
             self.exchange.drain()
             self.exchange.forget()
         return TensorWork(self.exchange, context, accumulated)
@@ -181,6 +181,7 @@ class Loop:
         if not (optimizer in self.optimizers or self._indices_of(optimizer)):
             return
         self.optimizers.add(optimizer, self._warn, stepped=True)
+        self._restores.note_update(self.parameters)
         others = (other for other in self.optimizers if other is not optimizer)
         self.updates.stepped(set().union(*map(self._indices_of, others)))
         # A subclass's step may announce itself once more through its base class.

@@ -16,7 +16,7 @@ import torch
 
 from ...exchange import Undecided, Work
 from ...policies.updates import Vanished, norm_of
-from .samples import Sample, is_blank
+from .samples import Sample, is_blank, versions_of
 
 
 @dataclasses.dataclass
@@ -53,7 +53,7 @@ class UpdateTracker:
         self._has_optimizer = self._has_moved = False
         #: The means that the gradients were last given, until their step has ended.
         self.delivery: Delivery | None = None
-        self._vanished = Vanished()
+        self.vanished = Vanished()
         self._ever_taken: set[int] = set()
         #: Whether no backward pass has reached the weights since the last means.
         self.fresh = False
@@ -68,7 +68,8 @@ class UpdateTracker:
         """Without `means`, the caller itself ends the step next."""
         delivery = Delivery(work, None, [])
         if means is not None:
-            delivery.sample, delivery.versions = Sample(self._parameters, means), self._versions()
+            delivery.sample = Sample(self._parameters, means)
+            delivery.versions = versions_of(self._parameters)
             self._add_hooks()
         self.delivery, self._has_optimizer, self.fresh = delivery, has_optimizer, True
         self._undecided.add(work, self.conclude)
@@ -90,7 +91,7 @@ class UpdateTracker:
         is_first, delivery.taken = not delivery.taken, delivery.taken | gradients.keys()
         if not is_first:
             return None
-        total, delivery.mistaken = self._vanished.learn(delivery.work.habits, update, sample.means)
+        total, delivery.mistaken = self.vanished.learn(delivery.work.habits, update, sample.means)
         if size := norm_of(total[shown]):
             delivery.share = min(norm_of(update[shown]) / size * loss_scale, 1)
         return delivery.share
@@ -123,12 +124,12 @@ class UpdateTracker:
         elif (sample := delivery.sample) is None:
             work.commit()
         elif self.weights_moved():
-            learn, change = self._vanished.learn_from_weights, sample.change()
+            learn, change = self.vanished.learn_from_weights, sample.change()
             share, delivery.mistaken = learn(work.habits, work.norm, change, sample.means)
             work.commit(share=share)
         elif self.holds_means() or not sample.means.any():
             work.commit(tentative=True)
-        elif self._vanished.add(work.habits, sample.means, not self._expects_update):
+        elif self.vanished.add(work.habits, sample.means, not self._expects_update):
             work.commit(tentative=True)
             self._adds = bool(work.habits.sums)
         else:
@@ -175,7 +176,7 @@ class UpdateTracker:
         if delivery is None or delivery.sample is None or delivery.awaited is not None:
             return True
         # A step at a learning rate of zero changes no value, but is counted as a write.
-        written = not self._has_optimizer and delivery.versions != self._versions()
+        written = not self._has_optimizer and delivery.versions != versions_of(self._parameters)
         moved = written or bool(delivery.sample.change().any())
         self._has_moved |= moved
         return moved
@@ -197,9 +198,6 @@ class UpdateTracker:
             lost = (self._parameters[index] for index in dropped & self._ever_taken)
             work.habits.drops |= any(parameter.requires_grad for parameter in lost)
             work.commit(share=delivery.share, dropped=dropped)
-
-    def _versions(self) -> list[int]:
-        return [parameter._version for parameter in self._parameters]
 
     def _release(self) -> Delivery | None:
         delivery, self.delivery, self._adds, self.accumulated = self.delivery, None, False, {}
