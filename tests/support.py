@@ -2,10 +2,12 @@
 
 import os
 import re
+import shlex
 import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -91,7 +93,7 @@ def require_program(name, package):
 def run(command, timeout=300, check=True, cwd=ROOT, python=sys.executable, **env):
     """The finished command, with its output in `stdout`. A time-out ends all that it started."""
     path = os.pathsep.join([str(Path(python).parent), os.environ["PATH"]])
-    env = {**os.environ, "PATH": path, "TF_CPP_MIN_LOG_LEVEL": "2", **env}
+    env = {**os.environ, "PATH": path, "TF_CPP_MIN_LOG_LEVEL": "2", "PYTHONFAULTHANDLER": 1, **env}
     with subprocess.Popen(
         list(map(str, command)),
         cwd=cwd,
@@ -105,10 +107,18 @@ def run(command, timeout=300, check=True, cwd=ROOT, python=sys.executable, **env
             output, _ = process.communicate(timeout=timeout)
         except subprocess.TimeoutExpired:
             os.killpg(process.pid, signal.SIGKILL)
-            pytest.fail(f"timed out:\n{process.communicate(timeout=60)[0][-20000:]}", False)
+            _fail("timed out", command, process.communicate(timeout=60)[0])
     if check and process.returncode:
-        pytest.fail(f"exit status {process.returncode}:\n{output[-20000:]}", pytrace=False)
+        _fail(f"exit status {process.returncode}", command, output)
     return subprocess.CompletedProcess(command, process.returncode, output)
+
+
+def _fail(how, command, output):
+    """A launch may fail only once, so its whole output is kept."""
+    (folder := ROOT / "build" / "failed").mkdir(parents=True, exist_ok=True)
+    log = folder / f"{time.strftime('%m%d-%H%M%S')}-{os.getpid()}.log"
+    log.write_text(f"{shlex.join(map(str, command))}\n{how}\n{output}")
+    pytest.fail(f"{how}, as {log} shows in full:\n{output[-20000:]}", pytrace=False)
 
 
 def horovodrun(ranks, *arguments, python=sys.executable, **how):

@@ -13,60 +13,10 @@ from benchmarks.inprocess import World
 from hvd_compress.exchange import Outcome, StepContext
 from hvd_compress.kernels.torch import TorchKernels
 from hvd_compress.torch import average
-from hvd_compress.torch.loops.loop import Loop, describe
 from hvd_compress.torch.work import TensorWork
-from hvd_compress.transport.group import Solo
+from tests.echo import Model
 from tests.exchange.job import SHAPES, Job, mean_of
 from tests.support import assert_same_bits, make, normal
-
-
-class Echo(Solo):
-    size = 2
-
-    def start(self, collective):
-        return np.tile(collective.data, 2)
-
-
-class Model:
-    """Two weights behind the least front end: it exchanges when a backward pass ends."""
-
-    def __init__(self, compression=None, given=lambda weights: []):
-        self.compression = compression or make("onebit")
-        self.weights = [torch.zeros(2048, requires_grad=True) for _ in range(2)]
-        self.given = given(self.weights)
-        self.loop = Loop(self.compression, self.given, warn=False)
-        specs = [describe(self.compression._runtime, n, n, w) for n, w in zip("ab", self.weights)]
-        self.loop.connect(self.weights, specs, Echo(), None)
-        self.batches = 0
-
-    def loss(self):
-        self.batches += 1
-        return sum(w @ torch.tensor(normal(2048, self.batches)) for w in self.weights)
-
-    def backward(self):
-        self.loss().backward()
-        work = self.loop.start(self.loop.context([]))
-        work.add([0, 1], [weight.grad for weight in self.weights])
-        self.loop.wait(work)
-        self.loop.deliver(work, finite=True)
-
-    def zero_grad(self, keep_tensors=False):
-        for weight in self.weights:
-            weight.grad = weight.grad.zero_() if keep_tensors else None
-
-    def train(self, *optimizers, steps=1):
-        for _ in range(steps):
-            self.backward()
-            for optimizer in optimizers:
-                optimizer.step()
-            self.zero_grad()
-
-    def state(self, name="a"):
-        return self.compression.state_dict()["tensors"][name]
-
-    @property
-    def undecided(self):
-        return bool(self.compression._runtime.open_work)
 
 
 class Wrapper:
@@ -260,13 +210,15 @@ def test_ranks_that_freeze_different_tensors_lose_no_residual(kernels):
     np.testing.assert_allclose(job.cluster.world.each(run)[0] + job.pending(), wanted, atol=1e-5)
 
 
-def test_a_compressor_that_is_kept_lets_its_model_go():
+@pytest.mark.parametrize("steps", [False, True])
+def test_a_compressor_that_is_kept_lets_its_model_go(steps):
     model = Model()
-    model.train(torch.optim.SGD(model.weights, 0.1))
+    model.train(*[torch.optim.SGD(model.weights, 0.1)] * steps)
     compression, weight = model.compression, weakref.ref(model.weights[0])
     del model
     gc.collect()
     assert weight() is None and compression.stats().steps == 1
+    assert compression.state_dict()["tensors"]["a"]["step"] == 1
 
 
 @pytest.mark.parametrize("ordered", [False, True], ids=["named", "ordered"])

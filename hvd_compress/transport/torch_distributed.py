@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import atexit
 import dataclasses
 import os
+import time
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +21,27 @@ from .torch_buffers import HOST, Buffers
 _SLACK = 2
 # These claim to serve devices, but only with some collectives or in some builds.
 _HOST_BACKENDS = ("gloo", "mpi")
+# The host tensors that a backend's threads may still hold, by id.
+_lent: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+
+
+def lend(tensor: torch.Tensor) -> torch.Tensor:
+    """An alias to give to a collective, which lives for as long as the backend holds it."""
+    if tensor.is_cpu:
+        tensor = tensor.detach()
+        _lent[id(tensor)] = tensor
+    return tensor
+
+
+@atexit.register
+def _await_release() -> None:
+    """Gloo's threads need Python to let go of a collective, and abort the process once it ends.
+
+    They do so just after the collective has finished, which may be a script's last act.
+    """
+    deadline = time.monotonic() + 1
+    while _lent and time.monotonic() < deadline:
+        time.sleep(0.02)
 
 
 @dataclasses.dataclass
@@ -61,14 +85,14 @@ class DistributedGroup(Group):
         how: dict[str, Any] = {"group": self._group, "async_op": True}
         if collective.kind != "allgather":
             sends, receives = collective.splits or (None, None)
-            tensors = buffers.received, buffers.outgoing()
+            tensors = buffers.received, lend(buffers.outgoing())
             work = dist.all_to_all_single(*tensors, receives, sends, **how)
         elif buffers.received.is_cpu:
             rows = list(buffers.received.view(self.size, -1))
-            work = dist.all_gather(rows, buffers.outgoing(), **how)
+            work = dist.all_gather(rows, lend(buffers.outgoing()), **how)
         else:  # Given a list, NCCL would copy each rank's part once more.
             gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-            work = gather(buffers.received, buffers.outgoing(), **how)
+            work = gather(buffers.received, lend(buffers.outgoing()), **how)
         self._started += 1
         assert work is not None
         return _Handle(work, buffers, self._started + _SLACK)

@@ -271,3 +271,27 @@ def test_a_stored_sketch_opens_whole():
     stored = np.load(FIXTURES / "sketch-1" / "next.npz")
     got = job.step([{"matrix": own} for own in stored["gradients"]])
     assert_same_bits(got["matrix"], stored["mean"])
+
+
+def test_format_3_opens_whole():
+    job, stored = (
+        Job(lambda: make("topk"), 2, {"matrix": (20, 60)}),
+        np.load(FIXTURES / "habits-3.npz"),
+    )
+    job.load(FIXTURES / "habits-3.hvdc")
+    state = job.compressors[1].state_dict()["tensors"]["matrix"]
+    pairs = {"clipped": [40, 0.25], "usual": [4, 0.5], "limit": [1, 0.125]}
+    assert state["habits"] == {"drops": True, "sums": [False, True], **pairs}
+    assert state["arrays"].keys() == {"residual", "postponed"}
+    for name, array in state["arrays"].items():
+        assert_same_bits(array, stored[name])
+
+
+@pytest.mark.parametrize("given", [False, True])
+def test_older_state_that_missed_its_scaler_is_not_enlarged(given):
+    options = {"loss_scale": lambda: 1024} if given else {}
+    job = Job(lambda: make("sketch", **options), 3, {"matrix": (20, 60)})
+    job.load(FIXTURES / "sketch-1" / "state.hvdc")
+    before = job.pending() * (1024 if given else 1)
+    sent = job.step([{"matrix": np.zeros((20, 60))}] * 3, scale=1024)["matrix"]
+    np.testing.assert_allclose(sent + 1024 * job.pending(), before, atol=abs(before).max() / 1e4)

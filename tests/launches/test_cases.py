@@ -9,14 +9,14 @@ from tests.support import horovodrun
 from .runner import cases, run_cases
 from .stacks import stack
 
-TORCH = "common docs adam average ddp loops steps torch triton"
+TORCH = "common docs adam average ddp ddp_loops loops steps torch triton"
 LAUNCHES = [
     ("current", "tensorflow", 2, "common examples docs keras tensorflow tensorflow_loops"),
     ("current", "torch", 2, f"{TORCH} examples"),
     ("current", "tensorflow", 3, "common"),
     ("current", "torch", 3, TORCH),
     ("legacy", "tensorflow", 2, "common keras tensorflow tensorflow_loops"),
-    ("legacy", "torch", 2, "common adam average ddp loops steps torch"),
+    ("legacy", "torch", 2, "common adam average ddp ddp_loops loops steps torch"),
     ("tf-keras", "tensorflow", 2, "keras"),
     *(("current", "torch", ranks, "common average") for ranks in (1, 4)),
     *(("current", "tensorflow", ranks, "common") for ranks in (1, 4)),

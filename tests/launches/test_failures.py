@@ -29,3 +29,8 @@ def test_when_a_rank_is_killed_the_other_gets_horovods_error(framework, tmp_path
     job = HERE / "killed_job.py", tmp_path / "raised"
     done = horovodrun(2, *job, check=False, CASES_FRAMEWORK=framework, **stack("current"))
     assert done.returncode and (tmp_path / "raised").exists(), done.stdout
+
+
+def test_a_job_that_ends_right_after_an_exchange_exits_cleanly(tmp_path):
+    command = sys.executable, "-m", "tests.launches.abrupt_job", tmp_path
+    run(command, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS=1)

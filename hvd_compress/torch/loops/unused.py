@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
+from ...transport.torch_distributed import lend
 from .samples import is_blank
 
 # What a rank says of a weight. The largest answer counts.
@@ -41,7 +42,7 @@ class Usage:
         own = [_IDLE if joined else self._answer(i, p.grad) for i, p in enumerate(self._parameters)]
         self._reached.clear()
         answers = torch.tensor(own, dtype=torch.uint8, device=device)
-        work = dist.all_reduce(answers, dist.ReduceOp.MAX, group, async_op=True)
+        work = dist.all_reduce(lend(answers), dist.ReduceOp.MAX, group, async_op=True)
 
         def result() -> Unused:
             assert work is not None
