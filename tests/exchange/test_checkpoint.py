@@ -106,8 +106,8 @@ def flip_a_bit(path):
     path.write_bytes(data)
 
 
-def as_format_3(manifest):
-    return json.dumps({**json.loads(manifest), "version": 3})
+def as_format_4(manifest):
+    return json.dumps({**json.loads(manifest), "version": 4})
 
 
 def with_field(name, value):
@@ -130,7 +130,7 @@ DAMAGES = {
     "bit flip": (flip_a_bit, "truncated, damaged"),
     "short member": (lambda p: rewrite(p, "rank-1.f32", lambda b: b[:-4]), "truncated, damaged"),
     "missing": (lambda p: p.unlink(), "No such file"),
-    "newer": (lambda p: rewrite(p, "manifest.json", as_format_3), "upgrade hvd_compress"),
+    "newer": (lambda p: rewrite(p, "manifest.json", as_format_4), "upgrade hvd_compress"),
     "another codec": (lambda p: trained("topk").save(p), "saved with compressor='topk'"),
     "another model": (
         lambda p: Job(lambda: make("onebit", momentum=0.5), 2, {"matrix": (3,)}).save(p),
