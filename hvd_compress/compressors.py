@@ -13,7 +13,7 @@ from .config import registry
 from .config.options import CONFIG_VERSION, check_own_options, from_stored, resolve
 from .exchange import Runtime, Undecided
 from .kernels import Native
-from .state import STATE_VERSION, WHOLE, dcp, read_snapshot
+from .state import STATE_VERSION, WHOLE, TensorState, dcp, read_snapshot
 from .stats import Stats
 
 # Pickles of format 1 name this as the home of `AutoCodec`.
@@ -59,13 +59,12 @@ class Compressor:
         return dcp.boxed_if_asked(self._state())
 
     def _state(self) -> dict[str, Any]:
-        self._require_whole()
-        state = self._runtime.store.snapshot()
+        state = self._runtime.store.snapshot(self._whole_states())
         return {"version": STATE_VERSION, "config": self.get_config(), **state}
 
-    def _require_whole(self) -> None:
-        self._undecided.conclude()
-        self._runtime.require_whole()
+    def _whole_states(self) -> dict[str, TensorState]:
+        self._undecided.conclude(patient=True)
+        return self._runtime.whole_states(self._undecided)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take back this rank's own state. If it does not fit, raise and change nothing."""

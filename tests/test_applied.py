@@ -70,6 +70,27 @@ def test_a_large_model_copies_noise_only_once_its_loop_has_dropped(name, copies,
         model.compression.load_state_dict(model.compression.state_dict())
 
 
+@pytest.mark.parametrize("applied", [False, True])
+@pytest.mark.parametrize("name", ["onebit", "topk", "powersgd"])
+def test_a_save_before_the_update_neither_counts_the_means_nor_drops_them(name, applied, tmp_path):
+    def train(saves):
+        model, optimizer = job(name, momentum=0.5)
+        model.train(optimizer)
+        before = model.state()
+        model.backward()
+        if saves:
+            hc.save(model.compression, tmp_path / "state")
+            hc.load(fresh := make(name, momentum=0.5), tmp_path / "state")
+            for state in (model.state(), fresh.state_dict()["tensors"]["a"]):
+                np.testing.assert_equal(state, before)
+        optimizer.step() if applied else None
+        model.zero_grad()
+        model.train(optimizer)
+        return values(model.weights)
+
+    assert_same_bits(train(True), train(False))
+
+
 def test_of_two_optimizers_only_the_one_that_steps_counts():
     model = Model(make("topk"), lambda weights: [torch.optim.SGD([w], 1.0) for w in weights])
     model.train(*model.given)

@@ -14,7 +14,9 @@ from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 import hvd_compress
 from benchmarks.inprocess import Cluster, World
 from hvd_compress.state import TensorSpec
+from hvd_compress.torch.loops import norms
 from hvd_compress.torch.loops.adam import is_plain_adam, remove_noise
+from hvd_compress.torch.loops.samples import Sample
 
 from .tasks import Task
 
@@ -110,8 +112,11 @@ def _engine(
         cluster.step([[g.numpy().ravel() for g in own] for own in gradients])
         for parameter, mean in zip(parameters, gradients[0]):
             parameter.grad = mean
+        # As in a real loop, clipping sees the norm without a rotated codec's noise.
+        noise[:] = [norms.Noise(parameters, exchange.norm_inflation(), 0, Sample(()), lambda: True)]
 
-    exchange = cluster.exchanges[0]
+    exchange, noise = cluster.exchanges[0], []
+    norms.install()
 
     def correct(*arguments: object) -> None:
         coded, inflation = exchange.noise()

@@ -93,10 +93,10 @@ def _run(
 
 def _save(compression: Compressor, place: Opener, transfer: Transfer) -> None:
     store, me, attempt = compression._runtime.store, transfer.group.rank, transfer.attempt
-    attempt(compression._require_whole)
-    index = {key: state.describe() for key, state in store.tensors.items()}
+    states = attempt(compression._whole_states) or {}
+    index = {key: state.describe() for key, state in states.items()}
     text = json.dumps(index).encode()
-    own = ArrayStream(store.tensors.values(), index)
+    own = ArrayStream(states.values(), index)
     writer = attempt(lambda: transfer.enter_context(Writer(place()))) if me == 0 else None
     indices = []
     for rank, (text_bytes, size) in enumerate(transfer.share([len(text), data_bytes(index)])):

@@ -5,11 +5,12 @@ from __future__ import annotations
 import fnmatch
 import warnings
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from ..codecs import EXACT, AutoCodec, Codec
 from ..config.options import Options
+from ..kernels import Array
 from ..policies.rules import OptimizerTraits, advice, refuse_doubling, refuse_unfit
 from ..state import Names, Store, TensorSpec, TensorState
 from ..state.names import unwrapped
@@ -82,12 +83,17 @@ class Runtime:
         self.abort_work()
         self.store.replace(tensors, decisions)
 
-    def require_whole(self) -> None:
-        if any(work.encoded for work in self.open_work):
+    def whole_states(self, unapplied: Collection[Work]) -> dict[str, TensorState]:
+        """The states that belong to the weights, which the `unapplied` steps have not moved."""
+        if any(work.encoded and work not in unapplied for work in self.open_work):
             raise RuntimeError(
                 "a step is under way, and the residuals hold a part of it. Save the state after "
                 "optimizer.step() and before the next backward(), or after a handle's wait()."
             )
+        earlier: dict[int, Array] = {}
+        for work in unapplied:
+            earlier.update(work.pipeline.arenas.earlier_residuals())
+        return {key: state.with_arrays(earlier) for key, state in self.store.tensors.items()}
 
     def check_exclusions(self) -> None:
         """Warn once of each pattern in `exclude` that matches no weight."""

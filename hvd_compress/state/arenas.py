@@ -137,6 +137,10 @@ class Arenas:
         if self._backup:
             self._backup.take()
 
+    def earlier_residuals(self) -> dict[int, Array]:
+        """The residuals from before the open step, by the ids of those that it has changed."""
+        return self._backup.copies() if self._backup else {}
+
     def freeze(self, indices: Sequence[int]) -> None:
         """Keep these tensors' state out of the step that is open."""
         if indices:

@@ -24,6 +24,13 @@ class Backup:
     def take(self) -> None:
         self._kernels.encode(FLOATS, self._table, self._copy)
 
+    def copies(self) -> dict[int, Array]:
+        """Views of the copy, by the ids of the residuals."""
+        values = self._kernels.bitcast(self._copy, "float32")
+        spans = self._table.pieces[["start", "size"]].tolist()
+        pairs = zip(self._table.tensors.arrays["gradient"], spans)
+        return {id(array): values[start // 4 :][:size] for array, (start, size) in pairs}
+
     def restore(self, indices: Collection[int]) -> None:
         table, wanted = self._table, [index in indices for index in self._owners]
         chosen = table if all(wanted) else Table(table.tensors, table.pieces[wanted])

@@ -71,6 +71,11 @@ class TensorState:
     def residuals(self) -> list[Array]:
         return [array for name, array in self.items() if name not in FIELDS[1:]]
 
+    def with_arrays(self, others: Mapping[int, Array]) -> TensorState:
+        """A view in which these arrays take the place of those whose ids they have."""
+        arrays = {name: others.get(id(array), array) for name, array in self.items()}
+        return TensorState.restore(self.describe(), arrays) if others else self
+
     def weight(self, kind: str) -> float:
         """What 1 in a piece's residual is worth in this rank's residual of the whole tensor."""
         if self.levels is None:
@@ -205,9 +210,9 @@ class Store:
         self.tensors, self.decisions = {**fresh, **tensors}, copy.deepcopy(dict(decisions))
         self.trails = Trails()
 
-    def snapshot(self) -> dict[str, Any]:
-        tensors = {key: state.describe() for key, state in self.tensors.items()}
-        for key, state in self.tensors.items():
+    def snapshot(self, states: Mapping[str, TensorState]) -> dict[str, Any]:
+        tensors = {key: state.describe() for key, state in states.items()}
+        for key, state in states.items():
             copies = {name: to_host(a).copy().view(_Portable) for name, a in state.items()}
             tensors[key]["arrays"] = copies
         shard = {} if self.shard == WHOLE else {"shard": list(self.shard)}

@@ -51,19 +51,16 @@ class UpdateTracker:
             work.commit()
         elif not work.ended:
             self._work, self._means = work, _values([means[index] for index in self._variables])
-            self._undecided.add(work, self.conclude)
+            self._undecided.add(work, self)
 
     def conclude(self) -> None:
         work, self._work = self._work, None
         if work is None:
             return
         self._undecided.pop(work, None)
-        variables = [reference() for reference in self._variables.values()]
-        if work.ended or any(variable is None for variable in variables):
+        if work.ended or (change := self._change()) is None:
             work.commit()
-            return
-        now = _values([share(variable.value()) for variable in variables if variable is not None])
-        if (change := updates.change(self._weights, now)).any():
+        elif change.any():
             self._has_moved = True
             learn = self._vanished.learn_from_weights
             applied, mistaken = learn(work.habits, work.norm, change, self._means)
@@ -78,6 +75,16 @@ class UpdateTracker:
             # The step is counted, since weights may differ between ranks until they are broadcast.
             work.habits.drops = True
             work.commit(dropped=range(len(self.keys)))
+
+    def awaits_update(self) -> bool:
+        return self._has_moved and (change := self._change()) is not None and not change.any()
+
+    def _change(self) -> np.ndarray | None:
+        """None if the variables are gone."""
+        alive = [v for reference in self._variables.values() if (v := reference()) is not None]
+        if len(alive) < len(self._variables):
+            return None
+        return updates.change(self._weights, _values([share(v.value()) for v in alive]))
 
 
 def refuse_inline(runtime: Runtime, variable: tf.Variable) -> None:

@@ -72,7 +72,7 @@ class UpdateTracker:
             delivery.versions = versions_of(self._parameters)
             self._add_hooks()
         self.delivery, self._has_optimizer, self.fresh = delivery, has_optimizer, True
-        self._undecided.add(work, self.conclude)
+        self._undecided.add(work, self)
 
     def offer(self, indices: set[int], loss_scale: float) -> float | None:
         """An optimizer is about to step on these. If it is the first, give the share they hold."""
@@ -170,6 +170,9 @@ class UpdateTracker:
     def keeps_means(self) -> bool:
         """Whether the means are still there, and have not been applied."""
         return self.delivery is not None and not self.weights_moved() and self.holds_means()
+
+    def awaits_update(self) -> bool:
+        return (self._has_moved or bool(self._ever_taken)) and self.keeps_means()
 
     def weights_moved(self) -> bool:
         delivery = self.delivery
