@@ -15,8 +15,8 @@ CODECS = ("onebit", "sketch", "quantize-2", "topk", "randomk", "powersgd")
 #: How many times larger than usual the last rank's gradient is. Only a burst is clipped.
 GAINS = {"skip": 1000, "skip and step": 1000, "burst": 1000, "rare": 30, "overflow": np.inf}
 UNAPPLIED = ("skip", "skip and step", "overflow")
-# Going back by a single step cannot be told from a step that has changed nothing.
-_SEQUENCES = {"burst": ["burst", "burst", "after a burst"], "restore": ["restore", "plain"]}
+# A short way back counts as a restore only after a spike.
+_SEQUENCES = {"burst": ["burst", "burst", "after a burst"], "restore": ["rare", "restore", "plain"]}
 _USUAL_NORM = sum(np.prod(shape) for shape in SHAPES.values()) ** 0.5
 
 

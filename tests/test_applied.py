@@ -13,7 +13,8 @@ from examples.custom_codec import Ternary
 from tests.echo import Model
 from tests.support import MAIN, assert_same_bits, make, normal
 
-CODECS = [*MAIN[1:], "onebit-plain", "powersgd-batched", "ternary"]
+# The weights are vectors, which PowerSGD factors only in a batch.
+CODECS = [*MAIN[1:-1], "onebit-plain", "powersgd-batched", "ternary"]
 
 
 def job(name, kind=torch.optim.SGD, **options):
@@ -71,7 +72,7 @@ def test_a_large_model_copies_noise_only_once_its_loop_has_dropped(name, copies,
 
 
 @pytest.mark.parametrize("applied", [False, True])
-@pytest.mark.parametrize("name", ["onebit", "topk", "powersgd"])
+@pytest.mark.parametrize("name", ["onebit", "topk", "powersgd-batched"])
 def test_a_save_before_the_update_neither_counts_the_means_nor_drops_them(name, applied, tmp_path):
     def train(saves):
         model, optimizer = job(name, momentum=0.5)
@@ -81,8 +82,9 @@ def test_a_save_before_the_update_neither_counts_the_means_nor_drops_them(name, 
         if saves:
             hc.save(model.compression, tmp_path / "state")
             hc.load(fresh := make(name, momentum=0.5), tmp_path / "state")
-            for state in (model.state(), fresh.state_dict()["tensors"]["a"]):
-                np.testing.assert_equal(state, before)
+            np.testing.assert_equal(model.state(), before)
+            stored = fresh.state_dict()["tensors"]["a"]["arrays"]["residual"]
+            assert_same_bits(2 * stored, before["arrays"]["residual"])  # It is one of two ranks'.
         optimizer.step() if applied else None
         model.zero_grad()
         model.train(optimizer)
@@ -192,7 +194,7 @@ def test_the_norm_that_is_logged_is_that_of_the_exact_mean(name):
 
 
 @pytest.mark.parametrize("name", ["onebit", "sketch", "topk"])
-def test_a_clip_of_the_loops_own_takes_the_same_steps_from_its_second_on(name):
+def test_a_clip_of_the_loops_own_takes_the_same_steps_once_it_is_known(name):
     def last_update(clip):
         model, optimizer = job(name)
         for step in range(8):
@@ -271,3 +273,95 @@ def test_a_run_that_has_compressed_nothing_says_so(options, steps, said, caplog)
     del model
     gc.collect()
     assert said in caplog.text and ("has compressed nothing" in caplog.text) == bool(said)
+
+
+@pytest.mark.parametrize("name", ["onebit", "topk", "powersgd-batched"])
+@pytest.mark.parametrize("bad", range(3))
+def test_a_spike_that_is_left_out_of_the_loops_own_sum_is_not_replayed(name, bad):
+    (model, optimizer), norms = job(name), []
+    for step in range(9):
+        totals = 0
+        for part in range(3):
+            model.backward(1000 if (step, part) == (6, bad) else 1)
+            if (step, part) != (6, bad):
+                totals += torch.stack([weight.grad for weight in model.weights])
+            model.zero_grad()
+        for weight, total in zip(model.weights, totals):
+            weight.grad = total
+        norms.append(totals.norm())
+        optimizer.step()
+        model.zero_grad()
+    assert max(norms[6:]) < 2 * max(norms[:6])
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_weights_that_are_perturbed_and_put_back_are_no_restore(by_hand):
+    (model, optimizer), sent = job("topk"), 0
+    for _ in range(3):
+        saved = [weight.detach().clone() for weight in model.weights]
+        for shift in (0, 0.5, 0, 0.25, 0):
+            for weight, before in zip(model.weights, saved):
+                weight.data.copy_(before + shift)
+            model.backward()
+        sent += gradients(model)[:2048]
+        for weight in model.weights if by_hand else ():
+            weight.data -= weight.grad.sign()
+        optimizer.step() if not by_hand else None
+        model.zero_grad()
+    wanted = sum(normal(2048, batch + 1) for batch in range(model.batches))
+    np.testing.assert_allclose(sent + model.state()["arrays"]["residual"], wanted, atol=1e-3)
+
+
+def test_a_spike_whose_step_is_rolled_back_is_not_replayed():
+    model, optimizer = job("onebit")
+    model.train(optimizer, steps=2)
+    saved = [weight.detach().clone() for weight in model.weights]
+    model.backward(1e4)
+    optimizer.step()
+    model.zero_grad()
+    for weight, before in zip(model.weights, saved):
+        weight.data.copy_(before)
+    model.backward()
+    assert np.linalg.norm(gradients(model)) < 100
+
+
+@pytest.mark.parametrize("given", [False, True])
+def test_a_clip_on_master_weights_is_followed(given):
+    masters = [torch.full((2048,), value, requires_grad=True) for value in (1.0, 2.0)]
+    optimizer = torch.optim.Adam(masters)
+    model = Model(make("sketch"), lambda weights: [optimizer] * given)
+    for gain in (1, 1e4, 1, 1):
+        for weight, master in zip(model.weights, masters):
+            weight.data.copy_(master)
+        model.backward(gain)
+        norm = np.linalg.norm(gradients(model))
+        for weight, master in zip(model.weights, masters):
+            master.grad, weight.grad = weight.grad.clone(), None
+        clip_grad_norm_(masters, 500)
+        optimizer.step()
+    assert norm < 500
+
+
+def test_clipping_by_value_is_not_taken_for_a_clip_by_norm():
+    model, optimizer = job("sketch")
+    for step in range(8):
+        model.backward(1 + step % 2)
+        clip_grad_value_(model.weights, 1e-4)
+        optimizer.step()
+        assert abs(gradients(model)).max() <= 1e-4
+        model.zero_grad()
+
+
+def test_other_uses_of_what_is_patched_are_as_before():
+    def closure():
+        return 3.0
+
+    class Curious(torch.optim.SGD):
+        def step(self, closure):
+            return closure.tag, closure()
+
+    (_model, _), other = job("onebit"), torch.ones(4, requires_grad=True)
+    closure.tag, other.grad = "own", torch.ones(4)
+    assert Curious([other]).step(closure) == ("own", 3)
+    clip = torch.compile(lambda: clip_grad_norm_([other], 1.0), fullgraph=True, backend="eager")
+    assert clip() == 2

@@ -15,7 +15,7 @@ from ..plan.traffic import link_sharers
 from ..policies import noise, rules
 from ..policies.auto import Tuner
 from ..policies.frozen import FrozenWeights
-from ..state import Arenas, TensorSpec
+from ..state import Arenas, Habits, TensorSpec
 from ..stats import ALONE
 from ..transport import link
 from ..transport.group import Group, Solo
@@ -116,6 +116,12 @@ class Exchange:
         """Whether the last mean may hold much of earlier gradients, and so a larger norm."""
         delays = self._pipeline is not None and self._pipeline.plan.codec.traits.delays
         return delays and not rules.moves_every_weight(self.runtime.options)
+
+    @property
+    def habits(self) -> Habits:
+        """Before a step has started, those that its tensors were stored with."""
+        states = self.runtime.store.tensors
+        return states[self.specs[0].key].habits if self.specs else Habits()
 
     def forget(self) -> None:
         """Between steps: drop what earlier gradients have left in the state."""

@@ -173,6 +173,7 @@ def _clip_gradients(original: seams.Original, optimizer: Optimizer, grads: Seque
     by_norm = optimizer.clipnorm or optimizer.global_clipnorm
     if not (by_norm and len(means) == len(grads)):
         return original(optimizer, grads)
+    norms.note_clip(means, by_norm)
     factors = list(map(norms.inflation_of, means))
     shrunk = [g if f is None else g / tf.cast(f, g.dtype) for g, f in zip(grads, factors)]
     clipped = original(optimizer, shrunk)

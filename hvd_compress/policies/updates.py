@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from typing import NamedTuple
 
 import numpy as np
 
@@ -41,70 +42,114 @@ def change(before: np.ndarray, now: np.ndarray) -> np.ndarray:
         return np.where(now.view(np.int64) == before.view(np.int64), 0, now - before)
 
 
+def is_multiple(update: np.ndarray, mean: np.ndarray) -> bool:
+    """To the rounding of 16 bits."""
+    return bool(abs((update * mean).sum()) > 0.9998 * norm_of(update) * norm_of(mean))
+
+
+def is_restore(habits: Habits, steps_back: int, harmless: int) -> bool:
+    """Whether weights that have gone back this far have left the state behind.
+
+    Loops also perturb their weights and put them back, and a few usual steps leave only a usual
+    residual. So up to `harmless` steps count only if one of them was a spike.
+    """
+    since_spike = clipping.SPIKE_STEPS - habits.spike_steps
+    return steps_back > harmless or (habits.spike_steps > 0 and steps_back > since_spike)
+
+
+class Fit(NamedTuple):
+    """What an update has shown."""
+
+    #: The sum of the means that it holds, and whether the latest is among those.
+    total: np.ndarray
+    has_latest: bool = True
+    #: Whether one that is far larger has counted by mistake.
+    mistaken: bool = False
+
+
 class Vanished:
     """The means that have left the gradients since the last update, with no weight moved.
 
     The loop has dropped each, or has added it to a sum of its own. Only the update shows which, and
-    the next exchange cannot wait for that. So the loop is taken to do as it did the last time.
+    the next exchange cannot wait for that. So the loop is taken to do as it did the last time,
+    except with a spike: if that were replayed by mistake, it could end the training.
     """
 
     def __init__(self) -> None:
-        self._means: list[np.ndarray] = []
-        self._counted: list[bool] = []
+        #: Each mean, with whether it has counted and whether it was a spike.
+        self._means: list[tuple[np.ndarray, bool, bool]] = []
         self._last_change = np.zeros(0)
-        #: The habits before the weights taught the last of them.
-        self._before: tuple[Habits, Habits] | None = None
+        #: The habits, and a copy from before the weights last taught them.
+        self._taught: tuple[Habits, Habits] | None = None
 
-    def add(self, habits: Habits, mean: np.ndarray, surely_counts: bool) -> bool:
+    def add(self, habits: Habits, mean: np.ndarray, norm: float, expects_update: bool) -> bool:
         """Say whether this one counts."""
-        known = habits.sums[: len(self._means) + 1]
-        counts = surely_counts or bool(known and known[-1])
+        spike = clipping.is_spike(habits, norm)
+        counts = not expects_update or (_is_summed(habits, len(self._means)) and not spike)
         if len(self._means) < _MOST_VANISHED:
-            self._means.append(mean)
-            self._counted.append(counts)
+            self._means.append((mean, counts, spike))
         return counts
 
-    def learn_from_weights(
-        self, habits: Habits, norm: float, change: np.ndarray, mean: np.ndarray
-    ) -> tuple[float, bool]:
-        """As `learn`, but it gives the share that was applied. Momentum repeats the last change."""
-        before = dataclasses.replace(habits)
-        last, self._last_change = self._last_change, change
-        total, mistaken = self.learn(habits, change, mean, np.resize(last, len(change)))
-        self._before = habits, before
-        gain = norm_of(change) / (norm_of(total) or np.inf)
-        return clipping.share_by_weights(habits, norm, gain), mistaken
-
-    def unlearn(self) -> None:
-        """The weights' last change was a restore, and no update."""
-        if self._before:
-            habits, before = self._before
-            habits.sums, habits.usual, self._before = before.sums, before.usual, None
-
     def learn(
-        self, habits: Habits, update: np.ndarray, mean: np.ndarray, *others: np.ndarray
-    ) -> tuple[np.ndarray, bool]:
+        self, habits: Habits, update: np.ndarray, latest: np.ndarray, *others: np.ndarray
+    ) -> Fit:
         """Find out which of them are in an update. Values that it does not show are NaN.
 
-        `mean` is the latest, and `others` are what else the update may consist of. The result is
-        the sum that was applied, and whether one that is far larger has counted by mistake.
+        `others` are what else the update may consist of.
         """
-        means, counted, self._means, self._counted = self._means, self._counted, [], []
-        self._before = None
-        if {len(each) for each in means} != {len(mean)}:  # Freezing changes what is sampled.
-            return mean, False
-        terms = np.stack([mean, *means, *others], 1)
-        rows = np.isfinite(update) & np.isfinite(terms).all(1)
-        terms, update = terms[rows], update[rows]
-        if not (update.any() and terms[:, 0].any()):
-            return mean, False
-        # Means that are alike would share the fit, though the latest alone explains it.
-        alone = abs((update * terms[:, 0]).sum()) > 0.9998 * norm_of(update) * norm_of(terms[:, 0])
-        fit = np.eye(terms.shape[1])[0] if alone else np.linalg.lstsq(terms, update, rcond=None)[0]
-        sums = [bool(part * fit[0] > fit[0] ** 2 / 4) for part in fit[1 : len(means) + 1]]
-        total = sum((each for each, used in zip(means, sums) if used), mean)
-        wrong = [m for m, c, used in zip(means, counted, sums) if c and not used]
+        vanished, self._means, self._taught = self._means, [], None
+        means = [latest, *(mean for mean, _, _ in vanished)]
+        if not vanished or len(set(map(len, means))) > 1:  # Freezing changes what is sampled.
+            return Fit(latest)
+        parts = _least_squares(update, [*means, *others])[0][: len(means)]
+        # The coefficient of a small mean is mostly noise, so the largest part sets the measure.
+        unit = parts[np.argmax(abs(parts) * [norm_of(np.nan_to_num(mean)) for mean in means])]
+        if not unit:
+            return Fit(latest)
+        has_latest, *used = (parts / unit > 1 / 4).tolist()
+        # What becomes of a spike says nothing of the usual batch in its place.
+        sums = [
+            _is_summed(habits, place) if spike else summed
+            for place, (summed, (_, _, spike)) in enumerate(zip(used, vanished))
+        ]
         while len(sums) > 1 and sums[-1] == sums[-2]:
             sums.pop()
         habits.sums = tuple(sums) if any(sums) else ()
-        return total, any(norm_of(each) > 2 * norm_of(mean) for each in wrong)
+        total = np.sum([mean for mean, held in zip(means, [has_latest, *used]) if held], 0)
+        wrong = [mean for (mean, counted, _), held in zip(vanished, used) if counted and not held]
+        return Fit(total, has_latest, any(norm_of(mean) > 2 * norm_of(total) for mean in wrong))
+
+    def learn_from_weights(
+        self, habits: Habits, norm: float, change: np.ndarray, latest: np.ndarray
+    ) -> tuple[Fit, float]:
+        """As `learn`, with the share that was applied. Momentum repeats the last change.
+
+        An adaptive optimizer bounds its steps as a clip does, so it tells nothing of the share.
+        """
+        before, last = dataclasses.replace(habits), np.resize(self._last_change, len(change))
+        fit = self.learn(habits, change, latest, last)
+        self._last_change, self._taught = change, (habits, before)
+        parts, is_linear = _least_squares(change, [fit.total, last])
+        return fit, clipping.share_by_gain(habits, norm, abs(float(parts[0]))) if is_linear else 1
+
+    def unlearn(self) -> None:
+        """The weights' last change was a restore, and no update."""
+        if self._taught:
+            (habits, before), self._taught = self._taught, None
+            habits.sums, habits.usual_gain = before.sums, before.usual_gain
+
+
+def _is_summed(habits: Habits, place: int) -> bool:
+    return bool(habits.sums) and habits.sums[min(place, len(habits.sums) - 1)]
+
+
+def _least_squares(update: np.ndarray, terms: list[np.ndarray]) -> tuple[np.ndarray, bool]:
+    """Each term's coefficient, and whether they explain nearly all of the update."""
+    matrix, parts = np.stack(terms, 1), np.zeros(len(terms))
+    rows = np.isfinite(update) & np.isfinite(matrix).all(1)
+    matrix, update = matrix[rows], update[rows]
+    if is_multiple(update, first := matrix[:, 0]):  # Terms that are alike would share the fit.
+        parts[0] = (update * first).sum() / norm_of(first) ** 2
+    elif update.any():
+        parts = np.linalg.lstsq(matrix, update, rcond=None)[0]
+    return parts, norm_of(update - (matrix * parts).sum(1)) < norm_of(update) / 10

@@ -206,7 +206,7 @@ class Arenas:
         """Between steps: zero all that earlier gradients have left."""
         self._kernels.follow()
         for state in map(self._store.tensors.__getitem__, self._keys):
-            state.habits.clipped = ()
+            state.habits.clipped_norm = state.habits.spike_steps = 0
             for name, array in state.items():
                 if name != "factor":
                     array[:] = 0

@@ -7,7 +7,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-_STEPS = 1 << 16
+_STEPS, _MOST_TRAILS = 1 << 16, 16
 
 
 class Trails:
@@ -16,15 +16,21 @@ class Trails:
     def __init__(self) -> None:
         self._trails: dict[tuple[str, ...], tuple[np.ndarray, int]] = {}
 
-    def returns(self, keys: tuple[str, ...], weights: np.ndarray) -> bool:
-        """Take note of these values, and say whether they have gone back to earlier ones."""
-        digests, count = self._trails.get(keys) or (np.zeros(_STEPS, np.uint64), 0)
+    def steps_back(self, keys: tuple[str, ...], weights: np.ndarray) -> int:
+        """Take note of these values, and say how many others ago they were last seen.
+
+        That is 1 if they are the latest, and 0 if they are new.
+        """
+        known = self._trails.pop(keys, None)
+        digests, count = known or (np.zeros(_STEPS, np.uint64), 0)
         (digest,) = np.frombuffer(hashlib.blake2b(weights.data, digest_size=8).digest(), np.uint64)
-        if digest == digests[(count - 1) % _STEPS]:
-            return False
-        known = bool((digests[:count] == digest).any())
-        digests[count % _STEPS], self._trails[keys] = digest, (digests, count + 1)
-        return known
+        ages = (count - 1 - np.flatnonzero(digests[:count] == digest)) % _STEPS + 1
+        if (back := int(ages.min()) if len(ages) else 0) != 1:
+            digests[count % _STEPS], count = digest, count + 1
+        self._trails[keys] = digests, count
+        if len(self._trails) > _MOST_TRAILS:
+            del self._trails[next(iter(self._trails))]
+        return back
 
     def forget(self, keys: Collection[str]) -> None:
         self._trails = {k: t for k, t in self._trails.items() if set(k).isdisjoint(keys)}

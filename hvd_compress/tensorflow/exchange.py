@@ -140,7 +140,7 @@ class GradientExchange:
             if kind_of(mean) != DENSE:
                 return mean
             own = tf.zeros_like(mean) if gradient is None else tf.convert_to_tensor(gradient)
-            norms.copy_mark(mean, linked := _linked(own, mean, allreduce))
+            norms.mark(linked := _linked(own, mean, allreduce), norms.mark_of(mean))
             return linked
 
         return list(map(link, gradients, means))
@@ -196,7 +196,8 @@ class GradientExchange:
         for index, position in enumerate(dense):
             spec = specs[position]
             gradients[position] = _shaped(next(outputs), spec.shape, spec.dtype)
-            norms.mark(gradients[position], inflations, index)
+            note_clip = functools.partial(self.peers.clips.__setitem__, spec.key)
+            norms.mark(gradients[position], norms.Mark(inflations, index, note_clip))
         for position in sparse:
             spec, own = specs[position], gradients[position]
             values = _shaped(next(outputs), (None, *spec.shape[1:]), spec.dtype)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -28,19 +28,33 @@ def inflations(
     return np.full(len(means), np.clip(np.sqrt(squares) / bound, 1, MOST_INFLATION), np.float32)
 
 
-def mark(mean: tf.Tensor, inflations: tf.Tensor, index: int) -> None:
-    setattr(mean, _MARK, (inflations, index))
+class Mark(NamedTuple):
+    """It is put on a tensor that an exchange has given."""
+
+    inflations: tf.Tensor
+    place: int
+    note_clip: Callable[[float], None]
 
 
-def copy_mark(source: Any, target: Any) -> None:
-    if known := getattr(source, _MARK, None):
-        mark(target, *known)
+def mark(mean: tf.Tensor, known: Mark | None) -> None:
+    setattr(mean, _MARK, known)
+
+
+def mark_of(gradient: Any) -> Mark | None:
+    return getattr(gradient, _MARK, None)
 
 
 def inflation_of(gradient: Any) -> tf.Tensor | None:
-    """For a tensor that an exchange has given."""
-    known = getattr(gradient, _MARK, None)
-    return None if known is None else tf.cast(known[0][known[1]], gradient.dtype)
+    known = mark_of(gradient)
+    return None if known is None else tf.cast(known.inflations[known.place], gradient.dtype)
+
+
+def note_clip(gradients: Sequence[Any], norm: Any) -> None:
+    """A threshold that a graph computes stays unknown."""
+    marks = list(filter(None, map(mark_of, gradients)))
+    if marks and np.ndim(norm := tf.get_static_value(norm)) == 0 and norm is not None:
+        for known in marks:
+            known.note_clip(float(norm))
 
 
 @functools.cache
@@ -60,7 +74,16 @@ def install() -> None:
         original: seams.Original, t: Any, clip_norm: Any, *args: object, **kwargs: object
     ) -> Any:
         if (factor := inflation_of(t)) is not None:
+            note_clip([t], clip_norm)
             clip_norm = tf.cast(clip_norm, t.dtype) * factor
         return original(t, clip_norm, *args, **kwargs)
 
+    @seams.wrap(clip_ops, "clip_by_global_norm", "t_list clip_norm")
+    def clip_by_global_norm(
+        original: seams.Original, t_list: Any, clip_norm: Any, *args: object, **kwargs: object
+    ) -> Any:
+        note_clip(t_list if isinstance(t_list, (list, tuple)) else (), clip_norm)
+        return original(t_list, clip_norm, *args, **kwargs)
+
+    tf.clip_by_global_norm = clip_ops.clip_by_global_norm
     tf.linalg.global_norm, tf.clip_by_norm = clip_ops.global_norm, clip_ops.clip_by_norm

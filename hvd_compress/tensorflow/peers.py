@@ -49,6 +49,8 @@ class Peers:
         self._trackers = weakref.WeakKeyDictionary()
         self.keys = Keys(runtime)
         self.pools: dict[str, Pool] = collections.defaultdict(Pool)
+        #: The norm that the loop has clipped each key's mean to, alone or with others.
+        self.clips: dict[str, float] = {}
         #: Keys that a tape has reduced, so that an optimizer must not.
         self.taped: set[str] = set()
         self._runtime, self._process_set = runtime, process_set
@@ -77,7 +79,9 @@ class Peers:
 
     def tracker(self, exchange: Exchange) -> UpdateTracker:
         if exchange not in self._trackers:
-            self._trackers[exchange] = UpdateTracker(self._undecided, list(exchange.keys))
+            self._trackers[exchange] = UpdateTracker(
+                self._undecided, list(exchange.keys), self.clips
+            )
         return self._trackers[exchange]
 
     def kinds_for_graph(self, request: Request) -> str:

@@ -5,14 +5,16 @@ A tape does not see the update. So its step stays open until those weights are e
 
 from __future__ import annotations
 
+import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from ..exchange import Exchange, Runtime, Undecided, Work
 from ..policies import updates
+from ..policies.clipping import SPIKE_STEPS
 from ..transport.horovod_tensorflow import share
 
 _INLINE = (
@@ -28,11 +30,17 @@ def sampled(weights: Sequence[tf.Variable | tf.Tensor]) -> dict[int, tf.Variable
 
 
 class UpdateTracker:
-    """Follows the steps of one exchange, whose tensors have these `keys`."""
+    """Follows the steps of one exchange, whose tensors have these `keys`.
 
-    def __init__(self, undecided: Undecided, keys: Sequence[str]) -> None:
+    `clips` has, by key, the norms that the loop has been seen to clip to.
+    """
+
+    def __init__(
+        self, undecided: Undecided, keys: Sequence[str], clips: Mapping[str, float]
+    ) -> None:
+        self._clips = clips
         self._undecided, self.keys = undecided, set(keys)
-        self._vanished, self._has_moved = updates.Vanished(), False
+        self._vanished = updates.Vanished()
         self._variables: dict[int, weakref.ref[tf.Variable]] = {}
         self._work: Work | None = None
         self._weights = self._means = np.zeros(0)
@@ -42,7 +50,8 @@ class UpdateTracker:
         self._variables = {index: weakref.ref(variable) for index, variable in variables.items()}
         self._weights = _values([share(variable.value()) for variable in variables.values()])
         keys = tuple(exchange.specs[index].key for index in variables)
-        if exchange.runtime.store.trails.returns(keys, self._weights):
+        back = exchange.runtime.store.trails.steps_back(keys, self._weights)
+        if back > 1 and updates.is_restore(exchange.habits, back, SPIKE_STEPS):
             self._vanished.unlearn()
             exchange.forget()
 
@@ -61,14 +70,9 @@ class UpdateTracker:
         if work.ended or (change := self._change()) is None:
             work.commit()
         elif change.any():
-            self._has_moved = True
-            learn = self._vanished.learn_from_weights
-            applied, mistaken = learn(work.habits, work.norm, change, self._means)
-            work.commit(share=applied)
-            if mistaken:
-                work.forget()
+            self._count(work, change)
         elif not self._means.any() or self._vanished.add(
-            work.habits, self._means, not self._has_moved
+            work.habits, self._means, work.norm, work.habits.updates
         ):
             work.commit()
         else:
@@ -77,7 +81,19 @@ class UpdateTracker:
             work.commit(dropped=range(len(self.keys)))
 
     def awaits_update(self) -> bool:
-        return self._has_moved and (change := self._change()) is not None and not change.any()
+        expected = self._work is not None and self._work.habits.updates
+        return expected and (change := self._change()) is not None and not change.any()
+
+    def _count(self, work: Work, change: np.ndarray) -> None:
+        work.habits.updates = True
+        fit, applied = self._vanished.learn_from_weights(
+            work.habits, work.norm, change, self._means
+        )
+        clip = min(self._clips.get(key, math.inf) for key in self.keys)
+        dropped = () if fit.has_latest else range(len(self.keys))
+        work.commit(share=clip / work.norm if work.norm > clip else applied, dropped=dropped)
+        if fit.mistaken:
+            work.forget()
 
     def _change(self) -> np.ndarray | None:
         """None if the variables are gone."""

@@ -125,16 +125,18 @@ class _State:
         # Under DDP's join(), a rank that is out of data calls the hook outside any backward pass.
         joined, options = torch._C._current_graph_task_id() < 0, self._runtime.options
         unused = self._usage.ask(self._group, self._device, joined) if self._usage else Unused
-        self.loop.wait(work, joined, unused)
-        absent, model = sum(work.attempt.flags), self._model()
+        self.loop.wait(work, int(joined), unused)
+        flags, model = work.attempt.flags, self._model()
+        absent = sum(theirs & 1 for theirs in flags)
         by_active = absent and not getattr(model, "_divide_by_initial_world_size", True)
         if options.weight_decay and absent and (options.momentum or by_active):
             work.attempt.abort()
             raise ValueError(_JOINED_REFUSAL)
+        gain = len(flags) / (len(flags) - absent) if by_active else 1
         for _, buffer in futures if by_active else ():
-            buffer *= (ranks := len(work.attempt.flags)) / (ranks - absent)
+            buffer *= gain
         finite = all(bool(b._values().isfinite().all()) for _, b in futures if b.is_sparse)
-        self.loop.deliver(work, finite, applied_next=joined)
+        self.loop.deliver(work, finite, applied_next=joined, norm=gain * work.attempt.norm)
         if joined:  # This rank takes it on trust that the others apply the means.
             self.loop.updates.commit(tentative=True)
         for future, buffer in futures:

@@ -80,3 +80,18 @@ def test_clipping_gives_the_norm_of_the_exact_mean():
     norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     assert norm == pytest.approx(np.linalg.norm(np.concatenate(exact)), rel=0.15)
     assert torch.nn.utils.clip_grad_norm_(model.parameters(), 9.0) == pytest.approx(1, rel=1e-3)
+
+
+def test_a_norm_that_one_rank_logs_leaves_the_ranks_equal_under_a_clip_of_the_loops_own():
+    model, optimizer = job(make("sketch"))
+    for number in range(8):
+        optimizer.zero_grad()
+        model({name: normal(shape, number, RANK) for name, shape in SHAPES.items()}).backward()
+        if RANK == 0 and number % 5 == 0:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1e9)
+        norm = torch.cat([weight.grad.flatten() for weight in model.parameters()]).norm()
+        for weight in model.parameters():
+            weight.grad /= norm
+        optimizer.step()
+    assert torch.cat([weight.grad.flatten() for weight in model.parameters()]).norm() > 1.5
+    assert_equal_on_all_ranks(weight.detach() for weight in model.parameters())

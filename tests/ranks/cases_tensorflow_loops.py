@@ -6,7 +6,8 @@ import tensorflow as tf
 
 import hvd_compress as hc
 from tests.habits import CLIP, RATE, SHAPES, Script
-from tests.support import make, normal
+from tests.model import pending
+from tests.support import make, normal, relative_error
 
 from .routes_tensorflow import KERAS_3, keras
 from .world import RANK, SIZE, assert_equal_on_all_ranks, hvd
@@ -92,6 +93,25 @@ def test_keras_clips_as_in_dense_training_and_replays_no_burst(name, rule):
             total += sum(hvd.allgather_object(own_batch(step)[0]))
         progress.append(np.vdot(start - weights[0].numpy(), total))
     assert progress[0] == pytest.approx(progress[1], rel=0.15)
+
+
+@pytest.mark.parametrize("clips", [False, True])
+@pytest.mark.parametrize("kind", ["momentum", "adam"])
+def test_a_large_gradient_is_delivered_whole_unless_the_loop_clips_it(kind, clips):
+    weights, compression = variables(keras.Variable if KERAS_3 else tf.Variable), make("topk")
+    optimizer = keras.optimizers.Adam() if kind == "adam" else keras.optimizers.SGD(1e-3, 0.9)
+    owed = 0
+    for step in range(12):
+        batch = own_batch(step, 1000 if step == 8 else 1)
+        means = gradients_of(weights, batch, compression)
+        owed += hvd.allreduce(tf.constant(batch[0])) - means[0]
+        means = tf.clip_by_global_norm(means, 200.0)[0] if clips else means
+        optimizer.apply_gradients(zip(means, weights))
+    state = compression.state_dict()
+    left = sum(
+        hvd.allgather_object(pending(state, next(k for k in state["tensors"] if "first" in k)))
+    )
+    assert relative_error(left, owed) == pytest.approx(clips, abs=0.02)
 
 
 def test_a_plain_optimizer_clips_a_tapes_means_as_exact_ones():

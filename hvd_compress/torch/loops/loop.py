@@ -12,16 +12,19 @@ from torch.optim import Optimizer
 from ...compressors import Compressor
 from ...exchange import Exchange, Outcome, Runtime, StepContext
 from ...kernels import Kernels
-from ...policies import noise, rules
+from ...policies import clipping, noise, rules
 from ...state import TensorSpec, check_dtype
 from ...transport.group import Group
 from ..work import TensorWork, dtype_name, local
 from . import norms, scalers
 from .adam import is_plain_adam, remove_noise
 from .optimizers import DECAY_KEY, Optimizers, listen, weights_of
-from .samples import Restores
+from .restores import Restores
 from .unused import Unused
 from .updates import UpdateTracker
+
+# A flag in the vote, above those of the front ends.
+_HAS_OWN_CLIP = 1 << 8
 
 
 def describe(runtime: Runtime, name: str, alias: str, parameter: torch.Tensor) -> TensorSpec:
@@ -104,8 +107,10 @@ class Loop:
     def start(self, context: StepContext) -> TensorWork:
         assert self.exchange is not None
         adds, accumulated = self.updates.hand_over()
-        self._means_summed *= adds
-        self._bound *= adds and (bool(accumulated) or not self._in_place)
+        if not adds:
+            self._means_summed = 0
+        if not adds or (self._in_place and not accumulated):
+            self._bound = 0
         self._noise = None
         if self._restores.found(self.exchange, self.parameters):
             self.updates.vanished.unlearn()
@@ -121,6 +126,7 @@ class Loop:
         if default := self._runtime.options.weight_decay:
             rates = self.optimizers.setting(self.parameters, DECAY_KEY, default)
             decays = {i: (local(self.parameters[i]), rate) for i, rate in enumerate(rates) if rate}
+        flags |= _HAS_OWN_CLIP * clipping.has_own_clip(work.attempt.habits)
         outcome, (idle, occupied) = work.wait(flags, decays), unused()
         if outcome is Outcome.FINITE:
             work.attempt.undelivered = {*idle, *occupied}
@@ -153,7 +159,7 @@ class Loop:
             ranks = exchange.group.size if exchange.summed else 1
             self._bound += (attempt.norm if norm is None else norm) * self._scale * ranks
             inflation, tracker = exchange.norm_inflation(self._means_summed), self.updates
-            bound = self._bound * exchange.sends_late
+            bound = self._bound if exchange.sends_late else 0
             self._noise = norms.Noise(
                 self.parameters, inflation, bound, delivery.sample, lambda: tracker.fresh
             )
@@ -162,26 +168,29 @@ class Loop:
         if (delivery := self.updates.delivery) is None or not self.updates.fresh:
             return
         indices = self._indices_of(optimizer)
-        if not (indices or optimizer in self.optimizers):
-            return
-        self.optimizers.add(optimizer, self._warn)
+        if indices or optimizer in self.optimizers:
+            self.optimizers.add(optimizer, self._warn)
+        if not indices:
+            self.updates.offer_masters(optimizer, self._scale)
         if (share := self.updates.offer(indices, self._scale)) is None:
             return
         habits = delivery.work.habits
         if habits.sums and rules.moves_every_weight(self._runtime.options):
             habits.sums = ()
             raise ValueError(rules.ACCUMULATION_REFUSAL)
-        if self._noise:
-            delivery.share = self._noise.widen_own_clip(habits, indices, share)
+        if self._noise and delivery.even:
+            agreed = all(flags & _HAS_OWN_CLIP for flags in delivery.work.flags)
+            delivery.share = self._noise.widen_own_clip(habits, indices, share, agreed)
 
     def after_step(self, optimizer: Optimizer) -> None:
         """A step on other gradients, such as this rank's own, is no concern of this loop."""
         if not self.updates.fresh:
             return
-        if not (optimizer in self.optimizers or self._indices_of(optimizer)):
+        if self._indices_of(optimizer):
+            self._restores.note_update(self.parameters)
+        elif optimizer not in self.optimizers:
             return
         self.optimizers.add(optimizer, self._warn, stepped=True)
-        self._restores.note_update(self.parameters)
         others = (other for other in self.optimizers if other is not optimizer)
         self.updates.stepped(set().union(*map(self._indices_of, others)))
         # A subclass's step may announce itself once more through its base class.

@@ -18,7 +18,7 @@ import torch
 from torch.nn.utils import clip_grad
 
 from ... import seams
-from ...policies.clipping import MOST_INFLATION
+from ...policies import clipping
 from ...policies.updates import norm_of
 from ...state import Habits
 from ..work import local
@@ -51,35 +51,36 @@ class Noise:
         _known.add(self)
 
     def hold_to_bound(self, norm: torch.Tensor) -> torch.Tensor:
-        now = self._sample.gradients(range(len(self.parameters)))
+        now = self._sample.gradients(self._sample.chosen)
         shown = np.isfinite(now)
         before = norm_of(self._sample.means[shown])
         scaling = norm_of(now[shown]) / before if before else 1  # As by a GradScaler.
-        return torch.maximum(norm.clamp(max=self.bound * scaling), norm / MOST_INFLATION)
+        return torch.maximum(norm.clamp(max=self.bound * scaling), norm / clipping.MOST_INFLATION)
 
     @torch.no_grad()
-    def widen_own_clip(self, habits: Habits, indices: set[int], share: float) -> float:
+    def widen_own_clip(
+        self, habits: Habits, indices: set[int], share: float, agreed: bool
+    ) -> float:
         """Give back what the loop's own code has clipped for the noise, and say the share then.
 
-        It has clipped by norm if two different shares of the means leave the same norm.
+        It clips by norm if different shares of the means leave the same norm. What a rank has seen
+        of that may be its own, so no gradient changes unless all ranks have `agreed` beforehand.
         """
         gradients = [g for i in sorted(indices) if (g := self.parameters[i].grad) is not None]
         plain = all(type(g) is torch.Tensor and not g.is_sparse for g in gradients)
-        if self.asked or not (0 < share < 0.99 and gradients and plain):
+        if not (0 < share < 0.99 and gradients and plain):
             return share
         tolerance = max(1e-4, *(torch.finfo(dtype).eps for dtype in {g.dtype for g in gradients}))
-        limit, before = habits.limit or (0, 0)
-        if math.isclose(share, before, rel_tol=2 * tolerance):
+        if not agreed and (
+            self.asked or math.isclose(share, habits.limit_share, rel_tol=tolerance)
+        ):
             return share
         norm = float(_plain_norm(gradients))
-        if 0 < norm < math.inf and not math.isclose(norm, limit, rel_tol=tolerance):
-            habits.limit = norm, share
-        elif 0 < norm < math.inf:
-            gain = min(norm / float(_without_noise(gradients, _plain_norm)), 1 / share)
-            torch._foreach_mul_(gradients, gain)
-            habits.limit = norm, 1.0  # No share is taken for a constant one from now on.
-            return share * gain
-        return share
+        if not (clipping.note_limit(habits, norm, share, tolerance) and agreed):
+            return share
+        gain = min(norm / float(_without_noise(gradients, _plain_norm)), 1 / share)
+        torch._foreach_mul_(gradients, gain)
+        return share * gain
 
 
 @functools.cache
@@ -92,8 +93,6 @@ def install() -> None:
         vars(torch.nn.utils)["clip_grad_norm_"] = clip_grad.clip_grad_norm_
 
 
-@torch.compiler.disable
-@torch.no_grad()
 def _get_total_norm(
     original: seams.Original, tensors: Any, norm_type: Any = 2.0, *args: object, **kwargs: object
 ) -> torch.Tensor:
@@ -101,7 +100,9 @@ def _get_total_norm(
         return original(some, norm_type, *args, **kwargs)
 
     listed = [tensors] if torch.is_tensor(tensors) else list(tensors)
-    return _without_noise(listed, norm) if float(norm_type) == 2 else norm(listed)
+    if float(norm_type) != 2 or torch.compiler.is_compiling():  # A graph cannot know the noise.
+        return norm(listed)
+    return _without_noise(listed, norm)
 
 
 @torch.no_grad()
@@ -136,6 +137,7 @@ def _groups(tensors: list[torch.Tensor]) -> dict[float | Noise, list[torch.Tenso
     return groups
 
 
+@torch.no_grad()
 def _without_noise(tensors: list[torch.Tensor], norm: Norm) -> torch.Tensor:
     if not (groups := _groups(tensors)).keys() - {1}:
         return norm(tensors)

@@ -41,18 +41,28 @@ def _add_hooks() -> None:
     add_post_hook(functools.partial(_announce, "after_step"))
 
 
+class _Closure:
+    """A user's closure, which announces the step once it has run."""
+
+    def __init__(self, closure: Any, optimizer: Optimizer) -> None:
+        self._closure, self._optimizer = closure, optimizer
+
+    def __call__(self, *args: object, **kwargs: object) -> Any:
+        loss = self._closure(*args, **kwargs)
+        _announce("before_step", self._optimizer)
+        return loss
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._closure, name)
+
+
 @torch.compiler.disable
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """With a closure, the gradients are there only once that has run. `args` begin with `self`."""
     closure: Any = args[1] if len(args) > 1 else kwargs.get("closure")
     if not (_listeners and callable(closure)) or isinstance(closure, torch.nn.Module):
         return _announce("before_step", optimizer)
-
-    def announcing(*args: object, **kwargs: object) -> Any:
-        loss = closure(*args, **kwargs)
-        _announce("before_step", optimizer)
-        return loss
-
+    announcing = _Closure(closure, optimizer)
     if len(args) > 1:
         return (args[0], announcing, *args[2:]), kwargs
     return args, {**kwargs, "closure": announcing}
@@ -84,16 +94,15 @@ def trains_any(optimizer: Optimizer, parameters: Iterable[torch.Tensor]) -> bool
     return not set(map(id, parameters)).isdisjoint(map(id, weights_of(optimizer)))
 
 
-def require_own(optimizers: Iterable[Optimizer], parameters: Sequence[torch.Tensor]) -> None:
-    """Refuse another model's optimizer. One of master weights has another dtype or device."""
-    kinds = {(parameter.dtype, parameter.device) for parameter in parameters}
-    for optimizer in optimizers:
-        alike = kinds == {(weight.dtype, weight.device) for weight in weights_of(optimizer)}
-        if alike and not trains_any(optimizer, parameters):
-            raise ValueError(
-                f"the {type(optimizer).__name__} that was passed has none of this model's weights. "
-                "Pass the model's own optimizer, or none: it is found when it steps."
-            )
+def require_own(optimizers: Sequence[Optimizer], parameters: Sequence[torch.Tensor]) -> None:
+    """Refuse another model's optimizers. One of master weights has another dtype or device."""
+    theirs = [weight for optimizer in optimizers for weight in weights_of(optimizer)]
+    alike = {(w.dtype, w.device) for w in theirs} == {(p.dtype, p.device) for p in parameters}
+    if alike and not any(trains_any(optimizer, parameters) for optimizer in optimizers):
+        raise ValueError(
+            f"the {type(optimizers[0]).__name__} that was passed has none of this model's weights. "
+            "Pass the model's own optimizer, or none: it is found when it steps."
+        )
 
 
 def _number(value: Any) -> float:

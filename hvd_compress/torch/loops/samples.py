@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 
-from ...exchange import Exchange
 from ...policies import updates
-from ...state import Store
 from ..work import local
-
-_MOST_UNREAD = 64
 
 
 class Sample:
@@ -38,44 +34,25 @@ class Sample:
     def change(self) -> np.ndarray:
         return updates.change(self.weights, _read(list(map(_values_of, self.chosen.values()))))
 
-    def gradients(self, indices: Collection[int]) -> np.ndarray:
-        """What is in the place of the means now, for these tensors. The others' values are NaN."""
+    def masters(self, candidates: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
+        """By index, those of which the sampled weights are rounded copies."""
+        return {
+            index: other
+            for (index, weight), own in zip(self.chosen.items(), self._weights)
+            for other in candidates
+            if other.shape == weight.shape and own.equal(_values_of(other).to(own)) and own.any()
+        }
+
+    def gradients(self, weights: Mapping[int, torch.Tensor]) -> np.ndarray:
+        """What these have in the place of the means now. The other tensors' values are NaN."""
         parts = [
-            _values_of(_dense(p.grad))
-            if index in indices and p.grad is not None
-            else torch.full_like(mean, torch.nan)
-            for (index, p), mean in zip(self.chosen.items(), self._means)
+            torch.full_like(mean, torch.nan)
+            if index not in weights or (gradient := weights[index].grad) is None
+            else _values_of(_dense(gradient))
+            for index, mean in zip(self.chosen, self._means)
         ]
         self.means, values = np.split(_read(self._means + parts), 2)  # One wait serves both.
         return values
-
-
-class Restores:
-    """Tells when the weights have gone back to those of an earlier step.
-
-    A device is not waited for within a backward pass, unless the weights have been written to
-    since the optimizer's step. Until then their samples stay there.
-    """
-
-    def __init__(self, store: Store) -> None:
-        self._store, self._trails = store, store.trails
-        self._unread: list[tuple[tuple[str, ...], Sample]] = []
-        self._versions: list[int] = []
-
-    def note_update(self, parameters: Sequence[torch.Tensor]) -> None:
-        self._versions = versions_of(parameters)
-
-    def found(self, exchange: Exchange, parameters: Sequence[torch.Tensor]) -> bool:
-        """Call it before each step."""
-        if self._trails is not self._store.trails:
-            self._trails, self._unread, self._versions = self._store.trails, [], []
-        sample = Sample(parameters)
-        self._unread.append((tuple(exchange.specs[index].key for index in sample.chosen), sample))
-        quiet = exchange.kernels.place != "host" and self._versions == versions_of(parameters)
-        if quiet and len(self._unread) < _MOST_UNREAD:
-            return False
-        unread, self._unread = self._unread, []
-        return [self._trails.returns(keys, each.weights) for keys, each in unread][-1]
 
 
 def versions_of(parameters: Sequence[torch.Tensor]) -> list[int]:

@@ -15,7 +15,8 @@ import numpy as np
 import torch
 
 from ...exchange import Undecided, Work
-from ...policies.updates import Vanished, norm_of
+from ...policies.updates import Vanished, is_multiple, norm_of
+from .optimizers import weights_of
 from .samples import Sample, is_blank, versions_of
 
 
@@ -34,6 +35,8 @@ class Delivery:
     awaited: set[int] | None = None
     #: The share of the means that is applied, without the loss scale.
     share: float = 1.0
+    #: Whether all of their values were scaled alike.
+    even: bool = False
     #: Whether a far larger gradient has counted before this one, and was never applied.
     mistaken: bool = False
 
@@ -50,11 +53,13 @@ class UpdateTracker:
         self._parameters, self._undecided = parameters, undecided
         self._in_place, self._linear = in_place, linear
         #: Without an optimizer, a loop that has never moved its weights may want no update at all.
-        self._has_optimizer = self._has_moved = False
+        self._has_optimizer = False
         #: The means that the gradients were last given, until their step has ended.
         self.delivery: Delivery | None = None
         self.vanished = Vanished()
         self._ever_taken: set[int] = set()
+        self._masters: weakref.WeakKeyDictionary[torch.optim.Optimizer, dict[int, torch.Tensor]]
+        self._masters = weakref.WeakKeyDictionary()
         #: Whether no backward pass has reached the weights since the last means.
         self.fresh = False
         #: Whether the loop is adding to those means, and copies of them by index if they are lost.
@@ -84,22 +89,35 @@ class UpdateTracker:
             return None
         given = new - delivery.work.undelivered
         gradients = {i: g for i in given if (g := self._parameters[i].grad) is not None}
-        update = sample.gradients(gradients)
+        update = sample.gradients({index: self._parameters[index] for index in gradients})
         shown = np.isfinite(update)
         if not update[shown].any() and sample.means.any() and _all_blank(list(gradients.values())):
             return None
-        is_first, delivery.taken = not delivery.taken, delivery.taken | gradients.keys()
-        if not is_first:
+        if delivery.taken:
+            delivery.taken |= gradients.keys()
             return None
-        total, delivery.mistaken = self.vanished.learn(delivery.work.habits, update, sample.means)
-        if size := norm_of(total[shown]):
-            delivery.share = min(norm_of(update[shown]) / size * loss_scale, 1)
+        fit = self.vanished.learn(delivery.work.habits, update, sample.means)
+        delivery.mistaken = fit.mistaken
+        if not fit.has_latest:
+            return None
+        delivery.taken |= gradients.keys()
+        delivery.share = _share(update, fit.total, loss_scale)
+        delivery.even = is_multiple(update[shown], fit.total[shown])
         return delivery.share
+
+    def offer_masters(self, optimizer: torch.optim.Optimizer, loss_scale: float) -> None:
+        """An optimizer of other weights is about to step. They may be these in a wider dtype."""
+        if (delivery := self.delivery) is None or (sample := delivery.sample) is None:
+            return
+        if (masters := self._masters.get(optimizer)) is None:
+            masters = self._masters[optimizer] = sample.masters(list(weights_of(optimizer)))
+        if masters:
+            delivery.share = _share(sample.gradients(masters), sample.means, loss_scale)
 
     def stepped(self, awaited: set[int]) -> None:
         """An optimizer has stepped. Other optimizers may yet take the `awaited` tensors."""
         if (delivery := self.delivery) is not None:
-            delivery.awaited = awaited - delivery.offered
+            delivery.awaited, delivery.work.habits.updates = awaited - delivery.offered, True
             if not delivery.awaited:
                 self.conclude()
                 self._release()
@@ -119,17 +137,22 @@ class UpdateTracker:
         self._undecided.pop(work := delivery.work, None)
         if work.ended:
             return
+        expects_update = self._has_optimizer or work.habits.updates
         if delivery.awaited is not None:
             self._end_by_optimizers(delivery, delivery.awaited)
         elif (sample := delivery.sample) is None:
             work.commit()
         elif self.weights_moved():
             learn, change = self.vanished.learn_from_weights, sample.change()
-            share, delivery.mistaken = learn(work.habits, work.norm, change, sample.means)
-            work.commit(share=share)
+            fit, share = learn(work.habits, work.norm, change, sample.means)
+            delivery.mistaken = fit.mistaken
+            if fit.has_latest:
+                work.commit(share=min(share, delivery.share))
+            else:
+                work.abort()
         elif self.holds_means() or not sample.means.any():
             work.commit(tentative=True)
-        elif self.vanished.add(work.habits, sample.means, not self._expects_update):
+        elif self.vanished.add(work.habits, sample.means, work.norm, expects_update):
             work.commit(tentative=True)
             self._adds = bool(work.habits.sums)
         else:
@@ -172,7 +195,9 @@ class UpdateTracker:
         return self.delivery is not None and not self.weights_moved() and self.holds_means()
 
     def awaits_update(self) -> bool:
-        return (self._has_moved or bool(self._ever_taken)) and self.keeps_means()
+        return (
+            self.delivery is not None and self.delivery.work.habits.updates and self.keeps_means()
+        )
 
     def weights_moved(self) -> bool:
         delivery = self.delivery
@@ -181,12 +206,8 @@ class UpdateTracker:
         # A step at a learning rate of zero changes no value, but is counted as a write.
         written = not self._has_optimizer and delivery.versions != versions_of(self._parameters)
         moved = written or bool(delivery.sample.change().any())
-        self._has_moved |= moved
+        delivery.work.habits.updates |= moved
         return moved
-
-    @property
-    def _expects_update(self) -> bool:
-        return self._has_optimizer or self._has_moved
 
     def _end_by_optimizers(self, delivery: Delivery, awaited: set[int]) -> None:
         """A tensor that no optimizer has may have been updated by hand, and so it counts."""
@@ -224,6 +245,12 @@ class UpdateTracker:
             handle = parameter.requires_grad_().register_hook(hook)  # It may be thawed later.
             parameter.requires_grad_(trainable)
             weakref.finalize(self, handle.remove)
+
+
+def _share(update: np.ndarray, means: np.ndarray, loss_scale: float) -> float:
+    shown = np.isfinite(update)
+    size = norm_of(means[shown])
+    return min(norm_of(update[shown]) / size * loss_scale, 1) if size else 1
 
 
 def _all_blank(gradients: Sequence[torch.Tensor | None]) -> bool:
