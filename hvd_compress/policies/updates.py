@@ -101,7 +101,11 @@ class Vanished:
         means = [latest, *(mean for mean, _, _ in vanished)]
         if not vanished or len(set(map(len, means))) > 1:  # Freezing changes what is sampled.
             return Fit(latest)
-        parts = _least_squares(update, [*means, *others])[0][: len(means)]
+        shown = np.isfinite(update)
+        if is_multiple(update[shown], latest[shown]):  # Means that are alike would share the fit.
+            parts = np.eye(len(means))[0]
+        else:
+            parts = _least_squares(update, [*means, *others])[0][: len(means)]
         # The coefficient of a small mean is mostly noise, so the largest part sets the measure.
         unit = parts[np.argmax(abs(parts) * [norm_of(np.nan_to_num(mean)) for mean in means])]
         if not unit:
@@ -130,7 +134,9 @@ class Vanished:
         fit = self.learn(habits, change, latest, last)
         self._last_change, self._taught = change, (habits, before)
         parts, is_linear = _least_squares(change, [fit.total, last])
-        return fit, clipping.share_by_gain(habits, norm, abs(float(parts[0]))) if is_linear else 1
+        if not is_linear or is_multiple(last, fit.total):  # Then the mean's own part is unknown.
+            return fit, 1
+        return fit, clipping.share_by_gain(habits, norm, abs(float(parts[0])))
 
     def unlearn(self) -> None:
         """The weights' last change was a restore, and no update."""
@@ -148,8 +154,6 @@ def _least_squares(update: np.ndarray, terms: list[np.ndarray]) -> tuple[np.ndar
     matrix, parts = np.stack(terms, 1), np.zeros(len(terms))
     rows = np.isfinite(update) & np.isfinite(matrix).all(1)
     matrix, update = matrix[rows], update[rows]
-    if is_multiple(update, first := matrix[:, 0]):  # Terms that are alike would share the fit.
-        parts[0] = (update * first).sum() / norm_of(first) ** 2
-    elif update.any():
+    if update.any():
         parts = np.linalg.lstsq(matrix, update, rcond=None)[0]
     return parts, norm_of(update - (matrix * parts).sum(1)) < norm_of(update) / 10

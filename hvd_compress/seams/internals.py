@@ -59,7 +59,7 @@ _TORCH = (
     Has("", "_foreach_addcmul_ _foreach_abs_ _foreach_mul_ _foreach_norm"),
     Has("autograd.Variable", "_execution_engine"),
     Uses("nn.utils.clip_grad_norm_", "_get_total_norm", since=(2, 6)),
-    Has("Tensor", "_version _nnz _indices _values"),
+    Has("Tensor", "_version _base _nnz _indices _values"),
     Has("_dynamo.eval_frame.OptimizedModule", "_orig_mod"),
     Has(
         "distributed.algorithms._checkpoint.checkpoint_wrapper.ActivationWrapper",

@@ -111,7 +111,7 @@ def test_a_large_gradient_is_delivered_whole_unless_the_loop_clips_it(kind, clip
     left = sum(
         hvd.allgather_object(pending(state, next(k for k in state["tensors"] if "first" in k)))
     )
-    assert relative_error(left, owed) == pytest.approx(clips, abs=0.02)
+    assert relative_error(left, owed) == pytest.approx(float(clips), abs=0.02)
 
 
 def test_a_plain_optimizer_clips_a_tapes_means_as_exact_ones():

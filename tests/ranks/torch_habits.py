@@ -63,7 +63,7 @@ class Actor:
             for gradient in gradients:
                 gradient.div_(4)
         elif self.kind == "drop one":
-            self.module.third.grad = None
+            self.module.third.grad = None if self.set_to_none else self.module.third.grad.zero_()
         elif self.kind in ("skip", "skip and step", "overflow"):
             self.module.zero_grad(self.set_to_none)
 

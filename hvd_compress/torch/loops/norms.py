@@ -66,9 +66,11 @@ class Noise:
         It clips by norm if different shares of the means leave the same norm. What a rank has seen
         of that may be its own, so no gradient changes unless all ranks have `agreed` beforehand.
         """
+        if not 0 < share < 0.99:
+            return share
         gradients = [g for i in sorted(indices) if (g := self.parameters[i].grad) is not None]
         plain = all(type(g) is torch.Tensor and not g.is_sparse for g in gradients)
-        if not (0 < share < 0.99 and gradients and plain):
+        if not (gradients and plain):
             return share
         tolerance = max(1e-4, *(torch.finfo(dtype).eps for dtype in {g.dtype for g in gradients}))
         if not agreed and (
