@@ -180,6 +180,17 @@ def _clip_gradients(original: seams.Original, optimizer: Optimizer, grads: Seque
     return [g if f is None else g * tf.cast(f, g.dtype) for g, f in zip(clipped, factors)]
 
 
+def _aggregate_gradients(
+    original: seams.Original, optimizer: Optimizer, grads_and_vars: Any
+) -> Any:
+    """Keras 2 makes other tensors of the means here, before it clips them."""
+    given = list(grads_and_vars)
+    for (mean, _), (copy, _) in zip(given, aggregated := list(original(optimizer, given))):
+        if known := norms.mark_of(mean):
+            norms.mark(copy, known)
+    return aggregated
+
+
 def _scale_loss(original: seams.Original, optimizer: Optimizer, loss: Any) -> Any:
     """Note the scale on the scaled loss, where a distributed tape finds it."""
     if tf.is_tensor(scaled := original(optimizer, loss)):
@@ -215,6 +226,7 @@ def prepare(keras: Any) -> None:
     keras.utils.register_keras_serializable("hvd_compress")(loader)
     seams.wrap(base, "_clip_gradients", "grads")(_clip_gradients)
     if not is_keras_3(base):
+        seams.wrap(base, "aggregate_gradients", "grads_and_vars")(_aggregate_gradients)
         for kind in keras.mixed_precision.LossScaleOptimizer.__subclasses__():
             seams.wrap(kind, "apply_gradients", "grads_and_vars")(_apply_gradients)
             seams.wrap(kind, "get_scaled_loss", "loss")(_scale_loss)

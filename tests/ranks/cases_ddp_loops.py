@@ -70,7 +70,7 @@ def test_another_models_optimizer_is_refused_unless_it_has_master_weights():
     other = torch.optim.SGD(Weights(SHAPES).parameters(), 1.0)
     with pytest.raises(ValueError, match="none of this model's weights"):
         attach(hc.OneBit(), DistributedDataParallel(Weights(SHAPES)), other)
-    attach(hc.OneBit(), DistributedDataParallel(Weights(SHAPES, "bfloat16")), other)
+    attach(hc.OneBit(), DistributedDataParallel(Weights(SHAPES, "float16")), other)
 
 
 def test_clipping_gives_the_norm_of_the_exact_mean():

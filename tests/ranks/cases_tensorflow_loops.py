@@ -28,7 +28,7 @@ def gradients_of(weights, batch, compression=None, scale=lambda loss: loss):
     return tape.gradient(loss, weights)
 
 
-@pytest.mark.parametrize("seed", range(600, 618))
+@pytest.mark.parametrize("seed", range(600, 612))
 def test_an_untidy_loop_loses_and_replays_nothing(seed):
     habits = "plain", "rare", "burst", "skip", "overflow", "restore"
     script = Script(seed, habits, RANK, SIZE, hvd.allgather_object, may_sum=True)

@@ -382,7 +382,7 @@ def test_sparse_gradients_sum_repeats_and_show_a_bypass(as_dense):
 @pytest.mark.parametrize("exclude", [(), "weight"])
 def test_exclude_keeps_unused_rows_still_under_adam(exclude):
     torch.manual_seed(0)
-    model = nn.Embedding(50, 8)
+    model = nn.Embedding(50, 7)
     before = model.weight.detach().clone()
     adam = torch.optim.Adam(model.parameters())
     optimizer = distribute(model, make("onebit", exclude=exclude), adam)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -53,6 +54,25 @@ class Sample:
         ]
         self.means, values = np.split(_read(self._means + parts), 2)  # One wait serves both.
         return values
+
+
+class Writes:
+    """Finds gradients that a loop has zeroed apart from the rest, by their counts of writes."""
+
+    def __init__(self) -> None:
+        self._last: dict[int, tuple[weakref.ref[torch.Tensor], int]] = {}
+
+    def zeroed(self, gradients: Mapping[int, torch.Tensor]) -> list[int]:
+        """Views of DDP's buckets share their counts, so they are left out."""
+        own = {i: g for i, g in gradients.items() if g._base is None and not g.is_sparse}
+        before = {i: count for i, (tensor, count) in self._last.items() if tensor() is own.get(i)}
+        self._last.update({i: (weakref.ref(g), g._version) for i, g in own.items()})
+        writes = {i: self._last[i][1] - before.get(i, 0) for i in own}
+        if len(set(writes.values())) < 2:
+            return []
+        norms = torch._foreach_norm(list(map(local, own.values())), 1)
+        found = _read([norm.reshape(1) for norm in norms])
+        return [index for index, norm in zip(own, found) if norm == 0]
 
 
 def versions_of(parameters: Sequence[torch.Tensor]) -> list[int]:

@@ -16,9 +16,8 @@ import torch
 
 from ...exchange import Undecided, Work
 from ...policies.updates import Vanished, is_multiple, norm_of
-from ..work import local
 from .optimizers import weights_of
-from .samples import Sample, is_blank, versions_of
+from .samples import Sample, Writes, is_blank, versions_of
 
 
 @dataclasses.dataclass
@@ -57,7 +56,7 @@ class UpdateTracker:
         self._has_optimizer = False
         #: The means that the gradients were last given, until their step has ended.
         self.delivery: Delivery | None = None
-        self.vanished = Vanished()
+        self.vanished, self._writes = Vanished(), Writes()
         self._ever_taken: set[int] = set()
         self._masters: weakref.WeakKeyDictionary[torch.optim.Optimizer, dict[int, torch.Tensor]]
         self._masters = weakref.WeakKeyDictionary()
@@ -90,7 +89,7 @@ class UpdateTracker:
             return None
         given = new - delivery.work.undelivered
         gradients = {i: g for i in given if (g := self._parameters[i].grad) is not None}
-        for index in _zeroed(gradients):
+        for index in self._writes.zeroed(gradients):
             del gradients[index]
         update = sample.gradients({index: self._parameters[index] for index in gradients})
         shown = np.isfinite(update)
@@ -259,20 +258,6 @@ def _share(update: np.ndarray, means: np.ndarray, loss_scale: float) -> float:
 def _all_blank(gradients: Sequence[torch.Tensor | None]) -> bool:
     present = [gradient for gradient in gradients if gradient is not None]
     return all(map(is_blank, sorted(present, key=torch.Tensor.numel)))
-
-
-def _zeroed(gradients: Mapping[int, torch.Tensor]) -> list[int]:
-    """Those that the loop has zeroed apart from the rest, which shows in their count of writes.
-
-    Views of DDP's buckets share that count, so they are left out.
-    """
-    writes = {i: g._version for i, g in gradients.items() if g._base is None and not g.is_sparse}
-    fewest = min(writes.values(), default=0)
-    if not (suspects := [index for index, count in writes.items() if count > fewest]):
-        return []
-    norms = torch._foreach_norm([local(gradients[index]) for index in suspects], 1)
-    found = torch.stack([norm.to(norms[0].device, torch.float32) for norm in norms]).tolist()
-    return [index for index, norm in zip(suspects, found) if norm == 0]
 
 
 def _accumulates() -> bool:
