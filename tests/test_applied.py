@@ -327,7 +327,7 @@ def test_a_spike_whose_step_is_rolled_back_is_not_replayed():
 
 @pytest.mark.parametrize("given", [False, True])
 def test_a_clip_on_master_weights_is_followed(given):
-    masters = [torch.full((2048,), value, requires_grad=True) for value in (1.0, 2.0)]
+    masters = [torch.full((2048,), value).double().requires_grad_() for value in (1.0, 2.0)]
     optimizer = torch.optim.Adam(masters)
     model = Model(make("sketch"), lambda weights: [optimizer] * given)
     for gain in (1, 1e4, 1, 1):
@@ -336,7 +336,7 @@ def test_a_clip_on_master_weights_is_followed(given):
         model.backward(gain)
         norm = np.linalg.norm(gradients(model))
         for weight, master in zip(model.weights, masters):
-            master.grad, weight.grad = weight.grad.clone(), None
+            master.grad, weight.grad = weight.grad.double(), None
         clip_grad_norm_(masters, 500)
         optimizer.step()
     assert norm < 500
@@ -365,3 +365,11 @@ def test_other_uses_of_what_is_patched_are_as_before():
     assert Curious([other]).step(closure) == ("own", 3)
     clip = torch.compile(lambda: clip_grad_norm_([other], 1.0), fullgraph=True, backend="eager")
     assert clip() == 2
+
+
+def test_gradients_of_the_loops_own_have_their_plain_norm():
+    model, optimizer = job("sketch")
+    model.train(optimizer)
+    for weight in model.weights:
+        weight.grad = torch.ones(2048)
+    assert clip_grad_norm_(model.weights, 1.0) == pytest.approx(64)

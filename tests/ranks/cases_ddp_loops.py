@@ -32,7 +32,7 @@ def step(model, optimizer, number, names=SHAPES):
 @pytest.mark.ranks(2, 3)
 @pytest.mark.parametrize("by_all", [False, True])
 def test_a_join_divides_as_it_was_told(by_all):
-    model, optimizer = job(make("none"))
+    model, optimizer = job(make("none"), find_unused_parameters=not by_all)
     with model.join(divide_by_initial_world_size=by_all):
         for number in range(RANK + 1):
             step(model, optimizer, number)

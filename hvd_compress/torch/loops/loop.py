@@ -158,11 +158,9 @@ class Loop:
         if self._means_summed and delivery and delivery.sample:
             ranks = exchange.group.size if exchange.summed else 1
             self._bound += (attempt.norm if norm is None else norm) * self._scale * ranks
-            inflation, tracker = exchange.norm_inflation(self._means_summed), self.updates
-            bound = self._bound if exchange.sends_late else 0
-            self._noise = norms.Noise(
-                self.parameters, inflation, bound, delivery.sample, lambda: tracker.fresh
-            )
+            inflation = exchange.norm_inflation(self._means_summed)
+            bound, holds = self._bound if exchange.sends_late else 0, self.updates.awaits_step
+            self._noise = norms.Noise(self.parameters, inflation, bound, delivery.sample, holds)
 
     def before_step(self, optimizer: Optimizer) -> None:
         if (delivery := self.updates.delivery) is None or not self.updates.fresh:

@@ -41,7 +41,9 @@ class Sample:
             index: other
             for (index, weight), own in zip(self.chosen.items(), self._weights)
             for other in candidates
-            if other.shape == weight.shape and own.equal(_values_of(other).to(own)) and own.any()
+            if other.shape == weight.shape
+            and (other.dtype, other.device) != (own.dtype, own.device)
+            if own.equal(_values_of(other).to(own)) and own.any()
         }
 
     def gradients(self, weights: Mapping[int, torch.Tensor]) -> np.ndarray:

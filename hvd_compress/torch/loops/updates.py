@@ -196,6 +196,10 @@ class UpdateTracker:
         """Whether the means are still there, and have not been applied."""
         return self.delivery is not None and not self.weights_moved() and self.holds_means()
 
+    def awaits_step(self) -> bool:
+        """Whether no optimizer has taken the last means, and no backward pass has come since."""
+        return self.fresh and self.delivery is not None
+
     def awaits_update(self) -> bool:
         return (
             self.delivery is not None and self.delivery.work.habits.updates and self.keeps_means()
