@@ -69,12 +69,10 @@ def refuse_unfit(codec: Codec, options: Options, optimizer: OptimizerTraits) -> 
             f"LBFGS takes differences of gradients, which the noise of {codec.name} would swamp. "
             "Train it without compression, or with BF16()."
         )
-    if not (optimizer.momentum or optimizer.adaptive) or options.momentum:
+    if not (optimizer.momentum or optimizer.adaptive) or options.momentum or not options.ef:
         return
     if isinstance(codec, RandomKCodec) and not _LEAST_RANDOM <= codec.k < 1:
         name, fix = f"RandomK({codec.k})", f", or a k of {_LEAST_RANDOM} or more"
-    elif not options.ef:
-        return
     elif isinstance(codec, OneBitCodec) and not codec.rotate:
         name, fix = "OneBit(rotate=False)", ""
     elif isinstance(codec, TopKCodec) and optimizer.adaptive and not _LEAST_TOP <= codec.k < 1:
