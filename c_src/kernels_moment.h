@@ -5,7 +5,7 @@ INLINE vf at_least(vf v, float least) {
 }
 
 INLINE void denoise_block(const hvdc_job *j, const float *x, float *moment) {
-    const float noise = j->gain * BLOCK_SUM(load(x + i * W, W) * load(x + i * W, W));
+    const float noise = j->gain * block_squares(x);
     vf y[VECTORS];
     EACH_IN_BLOCK(
         if (!k) prefetch(x + i * W);

@@ -96,10 +96,15 @@ class Work:
         return self._arenas.postponed()
 
     @property
+    def loss_scale(self) -> float:
+        """That of this step, until the exchange starts another."""
+        return self._arenas.tensors.loss_scale
+
+    @property
     def norm(self) -> float:
         """After `wait`, the mean of the ranks' own norms, without the loss scale. 0 is unknown."""
         norm = min(self._consensus.norm, 2.0**64)  # Beyond that, its square has overflowed.
-        return norm / self._arenas.tensors.loss_scale
+        return norm / self.loss_scale
 
     def add(
         self,

@@ -194,9 +194,12 @@ def build(optimizer: Optimizer, variables: list[tf.Variable]) -> None:
 
 def _largest_norm(optimizer: Optimizer, variables: Sequence[tf.Variable]) -> float:
     """About the largest norm of all gradients that the optimizer's own clipping lets through."""
+    if by_norm := optimizer.global_clipnorm or optimizer.clipnorm:
+        return float(by_norm)
+    if not optimizer.clipvalue:
+        return math.inf
     values = sum(math.prod(variable.shape) for variable in variables)
-    by_value = (optimizer.clipvalue or 0) * math.sqrt(values)
-    return float(optimizer.global_clipnorm or optimizer.clipnorm or by_value or math.inf)
+    return float(optimizer.clipvalue * math.sqrt(values))
 
 
 def _loss_scale(outermost: Optimizer, optimizer: Optimizer) -> float | tf.Tensor:

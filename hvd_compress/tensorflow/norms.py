@@ -17,14 +17,12 @@ from ..policies.clipping import MOST_INFLATION
 _MARK = "_hvd_compress"
 
 
-def inflations(
-    exchange: Exchange, work: Work, means: Sequence[np.ndarray], scale: float
-) -> np.ndarray:
+def inflations(exchange: Exchange, work: Work, means: Sequence[np.ndarray]) -> np.ndarray:
     """How many times the coding has raised the norm of each of a step's means."""
     if not (exchange.sends_late and work.norm > 0 and not work.ended):
         return np.array(exchange.norm_inflation(), np.float32)
     squares = sum(np.square(mean, dtype=np.float32).sum(dtype=float) for mean in means)
-    bound = work.norm * scale * (exchange.group.size if exchange.summed else 1)
+    bound = work.norm * work.loss_scale * (exchange.group.size if exchange.summed else 1)
     return np.full(len(means), np.clip(np.sqrt(squares) / bound, 1, MOST_INFLATION), np.float32)
 
 

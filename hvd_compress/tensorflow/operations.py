@@ -42,7 +42,6 @@ class Operations:
         self._work: Work | None = None
         self._means: list[np.ndarray] = []
         self._held: list[tf.Tensor] = []
-        self._scale = 1.0
 
     def agree(self, fixed: bool) -> None:
         keys, taped = (spec.key for spec in self.request.specs), self._peers.taped
@@ -62,8 +61,8 @@ class Operations:
         exchange, self._means = self._exchange, []
         assert exchange is not None
         self._peers.tracker(exchange).begin(exchange, self.sampled())
-        self._scale = float(scale) or self._runtime.options.current_scale()
-        context = StepContext(self._scale, [float(rate)] * len(exchange.specs), checked=True)
+        scale = float(scale) or self._runtime.options.current_scale()
+        context = StepContext(scale, [float(rate)] * len(exchange.specs), checked=True)
         self._work = exchange.start(context)
 
     def submit(self, *gradients: tf.Tensor) -> None:
@@ -97,7 +96,7 @@ class Operations:
             work.reject()
         inflations = np.ones(len(means), np.float32)
         if self._tape or clip < math.inf:
-            inflations = norms.inflations(exchange, work, means, self._scale)
+            inflations = norms.inflations(exchange, work, means)
         if self._tape:
             self._peers.tracker(exchange).track(work, means)
         else:

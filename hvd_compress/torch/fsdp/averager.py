@@ -133,12 +133,11 @@ class _Averager:
     def _deliver(self, work: TensorWork, used: set[Shard], finite: bool) -> None:
         if idle := [work.exchange.specs[index].key for index in work.context.frozen]:
             self._runtime.ledger.count_idle(idle)  # FSDP itself would have sent nothing for these.
-        # If only another shard is not finite, this one must show it too, so that all ranks skip.
-        pending = [local(s.pending) for s in self._shards if s in used and s.pending is not None]
-        for gradient in pending if finite and self._overflowed else ():
-            gradient[(slice(1),) * gradient.ndim] = math.inf
         for shard in used:
             assert shard.pending is not None
+            if finite and self._overflowed:  # Another shard is not finite, so all ranks must skip.
+                gradient = local(shard.pending)
+                gradient[(slice(1),) * gradient.ndim] = math.inf
             if shard.parameter.grad is None:
                 shard.swap()
             else:

@@ -248,8 +248,9 @@ def exchange_pending(root: Any) -> None:
     """Average what earlier backward passes have left in a model that the last one did not use."""
     states = (m._get_fsdp_state() for m in root.modules() if hasattr(m, "_get_fsdp_state"))
     model, _ = next(group for state in states for group in state._fsdp_param_groups)._hvd_compress
-    if any(shard.pending is not None for shard in model._due()):
-        model._after_backward(model._due())
+    due = model._due()
+    if any(shard.pending is not None for shard in due):
+        model._after_backward(due)
 
 
 @functools.cache

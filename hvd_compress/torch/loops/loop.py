@@ -61,9 +61,8 @@ class Loop:
         #: How many finite means the gradients are the sum of, and the optimizers that took them.
         self._means_summed = 0
         self._corrected: set[int] = set()
-        #: The scaler of the last backward pass, and the last step's loss scale.
+        #: The scaler of the last backward pass.
         self.scaler: Any = None
-        self._scale = 1.0
         self._indices: dict[int, int] = {}
         self._noise: norms.Noise | None = None
         #: What the norm of the exact means that the gradients are the sum of cannot exceed.
@@ -153,11 +152,11 @@ class Loop:
         self.updates.track(attempt, means, self.optimizers.any_seen)
         self._means_summed = (self._means_summed + 1) * (attempt.outcome is Outcome.FINITE)
         self._corrected.clear()
-        self._scale, delivery = work.context.loss_scale, self.updates.delivery
+        delivery = self.updates.delivery
         self._indices = dict(zip(map(id, self.parameters), range(len(self.parameters))))
         if self._means_summed and delivery and delivery.sample:
             ranks = exchange.group.size if exchange.summed else 1
-            self._bound += (attempt.norm if norm is None else norm) * self._scale * ranks
+            self._bound += (attempt.norm if norm is None else norm) * attempt.loss_scale * ranks
             inflation = exchange.norm_inflation(self._means_summed)
             bound, holds = self._bound if exchange.sends_late else 0, self.updates.awaits_step
             self._noise = norms.Noise(self.parameters, inflation, bound, delivery.sample, holds)
@@ -169,8 +168,8 @@ class Loop:
         if indices or optimizer in self.optimizers:
             self.optimizers.add(optimizer, self._warn)
         if not indices:
-            self.updates.offer_masters(optimizer, self._scale)
-        if (share := self.updates.offer(indices, self._scale)) is None:
+            self.updates.offer_masters(optimizer)
+        if (share := self.updates.offer(indices)) is None:
             return
         habits = delivery.work.habits
         if habits.sums and rules.moves_every_weight(self._runtime.options):

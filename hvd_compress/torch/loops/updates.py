@@ -79,7 +79,7 @@ class UpdateTracker:
         self.delivery, self._has_optimizer, self.fresh = delivery, has_optimizer, True
         self._undecided.add(work, self)
 
-    def offer(self, indices: set[int], loss_scale: float) -> float | None:
+    def offer(self, indices: set[int]) -> float | None:
         """An optimizer is about to step on these. If it is the first, give the share they hold."""
         if (delivery := self.delivery) is None or not (new := indices - delivery.offered):
             return None
@@ -103,18 +103,19 @@ class UpdateTracker:
         if not fit.has_latest:
             return None
         delivery.taken |= gradients.keys()
-        delivery.share = _share(update, fit.total, loss_scale)
+        delivery.share = _share(update, fit.total, delivery.work.loss_scale)
         delivery.even = is_multiple(update[shown], fit.total[shown])
         return delivery.share
 
-    def offer_masters(self, optimizer: torch.optim.Optimizer, loss_scale: float) -> None:
+    def offer_masters(self, optimizer: torch.optim.Optimizer) -> None:
         """An optimizer of other weights is about to step. They may be these in a wider dtype."""
         if (delivery := self.delivery) is None or (sample := delivery.sample) is None:
             return
         if (masters := self._masters.get(optimizer)) is None:
             masters = self._masters[optimizer] = sample.masters(list(weights_of(optimizer)))
         if masters:
-            delivery.share = _share(sample.gradients(masters), sample.means, loss_scale)
+            update = sample.gradients(masters)
+            delivery.share = _share(update, sample.means, delivery.work.loss_scale)
 
     def stepped(self, awaited: set[int]) -> None:
         """An optimizer has stepped. Other optimizers may yet take the `awaited` tensors."""
