@@ -3,6 +3,7 @@
 hvd.DistributedOptimizer(optimizer, compression=OneBit(ef=True))
 """
 
+from . import seams
 from ._version import __version__
 from .checkpoint import load, save
 from .codecs import Bucket, Codec, Context
@@ -43,3 +44,5 @@ __all__ = [
     "register",
     "save",
 ]
+
+seams.install(seams.EARLY)

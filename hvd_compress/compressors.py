@@ -58,13 +58,13 @@ class Compressor:
         """A copy of this rank's state, in plain Python types and NumPy arrays."""
         return dcp.boxed_if_asked(self._state())
 
-    def _state(self) -> dict[str, Any]:
-        state = self._runtime.store.snapshot(self._whole_states())
+    def _state(self, marked: bool = True) -> dict[str, Any]:
+        state = self._runtime.store.snapshot(self._whole_states(marked))
         return {"version": STATE_VERSION, "config": self.get_config(), **state}
 
-    def _whole_states(self) -> dict[str, TensorState]:
+    def _whole_states(self, marked: bool = True) -> dict[str, TensorState]:
         self._undecided.conclude(patient=True)
-        return self._runtime.whole_states(self._undecided)
+        return self._runtime.whole_states(marked)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take back this rank's own state. If it does not fit, raise and change nothing."""

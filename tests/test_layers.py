@@ -21,7 +21,13 @@ CLIENTS = {"torch.average", "torch.horovod", "torch.ddp", "torch.fsdp", "tensorf
 ALLOWED = {
     "torch": ("torch", "cli", "kernels.t", "transport.torch_", "transport.horovod_torch"),
     "triton": ("torch.back_ends", "kernels.triton"),
-    "tensorflow": ("tensorflow", "keras", "cli", "transport.horovod_tensorflow"),
+    "tensorflow": (
+        "tensorflow",
+        "keras",
+        "cli",
+        "horovod.batch_norm",
+        "transport.horovod_tensorflow",
+    ),
     "horovod": ("horovod", "torch.horovod", "tensorflow", "keras", "cli", "transport.horovod_"),
 }
 MODULES = {".".join(p.relative_to(PACKAGE).with_suffix("").parts): p for p in PACKAGE.rglob("*.py")}

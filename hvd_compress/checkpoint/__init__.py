@@ -6,19 +6,17 @@ import contextlib
 import io
 import json
 import os
-import warnings
-import zipfile
 from collections.abc import Callable, Iterator
 from itertools import chain
-from pathlib import Path
 from typing import IO, Any
 
 from ..compressors import Compressor, require_compressor
 from ..kernels.arrays import Arrays
 from ..state import STATE_VERSION, Store, TensorState
-from ..transport import signals
+from ..transport import newcomers, signals
 from ..transport.group import Group, Solo, default_group
 from .archive import ArrayStream, Index, Place, Reader, Writer, data_bytes
+from .files import as_path
 from .reshard import Resharder
 from .transfer import Transfer
 
@@ -26,69 +24,55 @@ from .transfer import Transfer
 Opener = Callable[[], Place]
 
 
-def save(compression: Compressor, path: str | os.PathLike[str]) -> None:
-    """Write every rank's state to `path` on rank 0. Call it on all ranks, between steps.
+def save(compression: Compressor, path: str | os.PathLike[str] | None) -> None:
+    """Write every rank's state to rank 0's `path`. Call it on all ranks.
 
     The file appears whole or not at all, so a kill leaves the previous one.
     """
-    _run(_save, "save", compression, lambda: Path(path), path)
+    _run(_save, "save", compression, path)
 
 
-def load(compression: Compressor, path: str | os.PathLike[str]) -> None:
-    """Give each rank its state from `path` on rank 0. Call it on all ranks, between steps.
+def load(compression: Compressor, path: str | os.PathLike[str] | None) -> None:
+    """Give each rank its state from rank 0's `path`. Call it on all ranks, between steps.
 
     On another number of ranks, each takes the pending mean residual and the mean momentum.
     """
-    _run(_load, "load", compression, lambda: Path(path), path)
+    _run(_load, "load", compression, path)
 
 
 def save_to(compression: Compressor, stream: IO[bytes]) -> None:
     """As `save`, for a trainer that keeps the file within its own checkpoint."""
-    _run(_save, "save", compression, lambda: stream, "the compressor's state")
+    _run(_save, "save", compression, "the compressor's state", lambda: stream)
 
 
-def resume(compression: Compressor, place: Opener, name: object, warn: bool = True) -> bool:
-    """Load the state that belongs to a trainer's checkpoint, and say whether there was any."""
-    try:
-        with explained(name):
-            _run(_load, "load", compression, place, name)
-    except FileNotFoundError as error:
-        if warn:
-            text = f"The residuals started from zero: {error}"
-            compression._runtime.ledger.notes["resumed"] = text
-            if (group := _group_of(compression)) and group.rank == 0:
-                warnings.warn(text, stacklevel=2)
-        return False
-    return True
+def load_from(compression: Compressor, stream: Opener, name: str) -> None:
+    _run(_load, "load", compression, name, stream)
 
 
-@contextlib.contextmanager
-def explained(name: object) -> Iterator[None]:
-    """A trainer's user did not ask for this state, so an error must say how to do without it."""
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"{error} To resume without that state, delete {name}.") from error
-
-
-def _group_of(compression: Compressor) -> Group | None:
-    return (compression._runtime.connect or default_group)()
+def group_of(compression: object) -> Group | None:
+    connect = compression._runtime.connect if isinstance(compression, Compressor) else None
+    return (connect or default_group)()
 
 
 def _run(
     work: Callable[[Compressor, Opener, Transfer], None],
     verb: str,
     compression: Compressor,
-    place: Opener,
-    name: object,
+    name: Any,
+    stream: Opener | None = None,
 ) -> None:
-    require_compressor(compression)
-    if (group := _group_of(compression)) is None:  # This rank is outside the process set.
+    """Without a `stream`, `name` is the path."""
+    if (group := group_of(compression)) is None:  # This rank is outside the process set.
         return
     with signals.deferred(), Transfer(group if group.size > 1 else Solo(), verb, name) as transfer:
         transfer.callback(group.release)
+        if newcomers.is_newcomer(transfer.group):  # It will get its state from the others.
+            return
+        transfer.check(require_compressor, compression)
+        path: Any = transfer.check(as_path, name) if group.rank == 0 and not stream else None
         transfer.attempt(transfer.reserve)
-        work(compression, place, transfer)
+        transfer.share()
+        work(compression, stream or (lambda: path), transfer)
 
 
 def _save(compression: Compressor, place: Opener, transfer: Transfer) -> None:
@@ -123,7 +107,7 @@ def _load(compression: Compressor, place: Opener, transfer: Transfer) -> None:
 
     def open_file() -> tuple[Resharder, list[bytes]]:
         """With what each rank must know before its values come."""
-        reader = _reader_for(compression, transfer.enter_context(zipfile.ZipFile(place())))
+        reader = _reader_for(compression, transfer.enter_context(Reader(place())))
         manifest = reader.manifest
         compression._check_stored(manifest["version"], manifest["config"], manifest["decisions"])
         indices = reader.indices(group.size)
@@ -152,11 +136,11 @@ def _load(compression: Compressor, place: Opener, transfer: Transfer) -> None:
             source = reader and attempt(reader.open, rank, states)
             transfer.move(0, rank, sizes[rank], source, ArrayStream(states.values(), index))
         transfer.share()
-    store.replace({keys[key]: state for key, state in states.items()}, decisions)
+    compression._runtime.replace({keys[key]: state for key, state in states.items()}, decisions)
 
 
-def _reader_for(compression: Compressor, archive: zipfile.ZipFile) -> Resharder:
-    reader, runtime = Reader(archive), compression._runtime
+def _reader_for(compression: Compressor, reader: Reader) -> Resharder:
+    runtime = compression._runtime
     if "sharding" in reader.manifest and runtime.connect is None:
         raise ValueError(
             "it is the state of a sharded model, and this compressor has no model to fit it to. "

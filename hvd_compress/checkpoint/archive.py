@@ -6,9 +6,9 @@ It is written and read as a stream, so neither needs a second copy of the state.
 from __future__ import annotations
 
 import contextlib
+import errno
 import io
 import json
-import os
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -19,6 +19,7 @@ import numpy as np
 from ..kernels import Array
 from ..kernels.arrays import beside, to_host
 from ..state.store import Description, TensorState, read_snapshot
+from .files import replacing
 
 #: One rank's tensors by name, in the order of their arrays in the file.
 Index = Mapping[str, Description]
@@ -65,11 +66,11 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
     """The file takes its name in `finish`, so it appears whole or not at all."""
 
     def __init__(self, place: Place) -> None:
-        self._place = self._partial = place
-        if isinstance(place, Path):
-            self._partial = place.with_name(place.name + ".partial")
-            place.parent.mkdir(parents=True, exist_ok=True)
-        self._archive = zipfile.ZipFile(self._partial, "w")
+        with contextlib.ExitStack() as stack:
+            if isinstance(place, Path):
+                place = stack.enter_context(replacing(place))
+            self._archive = zipfile.ZipFile(place, "w")
+            self._file = stack.pop_all()
         self._member: IO[bytes] | None = None
 
     def next_rank(self, rank: int) -> IO[bytes]:
@@ -81,17 +82,13 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
         self._close_member()
         self._archive.writestr(_MANIFEST, json.dumps(manifest), zipfile.ZIP_DEFLATED)
         self._archive.close()
-        if isinstance(self._partial, Path) and isinstance(self._place, Path):
-            _sync(self._partial)
-            self._partial.replace(self._place)
-            _sync(self._place.parent)
+        self._file.close()
 
     def __exit__(self, *failure: object) -> None:
         for close in (self._close_member, self._archive.close):
             with contextlib.suppress(OSError, ValueError):  # Only the first failure is reported.
                 close()
-        if isinstance(self._partial, Path):
-            self._partial.unlink(missing_ok=True)
+        self._file.__exit__(EOFError, EOFError(), None)  # This drops a file that is not finished.
 
     def _close_member(self) -> None:
         member, self._member = self._member, None
@@ -117,10 +114,14 @@ def from_state_dicts(states: Iterable[Mapping[str, Any]]) -> IO[bytes]:
     return stream
 
 
-class Reader:
-    def __init__(self, archive: zipfile.ZipFile) -> None:
-        self._archive = archive
-        self.manifest: dict[str, Any] = json.loads(archive.read(_MANIFEST))
+class Reader(contextlib.AbstractContextManager["Reader"]):
+    def __init__(self, place: Place) -> None:
+        with _reading():
+            self._archive = zipfile.ZipFile(place)
+            self.manifest: dict[str, Any] = json.loads(self._archive.read(_MANIFEST))
+
+    def __exit__(self, *failure: object) -> None:
+        self._archive.close()
 
     def check(self) -> None:
         for rank, index in enumerate(self.manifest["ranks"]):
@@ -128,7 +129,7 @@ class Reader:
                 TensorState.check(state)
             if self._archive.getinfo(_member(rank)).file_size != data_bytes(index):
                 raise EOFError(f"{_member(rank)} has the wrong length")
-            with self.open(rank) as member:
+            with _reading(), self.open(rank) as member:
                 while member.read(_READ_BYTES):  # Its checksum is compared at its end.
                     pass
 
@@ -150,9 +151,13 @@ def _member(rank: int) -> str:
     return f"rank-{rank}.f32"
 
 
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+@contextlib.contextmanager
+def _reading() -> Iterator[None]:
+    """`zipfile` reports damage with errors of many kinds, among them a seek before the start."""
     try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        yield
+    except Exception as error:
+        outside = isinstance(error, OSError) and error.errno not in (None, errno.EINVAL)
+        if outside or isinstance(error, MemoryError):
+            raise
+        raise zipfile.BadZipFile(str(error)) from error

@@ -108,10 +108,11 @@ class Resharder:
         box = self._boxes[key][shard] if key in self._boxes else first.box
         size = math.prod(shape_of(box))
         lengths = {name: size for part in parts for name in part.merge.lengths if name != "factor"}
-        if parts and first.box == box:  # A warm start fits only the matrix that it was made for.
-            lengths = first.merge.lengths
         described = first.merge.result(replica, self._new.replicas)
-        return {**described, "shape": list(shape_of(box)), "lengths": lengths}
+        if parts and first.box == box:
+            return described
+        # A warm start and a mark fit only the matrix that they were made for.
+        return {**described, "shape": list(shape_of(box)), "lengths": lengths, "mark": ""}
 
     def _merge(self, states: Mapping[str, TensorState], shard: int) -> None:
         for array in (array for state in states.values() for array in state.arrays.values()):

@@ -6,7 +6,6 @@ Whatever goes wrong on one rank is raised on all.
 from __future__ import annotations
 
 import contextlib
-import json
 from collections.abc import Callable
 from typing import Any
 
@@ -39,7 +38,7 @@ class Transfer(contextlib.ExitStack):
             return work(*arguments)
         except Exception as error:
             kind = next((name for name, known in _RAISED.items() if isinstance(error, known)), "")
-            if self._verb == "load" and (not kind or isinstance(error, json.JSONDecodeError)):
+            if self._verb == "load" and not kind:
                 text = f"it is truncated, damaged or not a checkpoint ({error!r})"
             else:
                 text = str(error) or repr(error)
@@ -48,17 +47,28 @@ class Transfer(contextlib.ExitStack):
 
     def share(self, value: object = None) -> list[Any]:
         """Raise any rank's failure, or give every rank's value."""
-        everyone = self.group.gather_json(f"{_NAME}.outcome", [self._verb, self._failure, value])
-        for rank, (verb, _, _) in enumerate(everyone):
-            if verb != everyone[0][0]:
+        own = [self._verb, str(self._path), self._failure, value]
+        everyone = self.group.gather_json(f"{_NAME}.outcome", own)
+        verbs, (path, *_), failures, values = zip(*everyone)  # Only rank 0's path counts.
+        for rank, verb in enumerate(verbs):
+            if verb != verbs[0]:
                 raise RuntimeError(
-                    f"rank 0 called {everyone[0][0]}() while rank {rank} called {verb}(). "
+                    f"rank 0 called {verbs[0]}() while rank {rank} called {verb}(). "
                     "Make the same calls on all ranks."
                 )
-        for rank, (verb, failure, _) in enumerate(everyone):
+        for rank, failure in enumerate(failures):
             if failure:
-                raise _RAISED[failure[0]](f"cannot {verb} {self._path} (rank {rank}): {failure[1]}")
-        return [value for _, _, value in everyone]
+                kind = _RAISED.get(failure[0], TypeError)
+                raise kind(f"cannot {self._verb} {path} (rank {rank}): {failure[1]}")
+        return list(values)
+
+    def check(self, work: Callable[..., Any], *arguments: object) -> Any:
+        """As `attempt`, for the caller's own arguments, which are no sign of a damaged file."""
+        try:
+            return work(*arguments)
+        except (TypeError, ValueError) as error:
+            self._failure = self._failure or (type(error).__name__, str(error))
+            return None
 
     def reserve(self) -> None:
         """Take the memory that `move` needs, while a failure to get it can still be shared."""

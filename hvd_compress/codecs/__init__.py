@@ -9,6 +9,7 @@ from .onebit import OneBitCodec
 from .powersgd import PowerSGDCodec
 from .quantize import QuantizeCodec
 from .randomk import RandomKCodec
+from .rows import Rows, codec_for_rows
 from .sketch import SketchCodec
 from .topk import TopKCodec
 

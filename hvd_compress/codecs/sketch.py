@@ -24,7 +24,7 @@ class SketchCodec(KernelCodec):
     name = "sketch"
 
     def __init__(self, ratio: float = 100) -> None:
-        if isinstance(ratio, numbers.Real) and not _LEAST_RATIO <= float(ratio) <= _MOST_RATIO:
+        if isinstance(ratio, numbers.Real) and not _LEAST_RATIO <= ratio <= _MOST_RATIO:
             raise ValueError(
                 f"ratio is how many times fewer bytes are sent, from {_LEAST_RATIO} to "
                 f"{_MOST_RATIO}, not {ratio!r}. For about 30, use OneBit()."

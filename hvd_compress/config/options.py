@@ -107,7 +107,7 @@ def resolve(codec: Codec, given: Mapping[str, Any]) -> Options:
         hierarchical=_hierarchy(get("hierarchical", "auto")),
         bucket_bytes=bucket_bytes,
         seed=validation.integer("seed", get("seed", own("seed", 0))),
-        threads=None if threads is None else validation.integer("threads", threads, 1),
+        threads=None if threads is None else validation.integer("threads", threads, 1, 4097),
         loss_scale=loss_scale,
     )
 
@@ -151,8 +151,8 @@ def _hierarchy(typed: Any) -> bool | int | str:
     # 1 is refused, since it may mean True, or groups of one rank and so the opposite.
     if isinstance(value, (bool, np.bool_)) or (isinstance(value, numbers.Real) and not value):
         return bool(value)
-    if isinstance(value, numbers.Real) and float(value).is_integer() and float(value) > 1:
-        return int(float(value))
+    if isinstance(value, numbers.Real) and not value <= 1:
+        return validation.integer("hierarchical", value)
     if isinstance(value, str) and value == "auto":
         return value
     raise ValueError(

@@ -47,16 +47,15 @@ def read(config: Mapping[str, Any]) -> tuple[Codec, dict[str, Any]]:
         if key in given:
             raise ValueError(f"the config gives {key!r} twice")
         given[key] = value
-    if "version" in given:  # It was stored, and not typed.
-        given = options.from_stored(given)
-    version = _read("version", given.pop("version", options.CONFIG_VERSION))
-    if version != options.CONFIG_VERSION:
-        raise ValueError(f"the config has version {version!r}; upgrade hvd_compress to read it")
+    if (version := _read("version", given.pop("version", None))) is not None:
+        given = options.from_stored(given)  # It was stored, and not typed.
+        if version != options.CONFIG_VERSION:
+            raise ValueError(f"the config has version {version!r}; upgrade hvd_compress to read it")
     name = _codec_name(given)
     codec = REGISTRY[name]
     own = {option.lower(): option for option in option_names(codec)}
     known = [*own, *options.NAMES, "compressor", "fp16", "momentum_mu"]
-    if name == "dithering" and "k" in given and "levels" not in given:
+    if name == "dithering" and "k" in given and _read("levels", given.get("levels")) is None:
         given["levels"] = given.pop("k")
     if name in _BYTEPS_COMPRESSORS:
         given = {k: value for k, value in given.items() if k in own or k not in _BYTEPS_KEYS}
@@ -101,13 +100,16 @@ def _read(key: str, value: Any) -> Any:
     if isinstance(value, str):
         text = value.strip().lower()
         value = _WORDS.get(text, text)
-        if re.fullmatch(r"[+-]?\d+", text):
+        if re.fullmatch(r"[+-]?\d{1,300}", text):
             value = int(text)
         elif match := re.fullmatch(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)( ?%)?", text):
             value = float(match[1]) / (100 if match[2] else 1)
             if match[2] and value >= 1:
                 raise ValueError(f"{key} must be below 100%, not {text!r}")
-        elif (key, text) in (("ef", "none"), ("ef", ""), ("hierarchical", "none")):
+        elif (text == "none" and key in (*_FLAGS, "ef", "hierarchical")) or (key, text) == (
+            "ef",
+            "",
+        ):
             value = False
     return bool(value) if key in _FLAGS and value in (0, 1) else value
 
@@ -121,4 +123,4 @@ def _translate_byteps(codec: type[Codec], given: dict[str, Any]) -> None:
     half = given.pop("fp16", None)
     # The other codecs already send fewer than 16 bits a value.
     if half is not None and validation.flag("fp16", half) and "float16" in codec.wire_dtypes:
-        given.setdefault("wire_dtype", "float16")
+        given["wire_dtype"] = given.get("wire_dtype") or "float16"

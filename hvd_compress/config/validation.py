@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import math
 import numbers
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -31,6 +32,8 @@ def flag(name: str, value: Any) -> bool:
 def number(name: str, value: Any, least: float = 0, below: float = math.inf) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {value!r}")
+    if isinstance(value, int) and abs(value) > sys.float_info.max:
+        raise ValueError(f"{name} is far too large: it has over 300 digits")
     if not least <= float(value) < below:
         upper = f" and below {below}" if below < math.inf else " and finite"
         raise ValueError(f"{name} must be at least {least}{upper}, not {value!r}")

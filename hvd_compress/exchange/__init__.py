@@ -9,6 +9,6 @@ work.commit()  # or work.abort()
 from .context import Outcome, StepContext
 from .exchange import Exchange
 from .pool import ExchangePool
-from .runtime import Runtime
+from .runtime import OTHER_WEIGHTS, Runtime
 from .undecided import Undecided
 from .work import Work

@@ -163,7 +163,7 @@ class Exchange:
         self._arenas.assume_scale(context.loss_scale if runtime.options.loss_scale is None else 1)
         self._arenas.open(answer.step, context.loss_scale, rates, amplify)
         self._arenas.freeze(self.frozen.resting)
-        self._arenas.back_up(pipeline.plan.codec.traits.delays)
+        self._arenas.back_up(pipeline.plan.codec.traits.delays or runtime.saves_within_steps)
         answer = answer._replace(
             serial=None if self._history.retired else answer.serial,
             binding=self._history.binding,
@@ -220,8 +220,9 @@ class Exchange:
             wire, name = group if group.size > 1 else Solo(), f"hvd_compress.{self._serial}"
             pipeline = Pipeline(plan, self.specs, wire, self.kernels, self._arenas, name)
             if group.rank == 0 and codec.name != EXACT.name:
-                runtime.check_ratio(pipeline.account)
+                runtime.check_ratio(pipeline.account.tensors)
             runtime.note_rate(noise.rate_note(plan, bool(options.ef)))
+        runtime.adopt_state(self.keys, warn=group.rank == 0)
         pipeline.fit_state(feedback=bool(options.ef) and codec.name != EXACT.name)
         self._pipeline = pipeline
         return pipeline

@@ -15,7 +15,7 @@ from ..transport.group import Group, complete
 from .runtime import Runtime
 
 # Ranks compare this before they exchange. Raise it when any payload or message changes.
-WIRE_VERSION = 6
+WIRE_VERSION = 7
 NAME = "hvd_compress.handshake"
 STATE_DIFFERS = (
     "Each rank needs its own state of the same step: restore it with "
@@ -69,19 +69,28 @@ def agree(
     if differ("order"):
         keys = group.gather_json(f"{NAME}.order", keys)[0]
     if differ("steps") or not all(other["mine"] for other in everyone):
-        _merge_state(runtime, keys, group)
+        _merge_state(runtime, keys, group, (group.rank, group.size))
     if differ("link") or runtime.timed_ranks != group.size:
         runtime.ledger.ring_speed, runtime.timed_ranks = 0.0, group.size
     hosts = [other["host"] for other in everyone]
     return keys, max(other["serial"] for other in everyone), hosts
 
 
-def _merge_state(runtime: Runtime, keys: Sequence[str], group: Group) -> None:
+def pool_state(runtime: Runtime, group: Group) -> None:
+    """Before ranks leave: give each the state of the whole job, as if it had been one rank."""
+    held = group.gather_json(f"{NAME}.keys", list(runtime.store.tensors))
+    _merge_state(runtime, sorted(set(held[0]).intersection(*held)), group, (0, 1))
+
+
+def _merge_state(
+    runtime: Runtime, keys: Sequence[str], group: Group, owner: tuple[int, int]
+) -> None:
+    """`owner` is the rank that this one's state will be for, and among how many."""
     store = runtime.store
     everyone = group.gather_json(f"{NAME}.state", [store.tensors[k].describe() for k in keys])
     merged = {}
     for key, described in zip(keys, zip(*everyone)):
-        if in_place(described, group.size):
+        if owner[1] == group.size and in_place(described, group.size):
             continue
         if not group.elastic:
             held = "; ".join(
@@ -96,7 +105,7 @@ def _merge_state(runtime: Runtime, keys: Sequence[str], group: Group) -> None:
             name: _sum(group, merge.share(group.rank, store.tensors[key], name))
             for name in merge.lengths
         }
-        merged[key] = TensorState.restore(merge.result(group.rank, group.size), sums)
+        merged[key] = TensorState.restore(merge.result(*owner), sums)
     runtime.replace({**store.tensors, **merged}, decisions={})
 
 

@@ -14,7 +14,7 @@ from ..kernels import Array
 from ..policies.rules import OptimizerTraits, advice, refuse_doubling, refuse_unfit
 from ..state import Names, Store, TensorSpec, TensorState
 from ..state.names import unwrapped
-from ..stats import Account, Ledger, shortfall
+from ..stats import Ledger, TensorStats, shortfall
 from ..transport.group import Group
 
 if TYPE_CHECKING:
@@ -24,6 +24,8 @@ _MEMORY_NOTE = (
     "The optimizer has momentum or a second moment, so ef='corrected' shrinks the residual when "
     "the learning rate rises, but does not enlarge it when the rate falls."
 )
+_SHARED = ("decay", "factor", "postponed")
+OTHER_WEIGHTS = "the compressor's state was saved with other weights than those that are here."
 
 
 class Runtime:
@@ -35,6 +37,10 @@ class Runtime:
         self.connect: Callable[[], Group | None] | None = None
         #: What the front end shares among all its users of this compressor.
         self.front_end: object = None
+        #: Gives the mark of a weight in `names`, or "" while it has no values.
+        self.mark_of: Callable[[Any], str] = lambda weight: ""
+        #: Whether state must be exact also if it is read within a step, whatever memory that takes.
+        self.saves_within_steps = False
         #: Whether the optimizer would keep an enlarged residual, and replay it at a higher rate.
         self.optimizer_has_memory = False
         #: How many ranks there were when the link was timed.
@@ -82,18 +88,48 @@ class Runtime:
     def replace(self, tensors: Mapping[str, TensorState], decisions: Mapping[str, Any]) -> None:
         self.abort_work()
         self.store.replace(tensors, decisions)
+        self.foreign(tensors)  # A loop may well edit the right weights before its first step.
 
-    def whole_states(self, unapplied: Collection[Work]) -> dict[str, TensorState]:
-        """The states that belong to the weights, which the `unapplied` steps have not moved."""
-        if any(work.encoded and work not in unapplied for work in self.open_work):
-            raise RuntimeError(
-                "a step is under way, and the residuals hold a part of it. Save the state after "
-                "optimizer.step() and before the next backward(), or after a handle's wait()."
-            )
+    def foreign(self, keys: Iterable[str]) -> list[str]:
+        """Those of these tensors whose loaded state was saved with other values of the weight."""
+        states, weights, found = self.store.tensors, self.names.weights(), []
+        for key in keys:
+            if (state := states[key]).mark and not state.recognised and key in weights:
+                state.recognised = (mark := self.mark_of(weights[key])) == state.mark
+                found += [key] * bool(mark and not state.recognised)
+        return found
+
+    def adopt_state(self, keys: Collection[str], warn: bool) -> None:
+        """Before the first step after a load, when the weights must have been loaded too.
+
+        Each rank decides for itself, so only what may differ among ranks is dropped.
+        """
+        states, dropped = self.store.tensors, []
+        for key in self.foreign(keys):
+            for name, array in states[key].items():
+                if name not in _SHARED:
+                    array[:] = 0
+                    dropped.append(key)
+        for key in keys:
+            states[key].mark, states[key].recognised = "", False
+        if dropped:
+            self.note_fresh_start(f"{OTHER_WEIGHTS} One of those is {dropped[0]!r}.", warn)
+
+    def note_fresh_start(self, reason: str, warn: bool) -> None:
+        self.ledger.notes["resumed"] = text = f"The residuals started from zero: {reason}"
+        if warn:
+            warnings.warn(text, stacklevel=2)
+
+    def whole_states(self, marked: bool) -> dict[str, TensorState]:
+        """The states that belong to the weights, which no step that is still open has moved."""
         earlier: dict[int, Array] = {}
-        for work in unapplied:
-            earlier.update(work.pipeline.arenas.earlier_residuals())
-        return {key: state.with_arrays(earlier) for key, state in self.store.tensors.items()}
+        for work in self.open_work:
+            earlier.update(work.earlier_residuals())
+        weights, states = self.names.weights() if marked else {}, {}
+        for key, state in self.store.tensors.items():
+            own = key in weights and state.ranks and (state.recognised or not state.mark)
+            states[key] = state.stored(earlier, self.mark_of(weights[key]) if own else state.mark)
+        return states
 
     def check_exclusions(self) -> None:
         """Warn once of each pattern in `exclude` that matches no weight."""
@@ -108,11 +144,18 @@ class Runtime:
                 stacklevel=2,
             )
 
-    def check_ratio(self, account: Account) -> None:
-        """Warn once of a plan that saves far less than its codec does."""
-        if not self._warned_of_ratio and (text := shortfall(account.tensors)):
+    def check_ratio(self, tensors: Mapping[str, TensorStats]) -> None:
+        """Warn once if these save far less than the codec does."""
+        if not self._warned_of_ratio and (text := shortfall(tensors)):
             self._warned_of_ratio = True
             warnings.warn(f"{self.codec.name} saves far less than it can. {text}", stacklevel=2)
+
+    def count_sparse(self, key: str, sent: TensorStats, rank: int, ranks: int) -> None:
+        """Count a gradient that was gathered. No plan has its size, so the first steps show it."""
+        codes = self.codec.name != EXACT.name and not self.ledger.chooses
+        if rank == 0 and codes and 0 < self.ledger.steps - self.options.warmup_steps <= 8:
+            self.check_ratio(self.ledger.totals())
+        self.ledger.count_gathered(key, sent, ranks)
 
     def note_rate(self, note: str) -> None:
         """It is left out where no optimizer divides by a second moment."""

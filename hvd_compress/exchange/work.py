@@ -96,6 +96,11 @@ class Work:
         return self._arenas.postponed()
 
     @property
+    def step(self) -> int:
+        """The finite steps before this one, until the exchange starts another."""
+        return self._arenas.tensors.step
+
+    @property
     def loss_scale(self) -> float:
         """That of this step, until the exchange starts another."""
         return self._arenas.tensors.loss_scale
@@ -214,10 +219,13 @@ class Work:
     def abort(self) -> None:
         """Leave nothing of this step's tensors in the state. It sends and awaits nothing."""
         if not self.ended:
-            tables = (self.pipeline.reducers[number].bucket.table for number in self.encoded)
-            self._undo({index for table in tables for index in table.indices})
+            self._undo(self._encoded_tensors())
             self._scheduler.silence(self._buckets())
             self._end()
+
+    def earlier_residuals(self) -> dict[int, Array]:
+        """What `abort` would put in the residuals, by their ids. The step goes on."""
+        return self._arenas.earlier_residuals(self._encoded_tensors())
 
     def forget(self) -> None:
         """Once it has ended: drop what earlier gradients have left in the state."""
@@ -245,6 +253,10 @@ class Work:
     def _buckets(self) -> range:
         """The buckets' numbers in the scheduler."""
         return range(1, 1 + len(self.pipeline.reducers))
+
+    def _encoded_tensors(self) -> set[int]:
+        tables = (self.pipeline.reducers[number].bucket.table for number in self.encoded)
+        return {index for table in tables for index in table.indices}
 
     def _undo(self, indices: Collection[int]) -> None:
         kernels, tensors = self.pipeline.kernels, self._arenas.tensors

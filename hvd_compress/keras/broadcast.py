@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import horovod.tensorflow as hvd
 import numpy as np
@@ -19,15 +19,20 @@ _CARRIED = (tf.float16, tf.float32, tf.float64, tf.uint8, tf.int8, tf.int32, tf.
 
 def optimizers_of(model: tf.keras.Model) -> list[Optimizer]:
     """The model's own optimizer, and any distributed ones that its `train_step` may use."""
-    found = [model.optimizer, *filter(distribution_of, vars(model).values())]
+    held = [item for value in vars(model).values() for item in _items_of(value)]
+    found = [model.optimizer, *filter(distribution_of, held)]
     return list({id(optimizer): optimizer for optimizer in found if optimizer is not None}.values())
+
+
+def weights_of(model: tf.keras.Model) -> list[tf.Variable]:
+    with contextlib.suppress(ValueError):  # Keras 2 refuses while a `build` has not run.
+        return model.weights
+    return []
 
 
 def shared_variables(model: tf.keras.Model) -> list[tf.Variable]:
     """All that exist so far, but for the local variables and what belongs to them."""
-    optimizers, weights = optimizers_of(model), []
-    with contextlib.suppress(ValueError):  # Keras 2 refuses while a `build` has not run.
-        weights = model.weights
+    optimizers, weights = optimizers_of(model), weights_of(model)
     local = {id(underlying(variable)) for variable in _local_variables(model, optimizers)}
     variables = [*weights, *(variable for o in optimizers for variable in _state_of(o))]
     return [variable for variable in variables if id(underlying(variable)) not in local]
@@ -45,6 +50,12 @@ def broadcast(variables: Sequence[tf.Variable], process_set: hvd.ProcessSet, roo
             variable.assign(hvd.broadcast(value, root, **where))
         else:
             variable.assign(hvd.broadcast_object(value.numpy(), root, **where))
+
+
+def _items_of(value: object) -> Iterable[object]:
+    if isinstance(value, Mapping):
+        return value.values()
+    return value if isinstance(value, (list, tuple)) else [value]
 
 
 def _state_of(optimizer: Optimizer) -> list[tf.Variable]:

@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 import os
-from pathlib import Path
 
 import horovod.tensorflow as hvd
 import tensorflow as tf
 
-from .. import checkpoint
 from ..compressors import Compressor, compressor_of, is_ours
 from ..transport.horovod_tensorflow import connect
 from .broadcast import broadcast, optimizers_of, shared_variables
 from .distribution import build, inner_of
 from .optimizer import distribution_of
+from .state_files import StateFiles
 
 
 class CompressionCallback(tf.keras.callbacks.Callback):
     """Broadcasts the first weights, logs the compression, and checks that gradients are reduced.
 
     List it before the callbacks that read the logs. Without `compression` it takes the one of the
-    model's optimizer. With `path`, which may hold `{epoch}`, it saves the compressor's state after
-    each epoch, and a compressor that has made no step yet starts from that file if it exists.
+    model's optimizer. With `path`, which may hold `{epoch}`, it saves the compressors' state after
+    each epoch. One that has no state yet starts from that file, if it was saved with these weights.
     """
 
     def __init__(
@@ -32,12 +31,12 @@ class CompressionCallback(tf.keras.callbacks.Callback):
             raise TypeError(
                 f"compression must be a compressor such as OneBit(), not {compression!r}"
             )
-        self._given, self._path = compression, path and os.fspath(path)
-        self._file(0)
+        self._given, self._files = compression, StateFiles(path) if path else None
         self._supports_tf_logs = True  # Or Keras 2 would wait for the logs of every batch.
 
     def on_train_begin(self, logs: dict[str, float] | None = None) -> None:
-        optimizer = next(filter(distribution_of, optimizers_of(self.model)), None)
+        optimizer = next(filter(distribution_of, optimizers := optimizers_of(self.model)), None)
+        distributions = list(filter(None, map(distribution_of, optimizers)))
         distribution = distribution_of(optimizer)
         self._process_set = distribution.process_set if distribution else hvd.global_process_set
         self._passes = distribution.settings.backward_passes_per_step if distribution else 1
@@ -51,20 +50,24 @@ class CompressionCallback(tf.keras.callbacks.Callback):
             raise ValueError(_nothing_reduced("the model's optimizer has no compressor"))
         self._ledger = self._compression._runtime.ledger
         self._steps, self._idle_batches = self._ledger.steps, 0
-        self._restoring = bool(self._path) and not self._ledger.steps
         self._group = connect(self._process_set)
-        if distribution:
-            distribution.exchange  # noqa: B018  (Ties the compressor to its ranks, for `load`.)
-            if self.model.built and optimizer is self.model.optimizer:
-                build(self.model.optimizer, self.model.trainable_weights)
+        for each in distributions:
+            each.exchange  # noqa: B018  (Ties the compressor to its ranks, for `load`.)
+        others = (each.compression for each in distributions)
+        self._compressors = list(dict.fromkeys([self._compression, *others]))
+        if distribution and self.model.built and optimizer is self.model.optimizer:
+            build(self.model.optimizer, self.model.trainable_weights)
+        if self._group:  # Only the first rank touches the files, so the others need no path.
+            path = self._group.gather_json("hvd_compress.path", self._files and self._files.path)[0]
+            self._files = StateFiles(path) if path else None
+        self._restoring = True
         self._broadcast_count = self._broadcast(unless=None)
 
     def on_epoch_begin(self, epoch: int, logs: dict[str, float] | None = None) -> None:
-        self._before = self._compression.stats()
-        if self._restoring and self._group:
-            self._restoring = False
-            file = Path(self._file(epoch))
-            checkpoint.resume(self._compression, lambda: file, file, warn=epoch > 0)
+        self._before = [compression.stats() for compression in self._compressors]
+        if self._files and self._restoring:
+            self._files.restore(self._compressors, self.model, epoch)
+        self._restoring = False
 
     def on_train_batch_end(self, batch: int, logs: dict[str, float] | None = None) -> None:
         if not self._group:
@@ -80,21 +83,14 @@ class CompressionCallback(tf.keras.callbacks.Callback):
             self._broadcast_count = None
 
     def on_epoch_end(self, epoch: int, logs: dict[str, float] | None = None) -> None:
-        stats = self._compression.stats()
-        sent = stats.wire_bytes - self._before.wire_bytes
+        stats = [each.stats(since) for each, since in zip(self._compressors, self._before)]
         if logs is not None:
-            dense = stats.dense_bytes - self._before.dense_bytes
-            logs["compression_ratio"] = dense / sent if sent else 1.0
+            sent = sum(each.wire_bytes for each in stats)
+            logs["compression_ratio"] = sum(s.dense_bytes for s in stats) / sent if sent else 1.0
             logs["compression_bytes"] = float(sent)
-            logs["compression_error"] = stats.relative_error
-        if self._path:
-            checkpoint.save(self._compression, self._file(epoch + 1))
-
-    def _file(self, epoch: int) -> str:
-        try:
-            return str(self._path).format(epoch=epoch)
-        except (KeyError, IndexError, ValueError) as error:
-            raise ValueError(f"path may hold {{epoch}} and no other field: {self._path}") from error
+            logs["compression_error"] = max(each.relative_error for each in stats)
+        if self._files:
+            self._files.save(self._compressors, epoch + 1)
 
     def _broadcast(self, unless: int | None) -> int | None:
         """Give all ranks the first one's variables if they have as many, and say how many."""

@@ -10,6 +10,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import importlib
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
@@ -117,10 +118,6 @@ class DistributedOptimizer:
 
 
 class _Keras3(DistributedOptimizer):
-    @property
-    def variables(self) -> _Variables:
-        return _Variables(super().variables)  # type: ignore[misc]
-
     def apply(self, grads: Any, trainable_variables: Any = None) -> None:
         _apply(self._plain_class.apply, self, grads, trainable_variables)
 
@@ -225,12 +222,17 @@ def prepare(keras: Any) -> None:
     loader = type("DistributedOptimizer", (DistributedOptimizer,), {"_plain_class": base})
     keras.utils.register_keras_serializable("hvd_compress")(loader)
     seams.wrap(base, "_clip_gradients", "grads")(_clip_gradients)
+    for name in ("compression", "process_set", "register_local_var"):
+        inner = property(operator.attrgetter(f"inner_optimizer.{name}"))
+        setattr(keras.mixed_precision.LossScaleOptimizer, name, inner)
     if not is_keras_3(base):
         seams.wrap(base, "aggregate_gradients", "grads_and_vars")(_aggregate_gradients)
         for kind in keras.mixed_precision.LossScaleOptimizer.__subclasses__():
             seams.wrap(kind, "apply_gradients", "grads_and_vars")(_apply_gradients)
             seams.wrap(kind, "get_scaled_loss", "loss")(_scale_loss)
         return
+    listed = base.variables.fget
+    base.variables = property(lambda optimizer: _Variables(listed(optimizer)))
     seams.wrap(keras.optimizers.LossScaleOptimizer, "scale_loss", "loss")(_scale_loss)
     seams.wrap(keras.optimizers.LossScaleOptimizer, "apply", "grads trainable_variables")(_apply)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Mapping
+from types import ModuleType
 from typing import Any
 
 import horovod._keras as shared
@@ -15,7 +16,7 @@ from ..compressors import compressor_of, is_ours
 from ..config import validation
 from ..policies.rules import OP_REFUSAL
 from . import horovod_callbacks
-from .distribution import Settings
+from .distribution import Settings, build, is_keras_3
 from .optimizer import copy_of, distribute, distribution_of, prepare
 
 _SETTINGS = (
@@ -24,7 +25,7 @@ _SETTINGS = (
 )
 
 
-def install() -> None:
+def install(module: ModuleType) -> None:
     import tensorflow as tf
 
     tf.keras.optimizers  # noqa: B018  (TensorFlow imports its Keras on first use.)
@@ -32,6 +33,15 @@ def install() -> None:
         if name in sys.modules:
             prepare(sys.modules[name])
     horovod_callbacks.install()
+
+    @seams.wrap(hvd.elastic.TensorFlowKerasState, "__init__", "model optimizer")
+    def make_state(original: seams.Original, *args: object, **kwargs: object) -> None:
+        """A worker that joins must have as many variables as the others, who have trained."""
+        given = seams.arguments(original, *args, **kwargs)
+        own = getattr(model := given["model"], "optimizer", None)
+        if is_keras_3(own) and given["optimizer"] in (None, own) and model.built:
+            build(own, model.trainable_weights)
+        original(*args, **kwargs)
 
     @seams.wrap(shared, "create_distributed_optimizer", _SETTINGS)
     def create(original: seams.Original, *args: object, **kwargs: object) -> Any:

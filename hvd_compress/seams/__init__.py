@@ -9,8 +9,9 @@ import importlib
 import importlib.abc
 import importlib.util
 import inspect
+import pkgutil
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -20,18 +21,27 @@ from . import internals
 #: The function that a seam has replaced.
 Original = Callable[..., Any]
 
+#: A model may be built before its compressor. This seam only mends a layer that would crash, so it
+#: goes in as soon as this package is imported.
+EARLY = {"horovod.tensorflow.sync_batch_norm": "horovod.batch_norm:install"}
+#: For each part of Horovod, the function here that is given that module.
 _SEAMS = {
-    "horovod.common.elastic": "hvd_compress.horovod.elastic",
-    "horovod.torch": "hvd_compress.torch.horovod.seam",
-    "horovod.tensorflow": "hvd_compress.tensorflow.seam",
-    "horovod._keras": "hvd_compress.keras.seam",
+    **EARLY,
+    "horovod.common.elastic": "horovod.elastic:install",
+    "horovod.torch": "torch.horovod.seam:install",
+    "horovod.tensorflow": "tensorflow.seam:install",
+    "horovod._keras": "keras.seam:install",
+    "horovod.keras.callbacks": "keras.horovod_callbacks:mend_constructors",
+    "horovod.tensorflow.keras.callbacks": "keras.horovod_callbacks:mend_constructors",
 }
+_wanted: set[str] = set()
 _installed: set[str] = set()
 
 
-def install() -> None:
+def install(names: Collection[str] = _SEAMS) -> None:
     """Put in the seams of what is imported now, and watch for the rest."""
-    for name in _SEAMS:
+    _wanted.update(names)
+    for name in names:
         if name in sys.modules:
             _install(name)
     if not any(isinstance(finder, _Watcher) for finder in sys.meta_path):
@@ -79,10 +89,12 @@ def _install(name: str) -> None:
     if name in _installed:
         return
     if sys.modules["horovod"].__version__.split("+")[0] != internals.HOROVOD:
+        if name in EARLY:  # The first compressor refuses it, and `doctor` must still run.
+            return
         raise internals.changed("horovod", "it serves only one release")
     _installed.add(name)  # Importing a front end's package gets here again.
     try:
-        importlib.import_module(_SEAMS[name]).install()
+        pkgutil.resolve_name(f"hvd_compress.{_SEAMS[name]}")(sys.modules[name])
     except BaseException:
         _installed.remove(name)
         raise
@@ -96,7 +108,7 @@ class _Watcher(importlib.abc.MetaPathFinder):
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name not in _SEAMS or self._finding:
+        if name not in _wanted or self._finding:
             return None
         self._finding = True
         try:

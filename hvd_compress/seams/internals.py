@@ -45,7 +45,7 @@ _MODULE, _STATE = "distributed.fsdp.FSDPModule", f"{_FSDP}._fsdp_state.FSDPState
 _GROUP, _PARAM = f"{_FSDP}._fsdp_param_group.FSDPParamGroup", f"{_FSDP}._fsdp_param.FSDPParam"
 _DDP, _CALLBACK = "nn.parallel.DistributedDataParallel", "_root_post_backward_final_callback"
 _AWAIT = "wait_for_gradient_reduction"
-_CHECKPOINTS = "_save_optimizer_and_scheduler _load_optimizer_and_scheduler"
+_CHECKPOINTS = "_save_checkpoint _save_optimizer_and_scheduler _load_optimizer_and_scheduler"
 _KERAS = (
     Has("optimizers.Optimizer", "_variables _var_key"),
     Has("optimizers.Optimizer", "_use_weight_decay _exclude_from_weight_decay"),
@@ -59,6 +59,8 @@ _TORCH = (
     Has("", "_foreach_addcmul_ _foreach_abs_ _foreach_mul_ _foreach_norm"),
     Has("autograd.Variable", "_execution_engine"),
     Uses("nn.utils.clip_grad_norm_", "_get_total_norm", since=(2, 6)),
+    Has("distributed.distributed_c10d", "_get_default_group _get_default_store"),
+    Has("distributed.ProcessGroup", "_get_sequence_number_for_group"),
     Has("Tensor", "_version _base _nnz _indices _values"),
     Has("_dynamo.eval_frame.OptimizedModule", "_orig_mod"),
     Has(
@@ -113,7 +115,8 @@ NEEDS: dict[str, tuple[Has, ...]] = {
     ),
     "transformers": (Has("Trainer", _CHECKPOINTS), Uses("Trainer", _CHECKPOINTS)),
     "lightning": (
-        Has("Trainer", "_logger_connector"),
+        Has("Trainer", "_logger_connector _signal_connector"),
+        Uses("trainer.connectors.signal_connector._SignalConnector", "_slurm_sigusr_handler_fn"),
         Has("trainer.connectors.logger_connector._LoggerConnector", "should_update_logs"),
         Has("loops._FitLoop", "_should_accumulate"),
         Has("strategies.DDPStrategy", "_ddp_comm_hook"),
@@ -123,6 +126,7 @@ NEEDS: dict[str, tuple[Has, ...]] = {
         Has("optimizers.Optimizer", "_trainable_variables _trainable_variables_indices"),
         Has("optimizers.Optimizer", "_get_variable_index _accumulated_gradients"),
         Has("optimizers.Optimizer", "_iterations", since=(3, 5)),
+        Uses("layers.BatchNormalization", "_moments"),
         Uses("Model", "_resolve_auto_jit_compile"),
     ),
     "keras 2": (

@@ -124,22 +124,24 @@ class Arenas:
             self._withhold(np.flatnonzero(units == 0).tolist(), "residual")
         self._units = units.tolist()
 
-    def back_up(self, delays: bool) -> None:
+    def back_up(self, always: bool) -> None:
         """Let `discard` put the residuals back, which takes as much memory again as they do.
 
-        Unless the codec `delays`, they hold only noise, and zeroing them loses no gradient. So a
-        large model is spared the copy until its loop has dropped a batch.
+        Where they hold only noise, zeroing them loses no gradient. So unless `always`, a large
+        model is spared the copy until its loop has dropped a batch.
         """
-        wanted = delays or self.habits.drops or self._values <= _FEW_VALUES
+        wanted = always or self.habits.drops or self._values <= _FEW_VALUES
         if wanted and self._values and self._backup is None:
             owned = [(i, a) for i, s in enumerate(self.states) for a in s.residuals() if len(a)]
             self._backup = Backup(owned, self._kernels)
         if self._backup:
             self._backup.take()
 
-    def earlier_residuals(self) -> dict[int, Array]:
-        """The residuals from before the open step, by the ids of those that it has changed."""
-        return self._backup.copies() if self._backup else {}
+    def earlier_residuals(self, indices: Collection[int]) -> dict[int, Array]:
+        """What `discard` would put in these tensors' residuals, by the ids of those."""
+        changed = [a for i in set(indices) - self.resting for a in self.states[i].residuals()]
+        copies = self._backup.copies() if self._backup else {}
+        return {id(a): copies.get(id(a), np.broadcast_to(np.float32(0), len(a))) for a in changed}
 
     def freeze(self, indices: Sequence[int]) -> None:
         """Keep these tensors' state out of the step that is open."""

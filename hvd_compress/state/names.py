@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import re
 import weakref
 from collections.abc import Collection, Sequence
 
@@ -70,10 +71,13 @@ class Names:
     ) -> TensorSpec:
         check_dtype(alias, dtype)
         self._counts[name] += 1
-        key = _numbered(name, self._counts[name])
-        self._named[key] = name
-        spec, identity = TensorSpec(key, shape, dtype, alias), id(weight)
-        specs, dead = self._specs, self._dead
+        spec = TensorSpec(_numbered(name, self._counts[name]), shape, dtype, alias)
+        return self.claim(weight, spec)
+
+    def claim(self, weight: object, spec: TensorSpec) -> TensorSpec:
+        """Give a weight a key that the caller has chosen, and that no other has."""
+        key, identity, specs, dead = spec.key, id(weight), self._specs, self._dead
+        self._named[key] = re.sub(r"#\d+$", "", key)
 
         def bury(reference: weakref.ref[object]) -> None:
             del specs[identity]
@@ -89,6 +93,11 @@ class Names:
                 del self._specs[identity]
         self._dead[:] = [key for key in self._dead if key not in keys]
         self._counts -= collections.Counter(self._named.pop(k) for k in keys if k in self._named)
+
+    def weights(self) -> dict[str, object]:
+        """Those that are alive, by key."""
+        known = list(self._specs.values())
+        return {spec.key: weight for ref, spec in known if (weight := ref()) is not None}
 
     def given(self) -> set[str]:
         """The keys that were given out and not forgotten."""

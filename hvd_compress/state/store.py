@@ -24,7 +24,7 @@ Description = Mapping[str, Any]
 Shapes = Mapping[str, tuple[int, ...]]
 
 #: Of checkpoints and `state_dict()`. Each format adds fields to the one before.
-STATE_VERSION = 3
+STATE_VERSION = 4
 FIELDS = ("residual", "momentum", "decay", "factor", "postponed")
 #: The only shard of a model that is not sharded.
 WHOLE = (0, 1)
@@ -47,6 +47,10 @@ class TensorState:
     #: False if it comes from a format before 3, whose `scale` was 1 under a scaler that it missed.
     knows_scale: bool = True
     habits: Habits = dataclasses.field(default_factory=Habits)
+    #: From a load until the next step: the mark of the weight that this state was saved with, and
+    #: whether the weight here has been seen to have that mark.
+    mark: str = ""
+    recognised: bool = False
     arrays: dict[str, Array] = dataclasses.field(default_factory=dict)
     #: For each of PIECES, the residuals of the pieces that this rank encodes, by offset.
     pieces: dict[str, dict[int, Array]] = dataclasses.field(
@@ -71,10 +75,10 @@ class TensorState:
     def residuals(self) -> list[Array]:
         return [array for name, array in self.items() if name not in FIELDS[1:]]
 
-    def with_arrays(self, others: Mapping[int, Array]) -> TensorState:
-        """A view in which these arrays take the place of those whose ids they have."""
+    def stored(self, others: Mapping[int, Array], mark: str) -> TensorState:
+        """A view with this mark, in which these arrays replace those whose ids they have."""
         arrays = {name: others.get(id(array), array) for name, array in self.items()}
-        return TensorState.restore(self.describe(), arrays) if others else self
+        return TensorState.restore({**self.describe(), "mark": mark}, arrays)
 
     def weight(self, kind: str) -> float:
         """What 1 in a piece's residual is worth in this rank's residual of the whole tensor."""
@@ -88,7 +92,8 @@ class TensorState:
         lengths = {name: len(array) for name, array in self.items()}
         levels = {"levels": list(self.levels)} if self.levels else {}
         habits = {"habits": self.habits.describe()} if self.knows_scale else {}
-        return {"shape": list(self.shape), **scalars, **habits, **levels, "lengths": lengths}
+        optional = {**habits, **levels, **({"mark": self.mark} if self.mark else {})}
+        return {"shape": list(self.shape), **scalars, **optional, "lengths": lengths}
 
     @classmethod
     def restore(cls, described: Description, arrays: Mapping[str, Array]) -> TensorState:
@@ -109,7 +114,7 @@ class TensorState:
         """Refuse a description that no training could have left, or give a state with no arrays."""
         scalars = {name: kind(described[name]) for name, kind in _SCALARS.items()}
         state = cls(tuple(map(int, described["shape"])), **scalars)
-        state.residual_unit = float(described["unit"])
+        state.residual_unit, state.mark = float(described["unit"]), str(described.get("mark", ""))
         state.habits = Habits.restore(described.get("habits", {}))
         state.knows_scale = "habits" in described or state.scale != 1
         if "levels" in described:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import SupportsFloat
 
 from . import verdict
-from .report import Stats, TensorStats
+from .report import BYPASSED, Stats, TensorStats
 
 _SERIALS = itertools.count(1)
 ALONE = "There is one rank, so nothing is sent or saved."
@@ -88,23 +88,26 @@ class Ledger:
     def note_detour(self, why: str) -> None:
         self.notes["detour"] = f"Payloads leave the device through host memory, since {why}."
 
-    def add(self, key: str, sent: TensorStats, times: int = 1) -> None:
+    def add(self, key: str, sent: TensorStats, times: float = 1) -> None:
         total = self._tensors.setdefault(key, TensorStats())
         total.method = sent.method
         total.dense_bytes += times * sent.dense_bytes
         total.wire_bytes += times * sent.wire_bytes
 
-    def bypass(self, key: str, size: float, ranks: int) -> None:
-        """Count a sparse gradient of `size` bytes that was gathered without compression."""
-        leaving = size * (ranks - 1) / self._sharers
-        self._local_bytes += size * (ranks - 1) - leaving
-        self.add(key, TensorStats("sparse, bypassed", leaving, leaving))
+    def count_gathered(self, key: str, sent: TensorStats, ranks: int) -> None:
+        """Count a sparse gradient of this rank's, which each of the others has been sent."""
+        share = (ranks - 1) / self._sharers
+        self._local_bytes += sent.wire_bytes * (ranks - 1 - share)
+        self.add(key, sent, share)
+
+    def totals(self) -> dict[str, TensorStats]:
+        self._add_up()
+        return self._tensors
 
     def say_if_idle(self, codec: str) -> None:
         """For the end of a run, when warnings may no longer be shown."""
-        self._add_up()
-        methods = sorted({tensor.method for tensor in self._tensors.values()})
-        if any(not method.startswith(("exact", "sparse")) for method in methods):
+        methods = sorted({tensor.method for tensor in self.totals().values()})
+        if any(not method.startswith(("exact", BYPASSED)) for method in methods):
             return
         why = f"Its tensors were sent as {' and '.join(map(repr, methods))}: see its stats()."
         if not methods:

@@ -11,6 +11,8 @@ COUNTERS = (
     *("steps", "skipped_steps", "dense_bytes", "wire_bytes", "local_bytes", "messages"),
     *("codec_seconds", "wait_seconds"),
 )
+#: The method of a sparse gradient that was gathered as it is.
+BYPASSED = "sparse, bypassed"
 _MOST_ROWS = 20
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Mapping
 
-from .report import Stats, TensorStats
+from .report import BYPASSED, Stats, TensorStats
 from .text import format_seconds
 
 #: The ways in which a tensor misses the codec for good, each with its cause and its cure.
@@ -13,7 +13,7 @@ _UNCODED = {
     "exact: small": ("are smaller than min_bytes", "Lower it, or set min_bytes='auto'."),
     "exact: excluded": ("match `exclude`", "Narrow its patterns if accuracy allows."),
     "exact: not worth factoring": ("are not worth factoring", "Lower the rank, or use OneBit()."),
-    "sparse, bypassed": ("are sparse", "Under Horovod, sparse_as_dense=True codes them."),
+    BYPASSED: ("are sparse", "Under Horovod, sparse_as_dense=True codes them."),
 }
 # Uncoded tensors matter once they have cut the ratio this many times, and are not all tiny.
 _FAR_BELOW, _LEAST_BYTES = 3, 4096

@@ -158,7 +158,8 @@ class GradientExchange:
         eager = tf.executing_eagerly()
         if not eager:
             with tf.init_scope():
-                request = Request(request.specs, self.peers.kinds_for_graph(request), self._summed)
+                kinds = self.peers.kinds_for_graph(request, weights)
+            request = Request(request.specs, kinds, self._summed)
         step = Operations(self._runtime, self.peers, request, weights, decays, self._tape)
         if eager:
             step.agree(fixed=False)

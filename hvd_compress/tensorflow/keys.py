@@ -2,19 +2,27 @@
 
 Keras numbers the layers that it names from counters of the process, so one model's first layer is
 `dense` here and `dense_7` there. Such numbers are counted anew, in the order of first use.
+
+That order depends on what was frozen when. So it gives a variable only its key in this process.
+The key of its state is rank 0's, which is the one that its values were saved under, if they were.
 """
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from ..exchange import Runtime
-from ..state import TensorSpec, check_dtype
+from ..state import Names, TensorSpec, check_dtype, marks
+from ..transport.agreement import require_equal
+from ..transport.group import Group
+from ..transport.horovod_tensorflow import share
 
 
 def underlying(variable: Any) -> Any:
@@ -22,15 +30,23 @@ def underlying(variable: Any) -> Any:
     return variable.value if hasattr(variable, "path") else variable
 
 
+def mark_of(variable: tf.Variable) -> str:
+    values = share(tf.convert_to_tensor(variable))
+    return marks.digest(values.take(marks.positions(values.size)))
+
+
 class Keys:
     def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+        self._runtime, runtime.mark_of = runtime, mark_of
+        #: The keys in this process.
+        self.own = Names()
+        self._has_recognised = False
         self._renamed: dict[str, dict[str, str]] = {}
         self._layer_names: set[str] = set()
 
     def describe(self, source: Any, position: int) -> TensorSpec:
         variable = underlying(source)
-        if known := self._runtime.names.find(variable):
+        if known := self.own.find(variable):
             return known
         if not variable.shape.is_fully_defined():
             raise ValueError(f"source {position} has shape {variable.shape}; it needs a fixed one")
@@ -45,7 +61,65 @@ class Keys:
         # Whether a Sequential is in its weights' names depends on when it was built.
         parts = [part for part in name.split("/") if _stem(part) != "sequential"]
         stable = "/".join(map(self._renumber, parts)) or name
-        return self._runtime.names.add(variable, stable, shape, dtype, alias=name)
+        return self.own.add(variable, stable, shape, dtype, alias=name)
+
+    def settled(self, spec: TensorSpec, variable: tf.Variable) -> TensorSpec:
+        """What `describe` gave, with the key of the variable's state."""
+        return self._runtime.names.find(variable) or spec
+
+    def settle(self, specs: Sequence[TensorSpec], variables: Sequence[Any], group: Group) -> None:
+        """On all ranks: key the new variables' state, or raise if the ranks' variables differ."""
+        runtime, settled = self._runtime, list(map(self.settled, specs, variables))
+        new = [
+            index
+            for index, variable in enumerate(variables)
+            if isinstance(variable, tf.Variable) and not runtime.names.find(variable)
+        ]
+        families = [self._family(spec.key) for spec in specs]
+        chosen = self._choose(specs, variables, new) if group.rank == 0 else []
+        theirs, chosen = group.gather_json("hvd_compress.keys", [families, chosen])[0]
+        taken = runtime.names.given()
+        for index, key, _ in chosen:
+            if index in new and families[index] == theirs[index] and key not in taken:
+                settled[index] = dataclasses.replace(specs[index], key=key)
+        facts = {f"weight {i}": f"{s.key} {s.dtype} {s.shape}" for i, s in enumerate(settled)}
+        require_equal(group, facts)
+        for index in new:
+            runtime.names.claim(variables[index], settled[index])
+        # The other ranks may get rank 0's weights only after the first step.
+        for _, key, recognised in chosen:
+            if recognised and key in runtime.store.tensors:
+                runtime.store.tensors[key].recognised = self._has_recognised = True
+
+    def _choose(
+        self, specs: Sequence[TensorSpec], variables: Sequence[Any], new: list[int]
+    ) -> list[tuple[int, str, bool]]:
+        """Each new variable's key, and whether state was saved under it with these values."""
+        taken, stored = self._runtime.names.given(), self._runtime.store.tensors
+        waiting = {key: (s.shape, s.mark) for key, s in stored.items() if s.mark}
+        waiting = {key: held for key, held in waiting.items() if key not in taken}
+        present = {i: (specs[i].shape, mark_of(variables[i])) for i in new} if waiting else {}
+        # Weights may have equal values, so those that have their own key come first.
+        found = {i: specs[i].key for i in present if waiting.get(specs[i].key) == present[i]}
+        for key in [key for key in waiting if key not in found.values()]:
+            equal = (i for i in present if i not in found and present[i] == waiting[key])
+            found.update((index, key) for index in itertools.islice(equal, 1))
+        if (
+            found or self._has_recognised
+        ):  # The rest of the state is of weights that are frozen now.
+            taken.update(waiting)
+        chosen = [(index, key, True) for index, key in found.items()]
+        for index in [index for index in new if index not in found]:
+            others = (f"{specs[index].key.split('#')[0]}#{n}" for n in itertools.count(2))
+            keys = itertools.chain([specs[index].key], others)
+            taken.add(key := next(key for key in keys if key not in taken))
+            chosen.append((index, key, False))
+        return chosen
+
+    def _family(self, key: str) -> str:
+        """What is left of a key without the numbers that depend on the order of first use."""
+        parts = key.split("#")[0].split("/")
+        return "/".join(_stem(part) if _stem(part) in self._renamed else part for part in parts)
 
     def _is_known(self, name: str) -> bool:
         return all(_plain(part) in self._layer_names for part in name.split("/")[:-1])

@@ -11,8 +11,9 @@ import tensorflow as tf
 from ..exchange import Exchange, Runtime, StepContext, Work
 from ..transport.horovod_tensorflow import share
 from . import norms, updates
-from .gradients import DENSE, SPARSE, sum_repeats
+from .gradients import DENSE, SPARSE
 from .peers import Peers, Request
+from .sparse import gather_sum
 
 _TWICE = (
     "these gradients were already reduced by a DistributedGradientTape, and would be compressed "
@@ -50,7 +51,7 @@ class Operations:
         elif not taped.isdisjoint(keys):
             taped.clear()
             raise ValueError(_TWICE)
-        self.request, self._exchange = self._peers.agree(self.request, fixed)
+        self.request, self._exchange = self._peers.agree(self.request, self._weights, fixed)
 
     def sampled(self) -> dict[int, tf.Variable]:
         """The variables that `agree` and `begin` read."""
@@ -82,16 +83,17 @@ class Operations:
 
         An optimizer will `clip` them to this norm, which may be infinite.
         """
-        work, held, means, specs = self._work, iter(self._held), self._means, self.request.specs
-        exchange = self._exchange
+        work, exchange, held, means = self._work, self._exchange, iter(self._held), self._means
         assert work is not None and exchange is not None
         self._exchange, self._work, self._held, self._means = None, None, [], []
-        sparse = [(specs[p].key, next(held), next(held)) for p in self.request.positions(SPARSE)]
+        sparse = {p: (next(held), next(held)) for p in self.request.positions(SPARSE)}
         rates = [self._decays[position] for position in self.request.positions(DENSE)]
         if decayed := [index for index, rate in enumerate(rates) if rate]:
             work.decay(decayed, list(map(share, held)), [rates[index] for index in decayed])
         work.wait()
-        gathered = [part for gradient in sparse for part in self._gather(*gradient)]
+        # With no dense gradient there is no state that counts the steps.
+        step = work.step if exchange.specs else self._runtime.ledger.steps - 1
+        gathered = [part for p in sparse for part in self._gather(p, sparse[p], step)]
         if not all(np.isfinite(values).all() for values in gathered[::2]):
             work.reject()
         inflations = np.ones(len(means), np.float32)
@@ -103,9 +105,10 @@ class Operations:
             work.commit(share=clip / work.norm if work.norm > clip else 1)
         return [inflations, *means, *gathered]
 
-    def _gather(self, key: str, values: tf.Tensor, indices: tf.Tensor) -> list[np.ndarray]:
-        group, own = self._peers.group, sum_repeats(values, indices)
-        self._runtime.ledger.bypass(key, sum(share(part).nbytes for part in own), group.size)
-        values, indices = sum_repeats(*map(group.allgather, own))
-        values = values if self.request.summed else values / group.size
-        return [values.numpy(), indices.numpy()]
+    def _gather(
+        self, position: int, gradient: tuple[tf.Tensor, tf.Tensor], step: int
+    ) -> list[np.ndarray]:
+        group = self._peers.group
+        spec = self._peers.keys.settled(self.request.specs[position], self._weights[position])
+        values, indices = gather_sum(self._runtime, group, spec, gradient, step)
+        return [values if self.request.summed else values / np.float32(group.size), indices]

@@ -9,13 +9,15 @@ import collections
 import dataclasses
 import functools
 import weakref
+from collections.abc import Sequence
 
 import horovod.tensorflow as hvd
+import tensorflow as tf
 
 from ..compressors import Compressor
 from ..exchange import Exchange, ExchangePool, Runtime, Undecided
 from ..state import TensorSpec
-from ..transport.agreement import digest, require_equal
+from ..transport.agreement import digest
 from ..transport.horovod_tensorflow import HorovodGroup, connect
 from .gradients import DENSE
 from .keys import Keys
@@ -78,13 +80,9 @@ class Peers:
         return self._group
 
     def tracker(self, exchange: Exchange) -> UpdateTracker:
-        if exchange not in self._trackers:
-            self._trackers[exchange] = UpdateTracker(
-                self._undecided, list(exchange.keys), self.clips
-            )
         return self._trackers[exchange]
 
-    def kinds_for_graph(self, request: Request) -> str:
+    def kinds_for_graph(self, request: Request, variables: Sequence[tf.Variable]) -> str:
         """A graph cannot change its outputs later, so ranks compare theirs at the first trace.
 
         Later traces may be one rank's alone, as may a new elastic worker's first.
@@ -92,13 +90,15 @@ class Peers:
         weights = digest([spec.key for spec in request.specs])
         if weights not in self._disputes:
             alone = self.group.elastic
-            everyone = [request.kinds] if alone else self._compare(request, fixed=False)
+            everyone = [request.kinds] if alone else self._compare(request, variables, False)
             self._disputes[weights] = "".join(
                 max(kinds) if len(set(kinds)) > 1 else "0" for kinds in zip(*everyone)
             )
         return "".join(map(max, request.kinds, self._disputes[weights]))
 
-    def agree(self, request: Request, fixed: bool) -> tuple[Request, Exchange]:
+    def agree(
+        self, request: Request, variables: Sequence[tf.Variable], fixed: bool
+    ) -> tuple[Request, Exchange]:
         """The request that all ranks will serve, which must be this one if it is `fixed`."""
         group = self.group
         for tracker in list(self._trackers.values()):
@@ -107,14 +107,17 @@ class Peers:
         self._drain()
         if exchange := self._exchanges.find(request.label, group):
             return request, exchange
-        everyone = self._compare(request, fixed)
+        everyone = self._compare(request, variables, fixed)
         if len(set(everyone)) > 1:
             union = "".join(map(max, zip(*everyone)))
-            return self.agree(dataclasses.replace(request, kinds=union), fixed)
-        dense = [request.specs[position] for position in request.positions(DENSE)]
-        exchange = Exchange(self._runtime, dense, group, summed=request.summed)
-        for key in self.pools.keys() - self._runtime.store.declared.keys():
-            del self.pools[key]
+            return self.agree(dataclasses.replace(request, kinds=union), variables, fixed)
+        dense = request.positions(DENSE)
+        specs = [self.keys.settled(request.specs[p], variables[p]) for p in dense]
+        exchange = Exchange(self._runtime, specs, group, summed=request.summed)
+        keys = [request.specs[position].key for position in dense]
+        self._trackers[exchange] = UpdateTracker(self._undecided, keys, self.clips)
+        for key in self.keys.own.take_dead():
+            self.pools.pop(key, None)
         return request, self._exchanges.add(request.label, exchange)
 
     def _drain(self) -> None:
@@ -127,10 +130,11 @@ class Peers:
             elif exchange.busy:
                 exchange.drain()
 
-    def _compare(self, request: Request, fixed: bool) -> list[str]:
+    def _compare(
+        self, request: Request, variables: Sequence[tf.Variable], fixed: bool
+    ) -> list[str]:
         """Each rank's kinds. Every rank raises if they are not of the same weights."""
-        facts = {f"weight {i}": f"{s.key} {s.dtype} {s.shape}" for i, s in enumerate(request.specs)}
-        require_equal(self.group, facts)
+        self.keys.settle(request.specs, variables, self.group)
         everyone = self.group.gather_json("hvd_compress.kinds", [request.kinds, fixed])
         for position, spec in enumerate(request.specs):
             most = max(kinds[position] for kinds, _ in everyone)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Mapping
+from types import ModuleType
 from typing import Any
 
 import horovod.tensorflow as hvd
@@ -18,7 +19,7 @@ from .keys import underlying
 _SETTINGS = "compression sparse_as_dense op groups process_set"
 
 
-def install() -> None:
+def install(module: ModuleType) -> None:
     # That brings the seam in Keras, whose optimizers scale and clip for a tape too.
     importlib.import_module("horovod._keras")
     Tape = hvd._DistributedGradientTape

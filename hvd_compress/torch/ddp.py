@@ -17,6 +17,7 @@ from ..compressors import Compressor, require_compressor
 from ..policies import rules
 from ..seams import internals
 from ..state import user_names
+from ..stats import BYPASSED, TensorStats
 from ..transport.torch_distributed import connect
 from . import back_ends
 from .loops.loop import Loop, describe
@@ -146,7 +147,8 @@ class _State:
         ranks = dist.get_world_size(self._group)
         mean = gradient.coalesce() / ranks
         size = mean._indices().nbytes + mean._values().nbytes
-        self._runtime.ledger.bypass(self._specs[parameter].key, size, ranks)
+        key, sent = self._specs[parameter].key, TensorStats(BYPASSED, size, size)
+        self._runtime.count_sparse(key, sent, dist.get_rank(self._group), ranks)
         dist.all_reduce(mean, group=self._group)
         return mean
 

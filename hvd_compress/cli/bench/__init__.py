@@ -33,7 +33,7 @@ _UNITS = {"": 1, "k": 10**3, "m": 10**6}
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("what", nargs="?", choices=["steps", "kernels"], default="steps", help="default: steps")
-    add("--methods", nargs="+", metavar="METHOD", help=methods.HELP)
+    add("--methods", nargs="+", type=methods.plain, metavar="METHOD", help=methods.HELP)
     add(
         "--device",
         type=lambda text: text.strip().lower(),

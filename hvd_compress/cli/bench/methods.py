@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import difflib
+import re
+
 from ...compressors import Compressor, from_config
+from ...config.registry import REGISTRY
 from ..errors import CommandError
 
 ALONE, DENSE = "alone", "hvd-none"
@@ -24,6 +28,13 @@ HELP = (
 )
 
 
+def plain(typed: str) -> str:
+    """A peer's name, or the prefix for DDP, in any letter case and with either kind of dash."""
+    if (name := typed.strip().lower().replace("_", "-")) in PEERS:
+        return name
+    return re.sub(rf"(?i)^{HOOK} *", HOOK, typed.strip())
+
+
 def compressor(method: str) -> Compressor:
     name, *options = method.removeprefix(HOOK).split(",")
     for option in options:
@@ -35,7 +46,12 @@ def compressor(method: str) -> Compressor:
 def check(method: str, what: str) -> None:
     if what == "steps" and method in PEERS:
         return
+    name = method.split(",")[0].lower()
+    nearest = difflib.get_close_matches(name, [*PEERS, *REGISTRY], n=1, cutoff=0)[0]
     try:
         compressor(method)
     except (TypeError, ValueError) as error:
-        raise CommandError(f"--methods {method}: {error}. A method is {HELP}.") from error
+        cause = str(error)
+        if nearest in PEERS and not method.startswith(HOOK):
+            cause = f"the nearest is the peer {nearest!r}, which is for steps and takes no options"
+        raise CommandError(f"--methods {method}: {cause}. A method is {HELP}.") from error

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import horovod.torch as hvd
@@ -19,7 +20,7 @@ from ..loops.scalers import GradScaler
 from .synchronizer import Synchronizer, owner_of
 
 
-def install() -> None:
+def install(module: ModuleType) -> None:
     @seams.wrap(_DistributedOptimizer, "__init__", "compression op sparse_as_dense process_set")
     def initialise(
         original: seams.Original, optimizer: _DistributedOptimizer, *args: object, **kwargs: object

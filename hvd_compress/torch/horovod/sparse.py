@@ -10,6 +10,7 @@ from horovod.torch.optimizer import _DistributedOptimizer
 
 from ...exchange import Runtime
 from ...policies import rules
+from ...stats import BYPASSED, TensorStats
 from ...transport.group import Group
 
 
@@ -69,7 +70,9 @@ class SparseGradients:
             hvd.allgather_async(part.contiguous(), f"{name}.{number}", process_set)
             for number, part in enumerate(parts)
         ]
-        self._runtime.ledger.bypass(key, sum(part.nbytes for part in parts), ranks)
+        size = sum(part.nbytes for part in parts)
+        sent = TensorStats(BYPASSED, size, size)
+        self._runtime.count_sparse(key, sent, process_set.rank(), ranks)
 
         def wait() -> torch.Tensor:
             indices, values = map(hvd.synchronize, handles)

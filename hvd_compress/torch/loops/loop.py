@@ -20,6 +20,7 @@ from . import norms, scalers
 from .adam import is_plain_adam, remove_noise
 from .optimizers import DECAY_KEY, Optimizers, listen, weights_of
 from .restores import Restores
+from .samples import mark_of
 from .unused import Unused
 from .updates import UpdateTracker
 
@@ -52,6 +53,7 @@ class Loop:
     ) -> None:
         self.compression, self._runtime = compression, compression._runtime
         self._warn, self._in_place = warn, in_place
+        self._runtime.mark_of = mark_of
         self.optimizers = Optimizers(self._runtime)
         for optimizer in optimizers:
             self.optimizers.add(optimizer, warn)

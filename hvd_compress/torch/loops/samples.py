@@ -5,11 +5,13 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 
 from ...policies import updates
+from ...state import marks
 from ..work import local
 
 
@@ -75,6 +77,15 @@ class Writes:
         norms = torch._foreach_norm(list(map(local, own.values())), 1)
         found = _read([norm.reshape(1) for norm in norms])
         return [index for index, norm in zip(own, found) if norm == 0]
+
+
+def mark_of(weight: Any) -> str:
+    """It takes a parameter, or FSDP's shard of one."""
+    values = local(weight if torch.is_tensor(weight) else weight.parameter)
+    if values.is_meta:
+        return ""
+    places = torch.from_numpy(marks.positions(values.numel())).to(values.device)
+    return marks.digest(_read([values.take(places)]))
 
 
 def versions_of(parameters: Sequence[torch.Tensor]) -> list[int]:

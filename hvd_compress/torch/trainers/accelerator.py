@@ -6,23 +6,21 @@ as Accelerate does for random states, and saving waits for no other rank.
 
 from __future__ import annotations
 
+import functools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ... import checkpoint
-from ...checkpoint.archive import from_state_dicts
+from ...checkpoint import companion
 from ...compressors import Compressor
 from ...seams import internals
-from ...transport.agreement import together
-from ...transport.torch_distributed import connect
 from ..models import is_replicated, is_trained
+from . import rank_files
 from .attachment import Attachment, refuse, wrap
 
-_FILES = "compression-*-of-*.pt"
 _ENGINES = {"DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM", "XLA": "XLA"}
 
 
@@ -43,8 +41,8 @@ def attach(compression: Compressor, accelerator: Any) -> None:
     if accelerator.num_processes == 1:
         hooks.attachment.stay_alone()
     else:
-        accelerator.register_save_state_pre_hook(hooks.save)
-        accelerator.register_load_state_pre_hook(hooks.load)
+        wrap(accelerator, "save_state", hooks.save)
+        wrap(accelerator, "load_state", hooks.load)
 
 
 def check(accelerator: Any) -> None:
@@ -107,64 +105,26 @@ class _Hooks:
     ) -> None:
         original({**self.attachment.logs(), **values}, *args, **kwargs)
 
-    def save(self, models: object, weights: object, folder: str) -> None:
+    def save(self, original: Callable[..., Any], *args: object, **kwargs: object) -> Any:
+        """Accelerate's own files come first, so that ours cannot stand in their way."""
         self._unregister()
-        compression, own = self.attachment.compression, self._own_file(folder)
-        sharding = compression._runtime.store.sharding
-        extra = {"sharding": sharding.describe()} if sharding else {}
-        torch.save({**compression.state_dict(), **extra}, own)
-        for file in Path(folder).glob(_FILES):  # Those of another job size are of older weights.
-            if _ranks_of(file) != _ranks_of(own):
-                file.unlink(missing_ok=True)
+        folder = original(*args, **kwargs)
+        with companion.saving():
+            rank_files.save(self.attachment.compression, Path(folder))
+        return folder
 
-    def load(self, models: object, folder: str) -> None:
-        """Ranks read their own files if they can, since hosts need not share the folder."""
+    def load(self, original: Callable[..., Any], *args: object, **kwargs: object) -> Any:
+        """Only a hook is told which folder Accelerate has chosen, before the weights are loaded."""
         self._unregister()
-        everyone, own = connect(None, self._accelerator.device), self._own_file(folder)
-        with checkpoint.explained(name := Path(folder, _FILES)):
-            with together(everyone):
-                state = _read(own) if own.exists() else None
-            steps = set(everyone.gather_json(__name__, state and _step_of(state)))
-            if state and len(steps) == 1:
-                with together(everyone):
-                    self.attachment.compression.load_state_dict(state)
-                return
-        self.attachment.resume(lambda: from_state_dicts(_all_states(folder)), name)
+        folders: list[Path] = []
+        register = self._accelerator.register_load_state_pre_hook
+        with register(lambda models, folder: folders.append(Path(folder))):
+            result = original(*args, **kwargs)
+        load = functools.partial(rank_files.load, self.attachment.compression, *folders)
+        self.attachment.resume(load, folders[0] / rank_files.PATTERN)
+        return result
 
     def _unregister(self) -> None:
         """`register_for_checkpointing` would give one rank's state to all."""
         objects = self._accelerator._custom_objects
         objects[:] = [item for item in objects if item is not self.attachment.compression]
-
-    def _own_file(self, folder: str) -> Path:
-        rank, ranks = self._accelerator.process_index, self._accelerator.num_processes
-        return Path(folder, f"compression-{rank}-of-{ranks}.pt")
-
-
-def _ranks_of(file: Path) -> str:
-    return file.stem.rpartition("-")[2]
-
-
-def _step_of(state: dict[str, Any]) -> int:
-    return max((tensor["step"] for tensor in state["tensors"].values()), default=0)
-
-
-def _read(file: Path) -> dict[str, Any]:
-    try:
-        _step_of(state := torch.load(file, weights_only=True))
-    except Exception as error:
-        raise ValueError(f"cannot load {file}: {error}.") from error
-    return state
-
-
-def _all_states(folder: str) -> Iterator[dict[str, Any]]:
-    """Those of the ranks that saved last, one at a time."""
-    firsts = sorted(Path(folder).glob("compression-0-of-*.pt"), key=lambda f: f.stat().st_mtime)
-    ranks, steps = int(_ranks_of(firsts[-1])) if firsts else 1, set()
-    for rank in range(ranks):
-        if (file := Path(folder, f"compression-{rank}-of-{ranks}.pt")).exists():
-            steps.add(_step_of(state := _read(file)))
-        # Shards can be put together only if the file says how the weights were cut.
-        if not file.exists() or len(steps) > 1 or ("shard" in state and "sharding" not in state):
-            raise FileNotFoundError("not every rank saved this step. Call save_state on all ranks.")
-        yield state

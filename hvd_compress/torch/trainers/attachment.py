@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ... import checkpoint
+from ...checkpoint import companion
 from ...compressors import Compressor
 from ...policies import rules
 from ...stats import ALONE, Stats
@@ -88,10 +88,12 @@ class Attachment:
             "compression_error": self._reading.relative_error,
         }
 
-    def resume(self, place: checkpoint.Opener, name: object) -> None:
-        """On all ranks. A checkpoint that was made without compression leaves no state."""
-        if not checkpoint.resume(self.compression, place, name):
-            self.compression._runtime.replace({}, {})
+    def resume(self, load: Callable[[], None], name: object) -> None:
+        """On all ranks, once the trainer has loaded the weights."""
+        runtime = self.compression._runtime
+        companion.resume(
+            self.compression, load, name, lambda: not runtime.foreign(runtime.store.tensors)
+        )
 
 
 def wrap(trainer: object, name: str, replacement: Callable[..., Any]) -> None:

@@ -1,7 +1,7 @@
 """Hugging Face's `Trainer`, which makes DDP or FSDP2 inside `train`.
 
-No callback is told which folder a run resumes from, and `on_save` comes only after older
-checkpoints are deleted. So the state follows the two methods that save and load the optimizer's.
+No callback is told which folder a run resumes from, or of a checkpoint that a signal has asked for.
+So the state follows the methods that save and load the optimizer's.
 """
 
 from __future__ import annotations
@@ -13,28 +13,33 @@ from typing import Any
 from transformers import TrainerCallback
 
 from ... import checkpoint
+from ...checkpoint import companion
 from ...compressors import Compressor
 from ...seams import internals
 from ..models import replicated_parts
-from . import accelerator
+from . import accelerator, rank_files
 from .attachment import Attachment, wrap
 
 FILE = "compression.hvdc"
-_SAVE, _LOAD = "_save_optimizer_and_scheduler", "_load_optimizer_and_scheduler"
 
 
 def attach(compression: Compressor, trainer: Any) -> None:
     accelerator.check(trainer.accelerator)
     internals.check("transformers", "transformers")
     callback = CompressionCallback(Attachment(compression, trainer), trainer)
-    for name, ours in (("train", callback.train), (_SAVE, callback.save), (_LOAD, callback.load)):
-        wrap(trainer, name, ours)
+    wrap(trainer, "train", callback.train)
+    wrap(trainer, "_save_checkpoint", callback.save)
+    wrap(trainer, "_save_optimizer_and_scheduler", callback.note_folder)
+    wrap(trainer, "_load_optimizer_and_scheduler", callback.load)
+    compression._runtime.saves_within_steps |= trainer.args.enable_jit_checkpoint
     trainer.callback_handler.callbacks.insert(0, callback)  # Ahead of those that report the logs.
 
 
 class CompressionCallback(TrainerCallback):
     def __init__(self, attachment: Attachment, trainer: Any) -> None:
         self._attachment, self._trainer = attachment, trainer
+        #: Where the checkpoint that is being saved has the optimizer's state, if it has any.
+        self._folder: Path | None = None
 
     def train(self, original: Callable[..., Any], *args: object, **kwargs: object) -> Any:
         """An earlier `evaluate` has marked the model as prepared, and it would never get DDP."""
@@ -57,15 +62,31 @@ class CompressionCallback(TrainerCallback):
             logs.update(figures)
             state.log_history[-1].update(figures)  # The trainer has already copied the logs.
 
-    def save(self, original: Callable[[str], None], output_dir: str) -> None:
+    def save(self, original: Callable[..., None], *args: object, **kwargs: object) -> None:
+        """The trainer's own files come first, so that a kill within ours leaves them whole."""
+        self._folder, compression = None, self._attachment.compression
+        original(*args, **kwargs)
+        if self._folder and self._attachment.distributed:
+            with companion.saving():
+                if self._trainer.args.enable_jit_checkpoint:  # Each rank acts on its own signal.
+                    (self._folder / FILE).unlink(missing_ok=True)
+                    rank_files.save(compression, self._folder)
+                else:
+                    checkpoint.save(compression, self._folder / FILE)
+
+    def note_folder(self, original: Callable[[str], None], output_dir: str) -> None:
         original(output_dir)
-        if self._attachment.distributed:
-            checkpoint.save(self._attachment.compression, Path(output_dir, FILE))
+        self._folder = Path(output_dir)
 
     def load(self, original: Callable[..., None], *args: str | None, **kwargs: str | None) -> None:
         original(*args, **kwargs)
         (folder,) = *args, *kwargs.values()
         self.on_train_begin()
         if folder is not None and self._attachment.distributed:
-            file = Path(folder, FILE)
-            self._attachment.resume(lambda: file, file)
+            self._attachment.resume(lambda: self._load(Path(folder)), Path(folder, "compression*"))
+
+    def _load(self, folder: Path) -> None:
+        try:
+            checkpoint.load(self._attachment.compression, folder / FILE)
+        except FileNotFoundError:
+            rank_files.load(self._attachment.compression, folder)

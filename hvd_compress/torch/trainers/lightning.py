@@ -1,6 +1,7 @@
 """Lightning's `Trainer`, under either of its package names.
 
 Its checkpoint is one dictionary that rank 0 writes, so every rank's state is gathered into that.
+After an error or on SLURM's signal, other ranks may never come to save, and then it is left out.
 """
 
 from __future__ import annotations
@@ -8,15 +9,18 @@ from __future__ import annotations
 import functools
 import importlib
 import io
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ... import checkpoint
+from ...checkpoint import companion
 from ...compressors import Compressor
 from ...seams import internals
 from ..models import is_trained, replicated_parts
-from .attachment import Attachment, refuse
+from .attachment import Attachment, refuse, wrap
+from .meeting import Meeting
 
 KEY = "hvd_compress"
 _PACKAGES = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}
@@ -38,7 +42,8 @@ def attach(compression: Compressor, trainer: Any) -> None:
             "DDP takes only one communication hook, and the strategy's ddp_comm_hook is already "
             "in place. Leave it out."
         )
-    trainer.callbacks.insert(0, _make(package, Attachment(compression, trainer)))
+    trainer.callbacks.insert(0, hooks := _make(package, Attachment(compression, trainer)))
+    wrap(trainer._signal_connector, "_slurm_sigusr_handler_fn", hooks.requeue)
 
 
 def _make(package: str, attachment: Attachment) -> _Hooks:
@@ -54,7 +59,8 @@ def _callback_class(package: str) -> type:
 class _Hooks:
     def __init__(self, package: str, attachment: Attachment) -> None:
         self._package, self._attachment = package, attachment
-        self._started = False
+        self._started = self._requeuing = False
+        self._meeting: Meeting | None = None
         #: The parts of the model that are sharded and served, and those that have never trained.
         self._sharded: list[Any] = []
         self._frozen: list[torch.nn.Module] = []
@@ -71,6 +77,7 @@ class _Hooks:
         if trainer.world_size == 1:
             self._attachment.stay_alone()
             return
+        self._meeting = Meeting()
         self._attachment.begin_run(trainer.strategy.model)
         # Under FSDP2 the LightningModule is not sharded itself, but holds modules that are.
         self._frozen = replicated_parts(trainer.strategy.model) or [trainer.strategy.model]
@@ -97,8 +104,19 @@ class _Hooks:
         if trainer._logger_connector.should_update_logs:
             pl_module.log_dict(self._attachment.logs(), batch_size=1)
 
+    def requeue(self, original: Callable[..., None], *args: object) -> None:
+        self._requeuing = True
+        try:
+            original(*args)
+        finally:
+            self._requeuing = False
+
     def on_save_checkpoint(self, trainer: Any, pl_module: object, stored: dict[str, Any]) -> None:
-        if self._attachment.distributed:
+        if not (self._attachment.distributed and self._meeting):
+            return
+        with companion.saving():
+            if (trainer.interrupted or self._requeuing) and not self._meeting.is_complete():
+                raise TimeoutError("not all ranks have stopped at this point.")
             checkpoint.save_to(self._attachment.compression, archive := io.BytesIO())
             if archive.tell():  # Only rank 0 has it. `weights_only` loads tensors, but no bytes.
                 stored[KEY] = torch.frombuffer(archive.getbuffer(), dtype=torch.uint8)
@@ -125,4 +143,5 @@ class _Hooks:
                 raise FileNotFoundError("there is no such key")
             return io.BytesIO(archive.cpu().numpy())
 
-        self._attachment.resume(stream, f"the key {KEY!r} of {trainer.ckpt_path}")
+        compression, name = self._attachment.compression, f"the key {KEY!r} of {trainer.ckpt_path}"
+        self._attachment.resume(lambda: checkpoint.load_from(compression, stream, name), name)
