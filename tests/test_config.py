@@ -10,7 +10,7 @@ import hvd_compress as hc
 from examples.custom_codec import Ternary
 from hvd_compress import from_config
 from tests.exchange.job import Job
-from tests.support import CONFIGS, assert_same_bits, make, normal
+from tests.support import CONFIGS, MAIN, assert_same_bits, make, normal
 
 
 @pytest.mark.parametrize(
@@ -104,6 +104,12 @@ def test_their_plain_forms_do_not_warn():
         ({"compressor": "quantize", "bits": "8.0", "min-bytes": "0", "exclude": "Emb*, head"},
          hc.Quantize(8, min_bytes=0, exclude=["Emb*", "head"])),
         ({"compressor": "powersgd", "warm_start": None, "rank": ""}, hc.PowerSGD()),
+        ({"compressor": "dithering", "k": "3", "levels": " "}, hc.Dithering(3)),
+        ({"compressor": "topk", "k": 7, "fp16": "on", "wire_dtype": ""},
+         hc.TopK(7, wire_dtype="float16")),
+        ({"compressor": "onebit", "scaling": "None", "adam_correction": "none"},
+         hc.OneBit(False, adam_correction=False)),
+        ({"compressor": "powersgd", "warm_start": "NONE"}, hc.PowerSGD(warm_start=False)),
         ({"compressor": "ternary", "threshold": "0.5"}, hc.Compressor(Ternary(0.5))),
     ],
 )  # fmt: skip
@@ -131,6 +137,17 @@ def test_typed_configs(typed, meant):
 def test_wrong_configs_name_the_fix(typed, message):
     with pytest.raises((TypeError, ValueError), match=message):
         from_config(typed)
+
+
+@pytest.mark.parametrize("name", MAIN)
+def test_any_key_may_be_left_empty_and_a_huge_number_is_refused_by_name(name):
+    clean = from_config(CONFIGS[name]).get_config()
+    for key in {*clean, "fp16", "momentum_mu"} - {"compressor", "exclude"}:
+        for empty in ("", None) if key not in ("ef", *CONFIGS[name]) else ():
+            assert from_config({**CONFIGS[name], key: empty}).get_config() == clean
+        for huge in (10**400, -(10**400), "9" * 5000):
+            with pytest.raises((TypeError, ValueError), match=key):
+                from_config({**CONFIGS[name], key: huge})
 
 
 def test_a_config_holds_resolved_defaults():

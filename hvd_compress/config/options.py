@@ -151,7 +151,7 @@ def _hierarchy(typed: Any) -> bool | int | str:
     # 1 is refused, since it may mean True, or groups of one rank and so the opposite.
     if isinstance(value, (bool, np.bool_)) or (isinstance(value, numbers.Real) and not value):
         return bool(value)
-    if isinstance(value, numbers.Real) and not value <= 1:
+    if isinstance(value, numbers.Real) and not value <= 1 and value % 1 == 0:
         return validation.integer("hierarchical", value)
     if isinstance(value, str) and value == "auto":
         return value

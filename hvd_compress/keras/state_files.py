@@ -41,21 +41,24 @@ class StateFiles:
             load = functools.partial(
                 checkpoint.load, compression, file := self._file(epoch, number)
             )
-            # A later epoch resumes for certain, and its first step still compares the weights.
-            fits = functools.partial(
-                _may_keep, compression, model, trusted=bool(epoch or group.rank)
-            )
+            fits = functools.partial(_fits, compression, model, resumes=epoch > 0)
             companion.resume(compression, load, file, fits, expected=epoch > 0)
 
     def _file(self, epoch: int, number: int) -> str:
         return self.path.format(epoch=epoch) + (f".{number}" if number > 1 else "")
 
 
-def _may_keep(compression: Compressor, model: tf.keras.Model, trusted: bool) -> bool:
-    """Whether most of the state is of this model's weights. Another model may have the rest."""
-    if trusted:
-        return True
-    variables = [v for v in map(underlying, weights_of(model)) if isinstance(v, tf.Variable)]
-    present = {mark_of(variable) for variable in variables if variable.dtype.is_floating}
-    states = [state for state in compression._runtime.store.tensors.values() if state.ranks]
-    return 2 * sum(state.mark in present for state in states) > len(states)
+def _fits(compression: Compressor, model: tf.keras.Model, resumes: bool) -> bool:
+    """Find the weights that the state was saved with, frozen ones too.
+
+    A job at epoch 0 is new unless it has most of them. Any other gets no state for the rest either,
+    but its weights may be loaded as late as the first step.
+    """
+    runtime, variables = compression._runtime, map(underlying, weights_of(model))
+    present = {mark_of(v) for v in variables if isinstance(v, tf.Variable) and v.dtype.is_floating}
+    states = {key: state for key, state in runtime.store.tensors.items() if state.ranks}
+    found = [key for key, state in states.items() if state.mark in present]
+    for key in found:
+        states[key].recognised = True
+    runtime.note_names(found)
+    return resumes or 2 * len(found) > len(states)

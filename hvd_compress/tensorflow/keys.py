@@ -19,7 +19,7 @@ from typing import Any
 import tensorflow as tf
 
 from ..exchange import Runtime
-from ..state import Names, TensorSpec, check_dtype, marks
+from ..state import Names, TensorSpec, TensorState, check_dtype, marks
 from ..transport.agreement import require_equal
 from ..transport.group import Group
 from ..transport.horovod_tensorflow import share
@@ -40,7 +40,6 @@ class Keys:
         self._runtime, runtime.mark_of = runtime, mark_of
         #: The keys in this process.
         self.own = Names()
-        self._has_recognised = False
         self._renamed: dict[str, dict[str, str]] = {}
         self._layer_names: set[str] = set()
 
@@ -75,46 +74,69 @@ class Keys:
             for index, variable in enumerate(variables)
             if isinstance(variable, tf.Variable) and not runtime.names.find(variable)
         ]
-        families = [self._family(spec.key) for spec in specs]
-        chosen = self._choose(specs, variables, new) if group.rank == 0 else []
-        theirs, chosen = group.gather_json("hvd_compress.keys", [families, chosen])[0]
+        keys, found = [spec.key for spec in settled], {}
+        if group.rank == 0:
+            found = self._find_state(specs, variables, new)
+            for index, key in {**found, **self._free_keys(specs, new, found)}.items():
+                keys[index] = key
+        own = [[self._family(spec.key) for spec in specs], keys, list(found.values())]
+        families, keys, recognised = group.gather_json("hvd_compress.keys", own)[0]
         taken = runtime.names.given()
-        for index, key, _ in chosen:
-            if index in new and families[index] == theirs[index] and key not in taken:
-                settled[index] = dataclasses.replace(specs[index], key=key)
+        for index in new if families == own[0] else ():
+            if keys[index] not in taken:
+                settled[index] = dataclasses.replace(specs[index], key=keys[index])
         facts = {f"weight {i}": f"{s.key} {s.dtype} {s.shape}" for i, s in enumerate(settled)}
         require_equal(group, facts)
         for index in new:
             runtime.names.claim(variables[index], settled[index])
         # The other ranks may get rank 0's weights only after the first step.
-        for _, key, recognised in chosen:
-            if recognised and key in runtime.store.tensors:
-                runtime.store.tensors[key].recognised = self._has_recognised = True
+        for key in runtime.store.tensors.keys() & recognised:
+            runtime.store.tensors[key].recognised = True
 
-    def _choose(
+    def _waiting(self) -> dict[str, TensorState]:
+        """The loaded states that no variable has taken."""
+        taken, states = self._runtime.names.given(), self._runtime.store.tensors
+        return {key: state for key, state in states.items() if state.mark and key not in taken}
+
+    def _find_state(
         self, specs: Sequence[TensorSpec], variables: Sequence[Any], new: list[int]
-    ) -> list[tuple[int, str, bool]]:
-        """Each new variable's key, and whether state was saved under it with these values."""
-        taken, stored = self._runtime.names.given(), self._runtime.store.tensors
-        waiting = {key: (s.shape, s.mark) for key, s in stored.items() if s.mark}
-        waiting = {key: held for key, held in waiting.items() if key not in taken}
-        present = {i: (specs[i].shape, mark_of(variables[i])) for i in new} if waiting else {}
+    ) -> dict[int, str]:
+        """By index, the keys of state that was saved with these very values."""
+        waiting = {key: (state.shape, state.mark) for key, state in self._waiting().items()}
+        present = {i: (specs[i].shape, mark_of(variables[i])) for i in new if waiting}
         # Weights may have equal values, so those that have their own key come first.
         found = {i: specs[i].key for i in present if waiting.get(specs[i].key) == present[i]}
         for key in [key for key in waiting if key not in found.values()]:
-            equal = (i for i in present if i not in found and present[i] == waiting[key])
-            found.update((index, key) for index in itertools.islice(equal, 1))
-        if (
-            found or self._has_recognised
-        ):  # The rest of the state is of weights that are frozen now.
-            taken.update(waiting)
-        chosen = [(index, key, True) for index, key in found.items()]
+            equal = [i for i in present if i not in found and present[i] == waiting[key]]
+            found.update(dict.fromkeys(equal[:1], key))
+        return found
+
+    def _free_keys(
+        self, specs: Sequence[TensorSpec], new: list[int], found: dict[int, str]
+    ) -> dict[int, str]:
+        """For the other new variables, their own keys, unless those are clearly another's."""
+        taken, waiting, keys = {*self._runtime.names.given(), *found.values()}, self._waiting(), {}
+        same_model = bool(taken)
+        taken.update(key for key, state in waiting.items() if state.recognised)
         for index in [index for index in new if index not in found]:
-            others = (f"{specs[index].key.split('#')[0]}#{n}" for n in itertools.count(2))
-            keys = itertools.chain([specs[index].key], others)
-            taken.add(key := next(key for key in keys if key not in taken))
-            chosen.append((index, key, False))
-        return chosen
+            shape = specs[index].shape
+            for key in self._from(specs[index].key):
+                unfit = same_model and key in waiting and waiting[key].shape != shape
+                if not (key in taken or unfit):
+                    keys[index] = key
+                    taken.add(key)
+                    break
+        return keys
+
+    def _from(self, key: str) -> Iterator[str]:
+        """This key, and those that its variable would have got if others had been used before."""
+        yield key
+        parts = (name := key.split("#")[0]).split("/")
+        numbered = [place for place, part in enumerate(parts) if _stem(part) in self._renamed]
+        for number in itertools.count(1):
+            for place in numbered[-1:]:
+                parts[place] = f"{_stem(parts[place])}_{number}"
+            yield "/".join(parts) if numbered else f"{name}#{number + 1}"
 
     def _family(self, key: str) -> str:
         """What is left of a key without the numbers that depend on the order of first use."""

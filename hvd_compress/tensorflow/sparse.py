@@ -24,11 +24,10 @@ def gather_sum(
     """The sum over the ranks of these float32 values and their indices."""
     options, (values, indices) = runtime.options, map(share, sum_repeats(*gradient))
     (exact,) = exact_reasons([spec], options, runtime.codec)
-    codec = None if exact or group.size == 1 else codec_for_rows(runtime.codec)
+    exact = "warm-up" if step < options.warmup_steps else exact
+    codec = codec_for_rows(runtime.codec) if group.size > 1 else None
     rows = Rows(codec, spec.key, spec.shape)
-    message, coded = rows.pack(
-        values, indices, group.rank, None if step < options.warmup_steps else step
-    )
+    message, coded = rows.pack(values, indices, group.rank, None if exact else step)
     method = f"{codec.name}, rows" if codec and coded else f"exact: {exact}" if exact else BYPASSED
     sent = TensorStats(method, values.nbytes + indices.nbytes, len(message))
     runtime.count_sparse(spec.key, sent, group.rank, group.size)

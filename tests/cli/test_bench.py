@@ -74,6 +74,8 @@ def test_under_horovodrun_it_uses_those_ranks(tmp_path):
     ("arguments", "named"),
     [
         ("--methods onebti", "nearest is 'onebit'"),
+        ("--methods DDP ddp-fp61", "ddp-fp61: the nearest is the peer 'ddp-fp16'"),
+        ("--methods HVD_None DDP:onebti", "nearest is 'onebit'"),
         ("--methods topk,0.01", "key=value"),
         ("--methods topk", "needs the key 'k'"),
         ("--frameworks keras --models gpt2", "keras has no model gpt2"),

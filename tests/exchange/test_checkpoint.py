@@ -15,6 +15,8 @@ import torch
 import hvd_compress as hc
 from benchmarks.inprocess import World
 from hvd_compress.checkpoint.archive import ArrayStream
+from hvd_compress.exchange import handshake
+from hvd_compress.state import STATE_VERSION
 from tests.support import FIXTURES, MAIN, assert_same_bits, make, run
 
 from .job import SHAPES, Job, assert_same_means
@@ -79,6 +81,21 @@ def test_an_elastic_resize_keeps_the_pending_mean_and_the_counters():
     assert {c.state_dict()["tensors"]["matrix"]["step"] for c in grown.compressors} == {4}
 
 
+@pytest.mark.parametrize("staying", [[1], [0, 2]])
+def test_ranks_that_leave_an_elastic_job_hand_their_state_over(staying):
+    job = Job(
+        lambda: make("onebit", exchange="sharded"), 3, world=(world := World(3, elastic=True))
+    )
+    job.train(range(3))
+    wanted = job.pending()
+    world.each(
+        lambda rank: handshake.pool_state(job.compressors[rank]._runtime, world.groups[rank])
+    )
+    left = [job.compressors[rank] for rank in staying]
+    shrunk = Job(left, world=World(len(left), elastic=True))
+    np.testing.assert_allclose(shrunk.pending(), wanted, atol=1e-5)
+
+
 def test_one_ranks_state_on_all_ranks_is_refused():
     job = trained()
     state = job.compressors[0].state_dict()
@@ -106,8 +123,8 @@ def flip_a_bit(path):
     path.write_bytes(data)
 
 
-def as_format_4(manifest):
-    return json.dumps({**json.loads(manifest), "version": 4})
+def as_newer_format(manifest):
+    return json.dumps({**json.loads(manifest), "version": STATE_VERSION + 1})
 
 
 def with_field(name, value):
@@ -130,7 +147,7 @@ DAMAGES = {
     "bit flip": (flip_a_bit, "truncated, damaged"),
     "short member": (lambda p: rewrite(p, "rank-1.f32", lambda b: b[:-4]), "truncated, damaged"),
     "missing": (lambda p: p.unlink(), "No such file"),
-    "newer": (lambda p: rewrite(p, "manifest.json", as_format_4), "upgrade hvd_compress"),
+    "newer": (lambda p: rewrite(p, "manifest.json", as_newer_format), "upgrade hvd_compress"),
     "another codec": (lambda p: trained("topk").save(p), "saved with compressor='topk'"),
     "another model": (
         lambda p: Job(lambda: make("onebit", momentum=0.5), 2, {"matrix": (3,)}).save(p),
@@ -153,6 +170,55 @@ def test_a_bad_file_is_refused_on_every_rank_and_changes_nothing(damage, path):
 
     job.cluster.world.each(load)
     assert_same_means(job.train([4]), twin.train([3, 4]))
+
+
+def test_any_loss_or_change_of_bytes_is_called_damage_or_does_no_harm(path):
+    (job := Job(lambda: make("onebit"), 1, {"w": (9,)})).save(path)
+    whole = path.read_bytes()
+    for at in range(len(whole) - 4):
+        for piece in (b"", bytes(byte ^ 0xA5 for byte in whole[at : at + 4])):
+            path.write_bytes(whole[:at] + piece + whole[at + 4 :])
+            try:
+                hc.load(compression := make("onebit"), path)
+                assert compression.state_dict() == job.compressors[0].state_dict()
+            except ValueError as error:
+                assert "damaged" in str(error)
+
+
+@pytest.mark.parametrize("work", [hc.save, hc.load])
+@pytest.mark.parametrize(
+    ("first", "message"), [(None, "file's name, not None"), ("s3://bucket/state", "not a URL")]
+)
+def test_only_rank_0s_path_counts(work, first, message, path):
+    (job := trained()).save(path)
+
+    def call(rank):
+        work(job.compressors[rank], None if rank else path)
+        with pytest.raises((TypeError, ValueError), match=f"cannot .* {first} .*{message}"):
+            work(job.compressors[rank], path if rank else first)
+
+    job.cluster.world.each(call)
+
+
+def test_a_path_may_start_at_home(path, monkeypatch):
+    monkeypatch.setenv("HOME", str(path.parent))
+    hc.save(hc.OneBit(), f"~/{path.name}")
+    assert path.exists()
+
+
+def test_a_save_that_overlaps_another_leaves_one_of_their_files_whole(path, monkeypatch):
+    first, second, read = trained(ranks=1), trained("topk", 1), ArrayStream.readinto
+
+    def readinto(stream, buffer):
+        monkeypatch.undo()
+        second.save(path)
+        second.load(path)
+        return read(stream, buffer)
+
+    monkeypatch.setattr(ArrayStream, "readinto", readinto)
+    first.save(path)
+    first.load(path)
+    assert list(path.parent.iterdir()) == [path]
 
 
 def test_a_place_that_cannot_be_written_is_reported_on_every_rank(tmp_path):
@@ -243,6 +309,10 @@ hvd_compress.save(hvd_compress.OneBit(), {os.fspath(path)!r})
 """
     assert run([sys.executable, "-c", program], check=False).returncode == -signal.SIGKILL
     assert path.read_bytes() == whole
+    (abandoned,) = path.parent.glob("*.partial")
+    os.utime(abandoned, (0, 0))
+    trained().save(path)
+    assert list(path.parent.iterdir()) == [path]
 
 
 @pytest.mark.parametrize("name", ["onebit", "powersgd"])

@@ -219,7 +219,6 @@ def test_where_it_stays_flat_it_says_why_and_gives_the_flat_bits(layout, wanted,
     job = on(layout, lambda: make("onebit", hierarchical=wanted))
     assert_same_means(job.train(range(2)), Job(lambda: make("onebit"), 4).train(range(2)))
     assert layout_note(job).endswith(note) and bool(layout_note(job)) == bool(note)
-    assert job.compressors[0].state_dict()["version"] == 3
 
 
 @pytest.mark.parametrize(

@@ -165,12 +165,20 @@ def test_ranks_that_disagree_on_whether_a_step_was_applied_all_raise():
     job.cluster.world.each(run)
 
 
-def test_the_state_cannot_be_read_in_the_middle_of_a_step():
-    job = Job(lambda: make("onebit"))
-    step = job.cluster.exchanges[0].start(StepContext())
-    step.add(EVERYONE, flat(job, 0, 0))
-    with pytest.raises(RuntimeError, match="a step is under way"):
-        job.compressors[0].state_dict()
+@pytest.mark.parametrize("copied", [True, False])
+def test_state_that_is_read_within_a_step_has_nothing_of_that_step(copied, monkeypatch):
+    if not copied:
+        monkeypatch.setattr("hvd_compress.state.arenas._FEW_VALUES", 0)
+    job = Job(lambda: make("onebit", momentum=0.5))
+    job.train([0])
+    before = job.compressors[0].state_dict()["tensors"]["matrix"]
+    job.cluster.exchanges[0].start(StepContext()).add(EVERYONE, flat(job, 1, 0))
+    within = job.compressors[0].state_dict()["tensors"]["matrix"]
+    assert within["step"] == 1 and before["arrays"]["residual"].any()
+    assert_same_bits(within["arrays"]["momentum"], before["arrays"]["momentum"])
+    np.testing.assert_array_equal(
+        within["arrays"]["residual"], copied * before["arrays"]["residual"]
+    )
 
 
 @pytest.mark.parametrize("name", MAIN)

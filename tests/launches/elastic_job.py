@@ -1,9 +1,10 @@
-"""Grows from 2 ranks to 3, and goes back to 2 when the new worker is killed within a step.
+"""Starts on 3 ranks from a file. One leaves, a new one joins, and that is killed within a step.
 
-The new worker's host has another name, so the exchange goes from flat to two levels and back.
+The third worker's host has another name, so the exchange goes from two levels to flat and back.
 """
 
 import os
+import re
 import signal
 import sys
 import threading
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
+import hvd_compress
 from hvd_compress.exchange import Work
 from tests.model import pending
 from tests.support import assert_same_bits, make, normal, relative_error
@@ -60,6 +62,9 @@ else:
         return layer.kernel.numpy()
 
 
+hvd_compress.load(compression, hosts.with_name("state"))  # A worker that joins passes this too.
+
+
 def unaccounted():
     """What was fed in, less what has been applied and what is pending."""
     (key,) = (own := compression.state_dict())["tensors"]
@@ -77,24 +82,24 @@ def die_after_sending():
 def train(state):
     assert not [thread for thread in threading.enumerate() if "hvd_compress" in thread.name]
     lost = None
-    while state.sizes[-4:] != [3, 2, 2, 2]:
-        if state.sizes[-3:] == [3, 3, 3] and hvd.rank() == 2:
+    while not re.fullmatch("3+2+333222", story := "".join(map(str, state.sizes))):
+        if story.endswith("2333") and hvd.rank() == 2:
             die_after_sending()
         gradients = [normal(SHAPE, len(state.sizes), rank) for rank in range(hvd.size())]
         step(gradients[hvd.rank()])
         assert ("two levels" in str(compression.stats())) == (hvd.size() == 3)
         state.owed = state.owed + np.mean(gradients, 0)
         state.sizes = [*state.sizes, hvd.size()]
-        if hvd.size() == 2 and 3 in state.sizes:  # The dead worker's residual is gone, once.
+        if hvd.size() == 2 and "23" in story:  # The dead worker's residual is gone, once.
             lost = unaccounted() if lost is None else lost
             assert 0.1 < lost.std() < 1 and relative_error(unaccounted(), lost) < 1e-3
         else:
             assert abs(unaccounted()).max() < 1e-3
-        if len(state.sizes) == 3 and hvd.rank() == 0:
-            hosts.write_text("localhost:2\n127.0.0.1:1\n")
+        if hvd.rank() == 0 and re.fullmatch("33|3+22", story):
+            hosts.write_text("localhost:2\n" + "127.0.0.1:1\n" * (hvd.size() == 2))
         time.sleep(0.1)
         state.commit()
 
 
 train(state)
-print(f"ended after {state.sizes.count(3)} steps on 3 ranks")
+print("trained to the end")

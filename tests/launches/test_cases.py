@@ -11,11 +11,16 @@ from .stacks import stack
 
 TORCH = "common docs adam average ddp ddp_loops loops steps torch triton"
 LAUNCHES = [
-    ("current", "tensorflow", 2, "common examples docs keras tensorflow tensorflow_loops"),
+    (
+        "current",
+        "tensorflow",
+        2,
+        "common examples docs keras keras_state tensorflow tensorflow_loops",
+    ),
     ("current", "torch", 2, f"{TORCH} examples"),
     ("current", "tensorflow", 3, "common"),
     ("current", "torch", 3, TORCH),
-    ("legacy", "tensorflow", 2, "common keras tensorflow tensorflow_loops"),
+    ("legacy", "tensorflow", 2, "common keras keras_state tensorflow tensorflow_loops"),
     ("legacy", "torch", 2, "common adam average ddp ddp_loops loops steps torch"),
     ("tf-keras", "tensorflow", 2, "keras"),
     *(("current", "torch", ranks, "common average") for ranks in (1, 4)),

@@ -72,8 +72,7 @@ def test_handles_may_be_in_flight_together_and_around_the_users_collectives(aver
     for step in range(3):
         tensors, wanted = own(step), own(step)
         handles = [average(compression, {n: tensors[n]}, async_op=True) for n in SHAPES]
-        with pytest.raises(RuntimeError, match="a step is under way"):
-            compression.state_dict()
+        assert compression.state_dict()["tensors"]["matrix"]["step"] == step
         dist.all_reduce(total := torch.ones(()), dist.ReduceOp.SUM)
         assert total == hvd.allreduce(torch.ones(()), op=hvd.Sum) == SIZE
         for handle in handles[::-1] * 2:

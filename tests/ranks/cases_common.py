@@ -189,6 +189,7 @@ def test_resume_is_bit_exact_without_a_shared_file_system(route, name, early, tm
     path, (first, second) = tmp_path / "state", (make(name, momentum=0.5) for _ in range(2))
     straight = route(first, SHAPES)
     train(straight, range(5))
+    straight.set_weights()
     hc.save(first, path)
     assert path.exists() == (RANK == 0)
     if early:
@@ -210,6 +211,16 @@ def test_resume_on_another_number_of_ranks_keeps_the_pending_mean(route, tmp_pat
     hc.load(compression, tmp_path / "state")
     sent = job.step({name: np.zeros(shape) for name, shape in SHAPES.items()})["matrix"]
     np.testing.assert_allclose(sent + pending(compression), before.pending(), atol=1e-5)
+
+
+@pytest.mark.routes(*TRANSPORTS)
+def test_a_wrong_argument_on_one_rank_raises_on_all(route, tmp_path):
+    train(route(compression := make("onebit"), SHAPES), [0])
+    if route.__name__ != "Ddp":  # Beside Horovod, what is no compressor is taken to mean its ranks.
+        with pytest.raises(TypeError, match=r"rank 1\): compression must be a compressor"):
+            hc.save(None if RANK else compression, tmp_path / "state")
+    with pytest.raises(TypeError, match=r"rank 0\): path must be"):
+        hc.save(compression, tmp_path / "state" if RANK else None)
 
 
 @pytest.mark.routes(*TRANSPORTS)

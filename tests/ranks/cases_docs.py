@@ -15,7 +15,7 @@ TORCH = os.environ["CASES_FRAMEWORK"] == "torch"
 
 def blocks():
     for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))):
-        if page.name == "fsdp.md":  # It needs a mesh, which cases_fsdp.py has.
+        if page.name in ("fsdp.md", "restarts.md"):  # These need launches of their own.
             continue
         for number, code in enumerate(code_blocks(page)):
             if re.search(TRAINER_CODE, code):  # cases_trainers.py runs it.

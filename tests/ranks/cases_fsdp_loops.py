@@ -7,6 +7,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from hvd_compress.torch import attach
 from tests.habits import Script
+from tests.preemptions import Preemptions
 from tests.support import make, relative_error
 
 from . import torch_habits
@@ -32,6 +33,19 @@ def test_an_untidy_loop_loses_and_replays_nothing(seed):
     attach(script.compression, model)
     (loop := torch_habits.OwnLoop(script, model, model)).run()
     assert_equal_on_all_ranks(list(loop.weights().values()))
+
+
+@pytest.mark.parametrize("seed", range(420, 424))
+def test_state_is_that_of_the_weights_at_any_point_of_a_step(seed, tmp_path):
+    def start(compression, weights):
+        def distribute(module):
+            optimizer = torch.optim.SGD(fully_shard(module, mesh=mesh()).parameters(), 0.125)
+            attach(compression, module, optimizer)
+            return module, optimizer
+
+        return torch_habits.Preemptible(weights, distribute)
+
+    Preemptions(seed, RANK, SIZE, start, tmp_path).run()
 
 
 @pytest.mark.parametrize("name", ["onebit", "sketch"])

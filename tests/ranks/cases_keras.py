@@ -236,6 +236,7 @@ def test_an_overflow_under_loss_scaling_is_skipped_by_all_ranks(mixed_float16, w
     assert scale == (2**14 if wrapped == "by compile" else 128)
     assert (compression.stats().steps, compression.stats().skipped_steps) == (16, 1)
     assert history["loss"][-1] < 0.7 * history["loss"][0]
+    assert model.optimizer.compression is compression
 
 
 @pytest.mark.parametrize("graph", [False, True])
@@ -405,13 +406,50 @@ def test_horovods_momentum_correction_keeps_the_rate_out_of_the_velocity():
     assert model.get_weights()[0].item() == pytest.approx(-rates @ velocities, rel=1e-5)
 
 
-def test_horovods_broadcast_leaves_local_variables_and_takes_the_root_given():
+@pytest.mark.parametrize("entry", [hvd_keras, horovod.keras], ids=lambda m: m.__name__)
+def test_horovods_broadcast_leaves_local_variables_and_takes_the_root_given(entry):
     model = compiled(make("none"), keras.optimizers.SGD(0.0), network(RANK))
-    callback = hvd_keras.callbacks.BroadcastGlobalVariablesCallback(1)
+    local = model.weights[1] if entry is hvd_keras else model.weights[1:2]
+    callback = entry.callbacks.BroadcastGlobalVariablesCallback(1, local_variables=local)
     callback.register_local_var(model.weights[0])
     model.fit(X, Y, verbose=0, callbacks=[callback])
-    assert_same_bits(model.get_weights()[0], network(RANK).get_weights()[0])
+    for got, wanted in zip(model.get_weights(), network(RANK).get_weights()[:2]):
+        assert_same_bits(got, wanted)
     assert_same_bits(model.get_weights()[2], network(1).get_weights()[2])
+
+
+@pytest.mark.parametrize("entry", [hvd_keras, horovod.keras], ids=lambda m: m.__name__)
+def test_horovods_best_model_checkpoint_saves_the_best_epoch(entry, tmp_path):
+    callback = entry.callbacks.BestModelCheckpoint("loss", mode="max")
+    callback.filepath = str(tmp_path / "{epoch}.keras")
+    fit(compiled(make("onebit")), epochs=3, callbacks=[callback])
+    assert [file.name for file in tmp_path.iterdir()] == ["1.keras"]
+
+
+def test_sync_batch_normalization_trains_as_on_both_ranks_batches():
+    def normalised(layer):
+        return keras.Sequential([keras.Input((20,)), network(), layer])
+
+    model = compiled(make("none"), model=normalised(hvd.SyncBatchNormalization(momentum=0.5)))
+    fit(model, batch_size=64, epochs=2)
+    alone, both = (
+        normalised(keras.layers.BatchNormalization(momentum=0.5)),
+        hvd.allgather(X).numpy(),
+    )
+    alone.compile(keras.optimizers.SGD(0.1), "mse")
+    fit(alone, both, both[:, :3], batch_size=128, epochs=2)
+    assert_same_weights(model, alone, 1e-5)
+
+
+def test_an_elastic_state_takes_a_plain_optimizer_and_a_model_with_dropout():
+    model = keras.Sequential([keras.Input((20,)), network(RANK), keras.layers.Dropout(0.1)])
+    (optimizer := keras.optimizers.Adam()).build(weights := model.trainable_weights)
+    state = hvd.elastic.TensorFlowKerasState(model, optimizer, compression=make("onebit"), batch=0)
+    state.sync(), state.commit()
+    optimizer.apply_gradients([(tf.ones(weight.shape), weight) for weight in weights])
+    state.restore()
+    assert_same_weights(model, network(0))
+    assert optimizer.iterations.numpy() == 0
 
 
 @pytest.mark.skipif(not KERAS_3, reason="Horovod's own Compression reduces on Keras 2")

@@ -12,6 +12,7 @@ import hvd_compress as hc
 from hvd_compress.torch import ddp_hook
 from tests.habits import Script
 from tests.model import pending
+from tests.preemptions import Preemptions
 from tests.support import make, normal
 
 from . import torch_habits
@@ -249,3 +250,24 @@ def test_an_untidy_loop_loses_and_replays_nothing(seed, ddp):
         loop = torch_habits.OwnLoop(script, module, module, distribute)
     loop.run()
     assert_equal_on_all_ranks(loop.weights().values())
+
+
+@pytest.mark.ranks(2, 3)
+@front_ends
+@each_seed
+def test_state_is_that_of_the_weights_at_any_point_of_a_step(seed, ddp, tmp_path):
+    def start(compression, weights):
+        def distribute(module):
+            plain = torch.optim.SGD(module.parameters(), RATE)
+            if not ddp:
+                return module, hvd.DistributedOptimizer(
+                    plain, module.named_parameters(), compression
+                )
+            start_distributed()
+            model = torch.nn.parallel.DistributedDataParallel(module, bucket_cap_mb=0.005)
+            model.register_comm_hook(*ddp_hook(compression, model, plain))
+            return model, plain
+
+        return torch_habits.Preemptible(weights, distribute, retries=not ddp)
+
+    Preemptions(seed, RANK, SIZE, start, tmp_path).run()

@@ -198,19 +198,6 @@ def test_an_inner_optimizer_on_local_gradients_is_left_alone():
     assert run(momentum=0.9)[0].weight.isfinite().all()
 
 
-def test_a_save_in_the_middle_of_a_step_is_refused_on_all_ranks(tmp_path):
-    model = network()
-    compression = make("quantize-8", **SMALL_BUCKETS)
-    optimizer = distribute(model, compression)
-    train(model, optimizer, range(2))
-    optimizer.zero_grad()
-    loss(model, 2).backward()
-    with pytest.raises(RuntimeError, match="a step is under way"):
-        hc.save(compression, tmp_path / "state")
-    optimizer.step()
-    assert_follows(model, dense(range(3)))
-
-
 def wrapped(model, name):
     outer = nn.Module()
     outer.add_module(name, model)

@@ -83,7 +83,7 @@ def test_local_variables_are_not_reduced(mode, scaled):
 @both_modes
 @pytest.mark.parametrize("as_dense", [False, True])
 def test_indexed_slices_sum_repeats_and_show_a_bypass(mode, as_dense):
-    table, compression = tf.Variable(tf.ones((6, 4)), name="table"), make("fp16")
+    table, compression = tf.Variable(tf.ones((6, 4)), name="table"), make("topk", k=24)
     rows = [[1, 1, 2], [2, 4]][RANK]
     step = mode(
         lambda: gradients(
@@ -94,6 +94,28 @@ def test_indexed_slices_sum_repeats_and_show_a_bypass(mode, as_dense):
     assert isinstance(mean, tf.IndexedSlices) != as_dense
     assert tf.convert_to_tensor(mean).numpy()[:, 0].tolist() == [0, 1, 1, 0, 0.5, 0]
     assert ("bypassed" in compression.stats().tensors["table"].method) != as_dense
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "method", "cause"),
+    [
+        ("onebit", {}, "onebit, rows", None),
+        ("onebit", {"warmup_steps": 9}, "exact: warm-up", None),
+        ("onebit", {"exclude": "table"}, "exact: excluded", "match `exclude`"),
+        ("topk", {}, "sparse, bypassed", "are sparse"),
+    ],
+)
+def test_rows_are_coded_unless_they_must_not_be_and_then_rank_0_warns(
+    name, options, method, cause, recwarn
+):
+    table, compression = tf.Variable(tf.ones((200, 64)), name="table"), make(name, **options)
+    for _ in range(3):
+        mean = gradients(compression, lambda: tf.gather(table, range(RANK, 100)), table)
+    assert sorted(mean.indices.numpy()) == list(range(100))
+    assert compression.stats().tensors["table"].method == method
+    assert (np.unique(mean.values).tolist() == [0.5, 1]) != ("rows" in method)
+    warned = [str(w.message) for w in recwarn if "saves far less" in str(w.message)]
+    assert [cause in text for text in warned] == [True] * bool(cause and RANK == 0)
 
 
 @both_modes

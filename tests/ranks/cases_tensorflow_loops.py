@@ -7,6 +7,7 @@ import tensorflow as tf
 import hvd_compress as hc
 from tests.habits import CLIP, RATE, SHAPES, Script
 from tests.model import pending
+from tests.preemptions import Preemptions
 from tests.support import make, normal, relative_error
 
 from .routes_tensorflow import KERAS_3, keras
@@ -150,3 +151,34 @@ def test_a_compressor_that_is_made_anew_for_each_step_is_refused():
     train(hc.FP16)
     with pytest.raises(ValueError, match="Make it once, before the loop"):
         train(hc.OneBit)
+
+
+class Preemptible:
+    """A job of `Preemptions`, with a tape. Its gradients come all at once."""
+
+    retries = False
+
+    def __init__(self, compression, weights):
+        self._compression = compression
+        self._variables = {name: tf.Variable(values, name=name) for name, values in weights.items()}
+
+    def weights(self):
+        return {name: variable.numpy() for name, variable in self._variables.items()}
+
+    def step(self, batch, reach):
+        reach("before")
+        with tf.GradientTape() as tape:
+            loss = sum(tf.reduce_sum(self._variables[name] * g) for name, g in batch.items())
+        reach("within")
+        tape = hvd.DistributedGradientTape(tape, compression=self._compression)
+        means = tape.gradient(loss, self._variables)
+        if self._compression.stats().steps > 1:  # Until it has seen one, a tape expects no update.
+            reach("between")
+        for name, mean in means.items():
+            self._variables[name].assign_sub(0.125 * mean)
+        reach("after")
+
+
+@pytest.mark.parametrize("seed", range(600, 606))
+def test_state_is_that_of_the_weights_at_any_point_of_a_step(seed, tmp_path):
+    Preemptions(seed, RANK, hvd.size(), Preemptible, tmp_path).run()

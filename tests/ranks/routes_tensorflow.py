@@ -37,11 +37,15 @@ class Tape:
         tape = hvd.DistributedGradientTape(tape, **self.options)
         return dict(zip(self.weights, tape.gradient(loss, list(self.weights.values()))))
 
+    def set_weights(self, weights=None):
+        for name, weight in self.weights.items():
+            weight.assign(tf.cast(weights[name] if weights else np.zeros(weight.shape), self.dtype))
+
     def step(self, gradients, weights=None, rate=1.0):
+        self.set_weights(weights)
         given = {}
         for name, weight in self.weights.items():
             zeros = np.zeros(weight.shape, np.float32)
-            weight.assign(tf.cast(weights[name] if weights else zeros, self.dtype))
             if gradients[name] is not None or self.graph:
                 g = zeros if gradients[name] is None else np.float32(gradients[name])
                 given[name] = tf.cast(g, self.dtype)

@@ -53,9 +53,12 @@ class Optimizer:
         named = self.weights.named_parameters()
         return self.weights, hvd.DistributedOptimizer(plain, named, compression, **options)
 
-    def step(self, gradients, weights=None, rate=1.0):
+    def set_weights(self, weights=None):
         for name, weight in self.weights.named_parameters():
             weight.data.copy_(torch.tensor(weights[name] if weights else 0))
+
+    def step(self, gradients, weights=None, rate=1.0):
+        self.set_weights(weights)
         self.optimizer.param_groups[0]["lr"] = rate
         self.optimizer.zero_grad()
         self.model(gradients).backward()

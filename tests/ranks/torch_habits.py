@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from tests.habits import CLIP, RATE, SHAPES
+from tests.preemptions import FaultError
 from tests.support import normal
 
 #: What a trainer's hooks can do too, and what takes a loop of one's own.
@@ -132,3 +133,33 @@ class OwnLoop(Actor):
                 self._optimizer.step()
         if self._scaler:
             self._scaler.update()
+
+
+class Preemptible:
+    """A job of `Preemptions`. `distribute(module)` gives the model to call and its optimizer."""
+
+    def __init__(self, weights, distribute, retries=False):
+        self._module, self.retries = Weights(), retries
+        self._module.load_state_dict({name: torch.tensor(w) for name, w in weights.items()})
+        self._module.forward = self._forward
+        self._model, self._optimizer = distribute(self._module)
+
+    def weights(self):
+        return {name: whole(weight) for name, weight in self._module.named_parameters()}
+
+    def step(self, batch, reach):
+        reach("before")
+        while True:
+            self._optimizer.zero_grad()
+            with contextlib.suppress(FaultError):
+                self._model(batch, lambda gradient: reach("within")).backward()
+                break
+        reach("between")
+        self._optimizer.step()
+        reach("after")
+
+    def _forward(self, batch, hook):
+        """The hook runs when all gradients but the first weight's are there."""
+        first = self._module.first * torch.from_numpy(batch["first"])
+        first.register_hook(hook)
+        return first.sum() + Weights.forward(self._module, {n: batch[n] for n in list(batch)[1:]})

@@ -202,9 +202,9 @@ class UpdateTracker:
         return self.fresh and self.delivery is not None
 
     def awaits_update(self) -> bool:
-        return (
-            self.delivery is not None and self.delivery.work.habits.updates and self.keeps_means()
-        )
+        if self.delivery is None:
+            return False
+        return (self._has_optimizer or self.delivery.work.habits.updates) and self.keeps_means()
 
     def weights_moved(self) -> bool:
         delivery = self.delivery

@@ -1,8 +1,4 @@
-"""Accelerate's `Accelerator`, which makes DDP or FSDP2 in `prepare`.
-
-Many programs call `save_state` on the main process alone. So each rank writes a file of its own,
-as Accelerate does for random states, and saving waits for no other rank.
-"""
+"""Accelerate's `Accelerator`, which makes DDP or FSDP2 in `prepare`."""
 
 from __future__ import annotations
 

@@ -17,7 +17,7 @@ from ...checkpoint import companion
 from ...compressors import Compressor
 from ...seams import internals
 from ..models import replicated_parts
-from . import accelerator, rank_files
+from . import accelerator
 from .attachment import Attachment, wrap
 
 FILE = "compression.hvdc"
@@ -64,15 +64,11 @@ class CompressionCallback(TrainerCallback):
 
     def save(self, original: Callable[..., None], *args: object, **kwargs: object) -> None:
         """The trainer's own files come first, so that a kill within ours leaves them whole."""
-        self._folder, compression = None, self._attachment.compression
+        self._folder = None
         original(*args, **kwargs)
         if self._folder and self._attachment.distributed:
             with companion.saving():
-                if self._trainer.args.enable_jit_checkpoint:  # Each rank acts on its own signal.
-                    (self._folder / FILE).unlink(missing_ok=True)
-                    rank_files.save(compression, self._folder)
-                else:
-                    checkpoint.save(compression, self._folder / FILE)
+                checkpoint.save(self._attachment.compression, self._folder / FILE)
 
     def note_folder(self, original: Callable[[str], None], output_dir: str) -> None:
         original(output_dir)
@@ -83,10 +79,5 @@ class CompressionCallback(TrainerCallback):
         (folder,) = *args, *kwargs.values()
         self.on_train_begin()
         if folder is not None and self._attachment.distributed:
-            self._attachment.resume(lambda: self._load(Path(folder)), Path(folder, "compression*"))
-
-    def _load(self, folder: Path) -> None:
-        try:
-            checkpoint.load(self._attachment.compression, folder / FILE)
-        except FileNotFoundError:
-            rank_files.load(self._attachment.compression, folder)
+            compression, file = self._attachment.compression, Path(folder, FILE)
+            self._attachment.resume(lambda: checkpoint.load(compression, file), file)

@@ -1,6 +1,7 @@
-"""A file of state for each rank, for checkpoints that only some ranks may come to save.
+"""The state in Accelerate's checkpoints: a file for each rank, as it has for random states.
 
-Saving waits for no other rank. Loading takes the files only if all are there, of one step.
+Many programs call `save_state` on the main process alone, so saving waits for no other rank.
+Loading takes the files only if all are there, of one step.
 """
 
 from __future__ import annotations
@@ -76,7 +77,5 @@ def _all_states(folder: Path) -> Iterator[dict[str, Any]]:
             steps.add(_step_of(state := _read(file)))
         # Shards can be put together only if the file says how the weights were cut.
         if not file.exists() or len(steps) > 1 or ("shard" in state and "sharding" not in state):
-            raise FileNotFoundError(
-                "not every rank saved this step. Under Accelerate, call save_state on all ranks."
-            )
+            raise FileNotFoundError("not every rank saved this step. Call save_state on all ranks.")
         yield state
