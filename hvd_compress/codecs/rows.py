@@ -16,6 +16,7 @@ from .base import Codec, configured
 from .bucket import Context
 from .cast import ExactCodec
 from .onebit import OneBitCodec
+from .quantize import QuantizeCodec
 from .sketch import SketchCodec
 
 # A message starts with the number of rows, and the step whose draws coded them.
@@ -24,11 +25,14 @@ _ZERO_ROW = -128
 
 
 def codec_for_rows(codec: Codec) -> Codec | None:
-    """None if this codec would lose gradient without feedback, or codes nothing."""
-    if isinstance(
-        codec, SketchCodec
-    ):  # Below a bit a value, the rows' numbers are most of a message.
-        return configured(OneBitCodec(), codec.seed, codec.threads, codec.wire_dtype, False)
+    """None if this codec would lose gradient without feedback, or codes nothing.
+
+    The codecs of few bits give way to two, since one bit without feedback costs much accuracy.
+    """
+    few_bits = isinstance(codec, QuantizeCodec) and codec.bits == 2
+    if few_bits or isinstance(codec, (OneBitCodec, SketchCodec)):
+        rotated = QuantizeCodec(2, rotate=True)
+        return configured(rotated, codec.seed, codec.threads, codec.wire_dtype, False)
     return None if codec.traits.delays or isinstance(codec, ExactCodec) else codec
 
 

@@ -28,7 +28,7 @@ def gather_sum(
     codec = codec_for_rows(runtime.codec) if group.size > 1 else None
     rows = Rows(codec, spec.key, spec.shape)
     message, coded = rows.pack(values, indices, group.rank, None if exact else step)
-    method = f"{codec.name}, rows" if codec and coded else f"exact: {exact}" if exact else BYPASSED
+    method = f"{codec!r}, rows" if codec and coded else f"exact: {exact}" if exact else BYPASSED
     sent = TensorStats(method, values.nbytes + indices.nbytes, len(message))
     runtime.count_sparse(spec.key, sent, group.rank, group.size)
     everyones, numbers = zip(*rows.unpack(share(group.allgather(message))))

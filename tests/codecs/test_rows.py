@@ -6,7 +6,7 @@ import pytest
 from hvd_compress.codecs import Rows, codec_for_rows
 from tests.support import CONFIGS, assert_same_bits, make, normal
 
-ERRORS = {"fp16": 1e-3, "bf16": 5e-3, "onebit": 0.9, "sketch": 0.9, "quantize-4": 0.25}
+ERRORS = {"fp16": 1e-3, "bf16": 5e-3, "onebit": 0.6, "sketch": 0.6, "quantize-4": 0.25}
 
 
 def rows_for(name, shape):
@@ -35,15 +35,15 @@ def test_each_ranks_rows_come_back_in_their_places_and_sizes(name, seed):
             assert_same_bits(got, values)
         elif sizes.any():  # A quiet row has no more noise for its size than a loud one.
             errors = np.linalg.norm(np.float64(got) - values, axis=1)[sizes > 0] / sizes[sizes > 0]
-            assert errors.mean() < ERRORS.get(name, 0.9) and errors.max() < 3
+            assert errors.mean() < ERRORS.get(name, 0.6) and errors.max() < 3
 
 
-def test_one_bit_rows_are_right_on_average_and_take_16_times_fewer_bytes():
+def test_onebits_rows_are_right_on_average_and_take_11_times_fewer_bytes():
     rows, values, numbers = rows_for("onebit", (1000, 32)), normal((480, 32)), np.arange(480)
     messages = [rows.pack(values, numbers, 0, step)[0] for step in range(200)]
     mean = np.mean([next(rows.unpack(message))[0] for message in messages], 0)
     assert np.linalg.norm(mean - values) < 0.07 * np.linalg.norm(values)
-    assert 16 * len(messages[0]) < values.nbytes + numbers.nbytes
+    assert 11 * len(messages[0]) < values.nbytes + numbers.nbytes
 
 
 @pytest.mark.parametrize("value", [np.inf, np.nan])

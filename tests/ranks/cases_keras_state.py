@@ -140,5 +140,5 @@ def test_embeddings_are_compressed_and_untouched_rows_stay_still():
     compiled(compression := hc.OneBit(), keras.optimizers.Adam(0.2), model)
     history = fit(model, tokens, np.zeros((64, 40 * 32)), epochs=5)
     assert_same_bits(table.get_weights()[0][900:], before[900:])
-    assert history["loss"][-1] < 0.2 * history["loss"][0] and compression.stats().ratio > 15
-    assert 0.6 < compression.stats().relative_error < 0.9
+    assert history["loss"][-1] < 0.2 * history["loss"][0] and compression.stats().ratio > 11
+    assert 0.3 < compression.stats().relative_error < 0.6

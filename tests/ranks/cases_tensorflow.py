@@ -99,7 +99,7 @@ def test_indexed_slices_sum_repeats_and_show_a_bypass(mode, as_dense):
 @pytest.mark.parametrize(
     ("name", "options", "method", "cause"),
     [
-        ("onebit", {}, "onebit, rows", None),
+        ("onebit", {}, "quantize(bits=2, rotate=True), rows", None),
         ("onebit", {"warmup_steps": 9}, "exact: warm-up", None),
         ("onebit", {"exclude": "table"}, "exact: excluded", "match `exclude`"),
         ("topk", {}, "sparse, bypassed", "are sparse"),
