@@ -22,6 +22,8 @@ from .sketch import SketchCodec
 # A message starts with the number of rows, and the step whose draws coded them.
 _HEAD, _NOT_CODED = np.dtype("<i8"), -1
 _ZERO_ROW = -128
+# Two bits with a least-squares step keep this share of Gaussian values, and no feedback adds more.
+_TWO_BIT_SHARE = 0.881
 
 
 def codec_for_rows(codec: Codec) -> Codec | None:
@@ -29,11 +31,14 @@ def codec_for_rows(codec: Codec) -> Codec | None:
 
     The codecs of few bits give way to two, since one bit without feedback costs much accuracy.
     """
-    few_bits = isinstance(codec, QuantizeCodec) and codec.bits == 2
-    if few_bits or isinstance(codec, (OneBitCodec, SketchCodec)):
+    if _has_two_bits(codec) or isinstance(codec, (OneBitCodec, SketchCodec)):
         rotated = QuantizeCodec(2, rotate=True)
         return configured(rotated, codec.seed, codec.threads, codec.wire_dtype, False)
     return None if codec.traits.delays or isinstance(codec, ExactCodec) else codec
+
+
+def _has_two_bits(codec: Codec) -> bool:
+    return isinstance(codec, QuantizeCodec) and codec.bits == 2
 
 
 class Rows:
@@ -79,6 +84,7 @@ class Rows:
                 gains = np.where(powers == _ZERO_ROW, 0, 2.0 ** powers.astype(int)).astype(
                     np.float32
                 )
+                gains /= _TWO_BIT_SHARE if _has_two_bits(self._codec) else 1
                 rows = scaled.reshape(count, self._width) * gains[:, None]
             yield rows, numbers.astype(np.int64)
             rank += 1

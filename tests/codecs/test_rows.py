@@ -42,7 +42,7 @@ def test_onebits_rows_are_right_on_average_and_take_11_times_fewer_bytes():
     rows, values, numbers = rows_for("onebit", (1000, 32)), normal((480, 32)), np.arange(480)
     messages = [rows.pack(values, numbers, 0, step)[0] for step in range(200)]
     mean = np.mean([next(rows.unpack(message))[0] for message in messages], 0)
-    assert np.linalg.norm(mean - values) < 0.07 * np.linalg.norm(values)
+    assert np.linalg.norm(mean - values) < 0.04 * np.linalg.norm(values)
     assert 11 * len(messages[0]) < values.nbytes + numbers.nbytes
 
 
