@@ -25,7 +25,7 @@ ALLOWED = {
         "tensorflow",
         "keras",
         "cli",
-        "horovod.batch_norm",
+        "horovod.keras_3",
         "transport.horovod_tensorflow",
     ),
     "horovod": ("horovod", "torch.horovod", "tensorflow", "keras", "cli", "transport.horovod_"),

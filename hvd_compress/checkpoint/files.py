@@ -26,7 +26,7 @@ def as_path(typed: str | os.PathLike[str]) -> Path:
 def replacing(path: Path) -> Iterator[Path]:
     """A file of this call's own to write, which replaces `path` unless the block raises."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    for other in path.parent.glob(f"{glob.escape(path.name)}*.partial"):
+    for other in path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * 12}.partial"):
         with contextlib.suppress(OSError):
             if time.time() - other.stat().st_mtime > _ABANDONED_SECONDS:
                 other.unlink()

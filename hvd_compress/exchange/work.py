@@ -96,11 +96,6 @@ class Work:
         return self._arenas.postponed()
 
     @property
-    def step(self) -> int:
-        """The finite steps before this one, until the exchange starts another."""
-        return self._arenas.tensors.step
-
-    @property
     def loss_scale(self) -> float:
         """That of this step, until the exchange starts another."""
         return self._arenas.tensors.loss_scale

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
 import horovod.tensorflow as hvd
@@ -37,34 +37,6 @@ def install() -> None:
         kind.backend = property(_backend, lambda self, given: vars(self).update(backend=given))
     if not hasattr(base := tf.keras.optimizers.Optimizer, "lr"):
         base.lr = property(lambda optimizer: optimizer.learning_rate)
-
-
-def mend_constructors(module: ModuleType) -> None:
-    """Horovod has two modules of callbacks, each with constructors of its own."""
-    if is_keras_3(module.keras.optimizers.Optimizer):
-        broadcasting = module.BroadcastGlobalVariablesCallback
-        seams.wrap(broadcasting, "__init__", "local_variables")(_take_local_variables)
-        seams.wrap(module.BestModelCheckpoint, "__init__", "monitor")(_start_without_file)
-
-
-def _take_local_variables(original: seams.Original, *args: object, **kwargs: object) -> None:
-    given = seams.arguments(original, *args, **kwargs)
-    if (local := given["local_variables"]) is not None:
-        given["local_variables"] = list(
-            map(underlying, [local] if hasattr(local, "assign") else local)
-        )
-    original(**given)
-
-
-def _start_without_file(original: seams.Original, *args: object, **kwargs: object) -> None:
-    """Its user sets `filepath` later, but Keras 3 checks the name's ending at once."""
-    given = seams.arguments(original, *args, **kwargs)
-    callback, ending = (
-        given.pop("self"),
-        ".weights.h5" if given.get("save_weights_only") else ".keras",
-    )
-    tf.keras.callbacks.ModelCheckpoint.__init__(callback, ending, save_best_only=True, **given)
-    callback.filepath = None
 
 
 def _backend(callback: object) -> Any:

@@ -21,9 +21,13 @@ from . import internals
 #: The function that a seam has replaced.
 Original = Callable[..., Any]
 
-#: A model may be built before its compressor. This seam only mends a layer that would crash, so it
-#: goes in as soon as this package is imported.
-EARLY = {"horovod.tensorflow.sync_batch_norm": "horovod.batch_norm:install"}
+#: A script may make a layer or a callback before its compressor. These seams only mend what would
+#: crash, so they go in as soon as this package is imported.
+EARLY = {
+    "horovod.tensorflow.sync_batch_norm": "horovod.keras_3:mend_batch_normalization",
+    "horovod.keras.callbacks": "horovod.keras_3:mend_callbacks",
+    "horovod.tensorflow.keras.callbacks": "horovod.keras_3:mend_callbacks",
+}
 #: For each part of Horovod, the function here that is given that module.
 _SEAMS = {
     **EARLY,
@@ -31,8 +35,6 @@ _SEAMS = {
     "horovod.torch": "torch.horovod.seam:install",
     "horovod.tensorflow": "tensorflow.seam:install",
     "horovod._keras": "keras.seam:install",
-    "horovod.keras.callbacks": "keras.horovod_callbacks:mend_constructors",
-    "horovod.tensorflow.keras.callbacks": "keras.horovod_callbacks:mend_constructors",
 }
 _wanted: set[str] = set()
 _installed: set[str] = set()

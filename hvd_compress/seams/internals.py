@@ -45,7 +45,10 @@ _MODULE, _STATE = "distributed.fsdp.FSDPModule", f"{_FSDP}._fsdp_state.FSDPState
 _GROUP, _PARAM = f"{_FSDP}._fsdp_param_group.FSDPParamGroup", f"{_FSDP}._fsdp_param.FSDPParam"
 _DDP, _CALLBACK = "nn.parallel.DistributedDataParallel", "_root_post_backward_final_callback"
 _AWAIT = "wait_for_gradient_reduction"
-_CHECKPOINTS = "_save_checkpoint _save_optimizer_and_scheduler _load_optimizer_and_scheduler"
+_CHECKPOINTS = (
+    "_save_checkpoint _push_from_checkpoint _save_optimizer_and_scheduler "
+    "_load_optimizer_and_scheduler"
+)
 _KERAS = (
     Has("optimizers.Optimizer", "_variables _var_key"),
     Has("optimizers.Optimizer", "_use_weight_decay _exclude_from_weight_decay"),

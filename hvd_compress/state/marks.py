@@ -17,5 +17,10 @@ def positions(size: int) -> np.ndarray:
     return np.arange(min(size, _VALUES), dtype=np.int64) * _STRIDE % max(size, 1)
 
 
-def digest(values: np.ndarray) -> str:
-    return hashlib.blake2b(values.astype("<f4").tobytes(), digest_size=8).hexdigest()
+def digest(values: np.ndarray, total: int) -> str:
+    """`total` is the sum of all the weight's float32 values, read as integers that wrap around.
+
+    It shows a change in any one value, and those at the `positions` show their order.
+    """
+    data = values.astype("<f4").tobytes() + (total % 2**32).to_bytes(4, "little")
+    return hashlib.blake2b(data, digest_size=8).hexdigest()

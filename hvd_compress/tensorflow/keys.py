@@ -16,6 +16,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from ..exchange import Runtime
@@ -31,8 +32,9 @@ def underlying(variable: Any) -> Any:
 
 
 def mark_of(variable: tf.Variable) -> str:
-    values = share(tf.convert_to_tensor(variable))
-    return marks.digest(values.take(marks.positions(values.size)))
+    values = share(tf.convert_to_tensor(variable)).astype(np.float32, copy=False).ravel()
+    total = values.view(np.int32).sum(dtype=np.int32)
+    return marks.digest(values[marks.positions(values.size)], int(total))
 
 
 class Keys:
@@ -116,8 +118,8 @@ class Keys:
     ) -> dict[int, str]:
         """For the other new variables, their own keys, unless those are clearly another's."""
         taken, waiting, keys = {*self._runtime.names.given(), *found.values()}, self._waiting(), {}
-        same_model = bool(taken)
         taken.update(key for key, state in waiting.items() if state.recognised)
+        same_model = bool(taken)
         for index in [index for index in new if index not in found]:
             shape = specs[index].shape
             for key in self._from(specs[index].key):

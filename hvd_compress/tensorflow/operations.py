@@ -91,9 +91,7 @@ class Operations:
         if decayed := [index for index, rate in enumerate(rates) if rate]:
             work.decay(decayed, list(map(share, held)), [rates[index] for index in decayed])
         work.wait()
-        # With no dense gradient there is no state that counts the steps.
-        step = work.step if exchange.specs else self._runtime.ledger.steps - 1
-        gathered = [part for p in sparse for part in self._gather(p, sparse[p], step)]
+        gathered = [part for p in sparse for part in self._gather(p, sparse[p])]
         if not all(np.isfinite(values).all() for values in gathered[::2]):
             work.reject()
         inflations = np.ones(len(means), np.float32)
@@ -105,10 +103,8 @@ class Operations:
             work.commit(share=clip / work.norm if work.norm > clip else 1)
         return [inflations, *means, *gathered]
 
-    def _gather(
-        self, position: int, gradient: tuple[tf.Tensor, tf.Tensor], step: int
-    ) -> list[np.ndarray]:
+    def _gather(self, position: int, gradient: tuple[tf.Tensor, tf.Tensor]) -> list[np.ndarray]:
         group = self._peers.group
         spec = self._peers.keys.settled(self.request.specs[position], self._weights[position])
-        values, indices = gather_sum(self._runtime, group, spec, gradient, step)
+        values, indices = gather_sum(self._runtime, group, spec, gradient)
         return [values if self.request.summed else values / np.float32(group.size), indices]

@@ -19,7 +19,7 @@ from ..exchange import Exchange, ExchangePool, Runtime, Undecided
 from ..state import TensorSpec
 from ..transport.agreement import digest
 from ..transport.horovod_tensorflow import HorovodGroup, connect
-from .gradients import DENSE
+from .gradients import DENSE, SPARSE
 from .keys import Keys
 from .pool import Pool
 from .updates import UpdateTracker
@@ -112,8 +112,9 @@ class Peers:
             union = "".join(map(max, zip(*everyone)))
             return self.agree(dataclasses.replace(request, kinds=union), variables, fixed)
         dense = request.positions(DENSE)
-        specs = [self.keys.settled(request.specs[p], variables[p]) for p in dense]
-        exchange = Exchange(self._runtime, specs, group, summed=request.summed)
+        specs = list(map(self.keys.settled, request.specs, variables))
+        self._runtime.declare(specs[p] for p in (*dense, *request.positions(SPARSE)))
+        exchange = Exchange(self._runtime, [specs[p] for p in dense], group, summed=request.summed)
         keys = [request.specs[position].key for position in dense]
         self._trackers[exchange] = UpdateTracker(self._undecided, keys, self.clips)
         for key in self.keys.own.take_dead():

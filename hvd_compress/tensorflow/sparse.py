@@ -19,9 +19,11 @@ def gather_sum(
     group: HorovodGroup,
     spec: TensorSpec,
     gradient: tuple[tf.Tensor, tf.Tensor],
-    step: int,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The sum over the ranks of these float32 values and their indices."""
+    state = runtime.store.tensors[spec.key]  # It has no arrays, and only counts the steps.
+    step, state.step, state.mark = state.step, state.step + 1, ""
+    state.rank, state.ranks = group.rank, group.size
     options, (values, indices) = runtime.options, map(share, sum_repeats(*gradient))
     (exact,) = exact_reasons([spec], options, runtime.codec)
     exact = "warm-up" if step < options.warmup_steps else exact

@@ -310,9 +310,11 @@ hvd_compress.save(hvd_compress.OneBit(), {os.fspath(path)!r})
     assert run([sys.executable, "-c", program], check=False).returncode == -signal.SIGKILL
     assert path.read_bytes() == whole
     (abandoned,) = path.parent.glob("*.partial")
-    os.utime(abandoned, (0, 0))
+    (anothers := path.with_name(f"{path.name}.model.partial")).touch()
+    for file in (abandoned, anothers):
+        os.utime(file, (0, 0))
     trained().save(path)
-    assert list(path.parent.iterdir()) == [path]
+    assert set(path.parent.iterdir()) == {path, anothers}
 
 
 @pytest.mark.parametrize("name", ["onebit", "powersgd"])

@@ -11,6 +11,8 @@ import tensorflow  # noqa: F401  The forks share this slow import.
 def take(steps):
     for step in steps:
         importlib.import_module(step) if step else importlib.import_module("hvd_compress").OneBit()
+        if {"hvd_compress", "horovod.tensorflow.keras"} <= sys.modules.keys():
+            sys.modules["horovod.tensorflow.keras"].callbacks.BestModelCheckpoint()
     for name in ("horovod.tensorflow", "horovod._keras"):
         assert name in sys.modules["hvd_compress.seams"]._installed
 

@@ -81,7 +81,7 @@ def test_lightning_names_what_stands_in_the_way(tmp_path):
 @pytest.mark.parametrize(
     ("run", "package", "owner", "method", "fault"),
     [
-        ("hugging_face", "transformers", Trainer, "_save_checkpoint", "no longer uses _save_opt"),
+        ("hugging_face", "transformers", Trainer, "_save_checkpoint", "lacks _save_checkpoint"),
         ("hugging_face", "transformers", Trainer, "_load_optimizer_and_scheduler", "lacks _load"),
         ("accelerate", "accelerate", accelerate.Accelerator, "is_fsdp2", "lacks is_fsdp2"),
         ("lightning", "lightning", _FitLoop, "_should_accumulate", "lacks _should_accumulate"),

@@ -426,7 +426,7 @@ def test_horovods_best_model_checkpoint_saves_the_best_epoch(entry, tmp_path):
     assert [file.name for file in tmp_path.iterdir()] == ["1.keras"]
 
 
-def test_sync_batch_normalization_trains_as_on_both_ranks_batches():
+def test_sync_batch_normalization_trains_as_on_both_ranks_batches(tmp_path):
     def normalised(layer):
         return keras.Sequential([keras.Input((20,)), network(), layer])
 
@@ -439,6 +439,9 @@ def test_sync_batch_normalization_trains_as_on_both_ranks_batches():
     alone.compile(keras.optimizers.SGD(0.1), "mse")
     fit(alone, both, both[:, :3], batch_size=128, epochs=2)
     assert_same_weights(model, alone, 1e-5)
+    if KERAS_3:
+        model.save(tmp_path / "model.keras")
+        assert_same_weights(keras.models.load_model(tmp_path / "model.keras"), model)
 
 
 def test_an_elastic_state_takes_a_plain_optimizer_and_a_model_with_dropout():

@@ -85,6 +85,31 @@ def test_each_layer_gets_its_state_back_whenever_it_was_trained(phases, outputs,
     assert_same_weights(resumed, straight)
 
 
+def test_a_new_head_on_an_earlier_jobs_frozen_layers_starts_afresh(tmp_path):
+    def on_top(layers, outputs):
+        model = keras.Sequential([keras.Input((20,)), *layers, keras.layers.Dense(outputs)])
+        compiled(compression := make("onebit"), model=model, how=EAGER)
+        fit(model, X, X[:, :outputs], **saving(tmp_path / "state"))
+        return sorted(tensor["step"] for tensor in compression.state_dict()["tensors"].values())
+
+    on_top(base := [keras.layers.Dense(20) for _ in range(3)], 1)
+    for layer in base:
+        layer.trainable = False
+    assert set(on_top(base, 10)) == {4}
+
+
+def test_a_model_of_embeddings_alone_resumes_bit_equal_and_past_its_warm_up(tmp_path):
+    def start():
+        model = keras.Sequential([keras.Input((), dtype="int64"), keras.layers.Embedding(99, 20)])
+        return compiled(make("onebit", warmup_steps=2), model=model, how=EAGER)
+
+    straight, resumed, tokens = start(), start(), np.arange(64) + RANK
+    fit(straight, tokens, X, **saving(tmp_path / "state"))
+    resumed.set_weights(straight.get_weights())
+    fit(resumed, tokens, X, **saving(tmp_path / "state")), fit(straight, tokens, X)
+    assert_same_weights(resumed, straight)
+
+
 class Pair(keras.Model):
     """Two networks, each with an optimizer and a compressor of its own."""
 
@@ -123,7 +148,8 @@ def test_the_callback_saves_and_counts_every_compressor(tmp_path):
 @pytest.mark.parametrize("same", [True, False])
 def test_format_4_opens_whole_and_knows_its_weights(same):
     stored = np.load(FIXTURES / "marks-4.npz")
-    weight = tf.Variable(stored["weight"] + (not same), name="weight")
+    weight = tf.Variable(stored["weight"], name="weight")
+    weight[0, 3].assign(weight[0, 3] + (not same))
     hc.load(compression := make("onebit"), FIXTURES / "marks-4.hvdc")
     with tf.GradientTape() as tape:
         loss = tf.reduce_sum(0 * weight)

@@ -4,6 +4,7 @@ import itertools
 import pickle
 import re
 import shutil
+from pathlib import Path
 
 import accelerate
 import lightning
@@ -187,6 +188,22 @@ def test_hugging_faces_history_has_the_figures_and_it_may_train_again(folder):
         assert (job.checkpoint / "compression.hvdc").is_file()
         job.trainer.train()
     assert job.compression.stats().steps == 2 * STEPS
+
+
+@fresh_accelerate()
+def test_hugging_faces_upload_finds_the_state_in_the_checkpoint(folder, monkeypatch):
+    def push(trainer, checkpoint):
+        found.append(Path(checkpoint, "compression.hvdc").is_file())
+
+    found, arguments = [], transformers.TrainingArguments(folder(), use_cpu=True, max_steps=1)
+    trainer = transformers.Trainer(Network(), arguments, train_dataset=Job(None).data)
+    attach(hc.OneBit(), trainer)
+    monkeypatch.setattr(transformers.Trainer, "_push_from_checkpoint", push)
+    monkeypatch.setattr(transformers.Trainer, "push_to_hub", lambda *args, **how: None)
+    monkeypatch.setattr(transformers.Trainer, "_finish_current_push", lambda trainer: None)
+    arguments.push_to_hub = True
+    trainer.train()
+    assert found == [True]
 
 
 def test_lightning_may_fit_again(folder):

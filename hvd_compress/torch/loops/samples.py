@@ -85,7 +85,8 @@ def mark_of(weight: Any) -> str:
     if values.is_meta:
         return ""
     places = torch.from_numpy(marks.positions(values.numel())).to(values.device)
-    return marks.digest(_read([values.take(places)]))
+    total = values.float().view(torch.int32).sum(dtype=torch.int32)
+    return marks.digest(_read([values.take(places)]), int(total))
 
 
 def versions_of(parameters: Sequence[torch.Tensor]) -> list[int]:

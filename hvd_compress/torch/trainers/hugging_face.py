@@ -29,6 +29,7 @@ def attach(compression: Compressor, trainer: Any) -> None:
     callback = CompressionCallback(Attachment(compression, trainer), trainer)
     wrap(trainer, "train", callback.train)
     wrap(trainer, "_save_checkpoint", callback.save)
+    wrap(trainer, "_push_from_checkpoint", callback.push)
     wrap(trainer, "_save_optimizer_and_scheduler", callback.note_folder)
     wrap(trainer, "_load_optimizer_and_scheduler", callback.load)
     compression._runtime.saves_within_steps |= trainer.args.enable_jit_checkpoint
@@ -66,9 +67,18 @@ class CompressionCallback(TrainerCallback):
         """The trainer's own files come first, so that a kill within ours leaves them whole."""
         self._folder = None
         original(*args, **kwargs)
-        if self._folder and self._attachment.distributed:
+        self._save_state()
+
+    def push(self, original: Callable[..., None], *args: object, **kwargs: object) -> None:
+        """The upload of a checkpoint starts before `save` has ended."""
+        self._save_state()
+        original(*args, **kwargs)
+
+    def _save_state(self) -> None:
+        folder, self._folder = self._folder, None
+        if folder and self._attachment.distributed:
             with companion.saving():
-                checkpoint.save(self._attachment.compression, self._folder / FILE)
+                checkpoint.save(self._attachment.compression, folder / FILE)
 
     def note_folder(self, original: Callable[[str], None], output_dir: str) -> None:
         original(output_dir)
