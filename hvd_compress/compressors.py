@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from . import codecs, seams
 from .codecs import AutoCodec, Codec, configured, options_of
-from .config import registry
+from .config import registry, specs
 from .config.options import CONFIG_VERSION, check_own_options, from_stored, resolve
 from .exchange import Runtime, Undecided
 from .kernels import Native
@@ -261,3 +261,10 @@ def from_config(config: Mapping[str, Any]) -> Compressor:
     """
     codec, options = registry.read(config)
     return _make(_BUILT_IN.get(codec.name, Compressor), codec, options)
+
+
+def named(compression: Compressor | Mapping[str, Any] | str) -> Compressor:
+    """A compressor as it is, or from its config, or from text such as "sketch,ratio=100"."""
+    if isinstance(compression, Compressor):
+        return compression
+    return from_config(specs.read(compression) if isinstance(compression, str) else compression)

@@ -121,17 +121,22 @@ def _fail(how, command, output):
     pytest.fail(f"{how}, as {log} shows in full:\n{output[-20000:]}", pytrace=False)
 
 
-def horovodrun(ranks, *arguments, python=sys.executable, **how):
+def through(spec):
+    """What goes before a command to run it with that compressor, if there is one."""
+    return [sys.executable, "-m", "hvd_compress.cli", "run", spec, "--"] if spec else []
+
+
+def horovodrun(ranks, *arguments, python=sys.executable, spec=None, **how):
     """Run `python arguments` on local ranks."""
     launcher = [Path(python).with_name("horovodrun"), "-np", ranks, "--start-timeout", 120]
     launcher += ["--gloo"] * (python == sys.executable)  # Which spares it a slow search for MPI.
-    return run([*launcher, python, *arguments], python=python, **how)
+    return run([*through(spec), *launcher, python, *arguments], python=python, **how)
 
 
-def torchrun(ranks, *arguments, python=sys.executable, **how):
+def torchrun(ranks, *arguments, python=sys.executable, spec=None, **how):
     """Run a script, or `-m module`, on local ranks."""
     rendezvous = "--rdzv-backend c10d --rdzv-endpoint localhost:0 --local-addr localhost"
-    launcher = [python, "-m", "torch.distributed.run", *rendezvous.split()]
+    launcher = [*through(spec), python, "-m", "torch.distributed.run", *rendezvous.split()]
     how = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": 1, **how}
     return run([*launcher, "--nproc-per-node", ranks, *arguments], python=python, **how)
 

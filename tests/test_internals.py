@@ -19,7 +19,7 @@ PINNED = """
     _DistributedGradientTape _make_allreduce_grads_fn _make_broadcast_group_fn _allreduce_grads
     _local_vars _basics _get_process_set_ids_and_ranks _register_hooks
     _should_synchronize _synchronized _parameter_names _handle_map _alltoall_async _async
-    _allgather_async _replace
+    _allgather_async _replace _asdict _FabricModule
 """
 #: The first FSDP is refused. Its prefix is only taken out of stored names.
 UNUSED = "_fsdp_wrapped_module"

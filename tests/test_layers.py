@@ -13,13 +13,20 @@ LAYERS = """
     _version config.validation seams stats kernels transport codecs config state reducers plan
     policies exchange compressors checkpoint horovod torch.back_ends torch.work torch.loops
     torch.average torch.horovod torch.ddp torch.fsdp torch.models torch.trainers torch tensorflow
-    keras cli __init__
+    keras lightning pytorch_lightning transformers run cli __init__
 """.split()  # noqa: SIM905
 #: No client of the core imports another.
 CLIENTS = {"torch.average", "torch.horovod", "torch.ddp", "torch.fsdp", "tensorflow"}
 #: The places that may import each framework.
 ALLOWED = {
-    "torch": ("torch", "cli", "kernels.t", "transport.torch_", "transport.horovod_torch"),
+    "torch": (
+        "torch",
+        "run.torch",
+        "cli",
+        "kernels.t",
+        "transport.torch_",
+        "transport.horovod_torch",
+    ),
     "triton": ("torch.back_ends", "kernels.triton"),
     "tensorflow": (
         "tensorflow",

@@ -32,7 +32,8 @@ def install_and_train(package, sdist, folder, **env):
                     archive.extractfile(member).read()
                 )
     outside = {"cwd": folder, "PYTHONPATH": folder / "site"}
-    assert "fewer bytes" in horovodrun(2, "train_torch.py", "--epochs", 1, **outside).stdout
+    done = horovodrun(2, "train_torch.py", "--epochs", 1, spec="sketch", **outside)
+    assert "Test accuracy" in done.stdout and "hvd-compress: OneBit() sent" in done.stdout
     shown = run([sys.executable, "-c", SHOW], **outside).stdout
     assert str(folder / "site") in shown
     return shown

@@ -49,7 +49,7 @@ class Resharder:
         """Check the whole file, and say what each of this many ranks gets."""
         self._reader.check()
         old, stored, holders = self._old, self._stored, self._old.holders()
-        shapes = {k: w[0] for k, w in old.weights.items() if all(k in index for index in stored)}
+        shapes = {k: w.shape for k, w in old.weights.items() if all(k in index for index in stored)}
         new = self._new = self._wanted or Sharding.whole(ranks, shapes)
         same = (old.replicas, old.shards) == (new.replicas, new.shards)
         for key, shape in shapes.items():
@@ -62,10 +62,10 @@ class Resharder:
                 parts.append(_Stored(box, Merge(states)))
             ours = key if key in new.weights else name_in(key)
             if ours in new.weights:
-                if new.weights[ours][0] != shape:
+                if new.weights[ours].shape != shape:
                     raise ValueError(
                         f"the compressor state is of another model: {key!r} has shape "
-                        f"{new.weights[ours][0]} in this model but {shape} in the state."
+                        f"{new.weights[ours].shape} in this model but {shape} in the state."
                     )
                 self._boxes[key] = new.boxes(ours)
                 same = same and self._boxes[key] == [part.box for part in parts]
@@ -98,9 +98,9 @@ class Resharder:
         return ArrayStream(self._merged[shard].values(), index)
 
     def _overlapping(self, key: str, shard: int) -> list[_Stored]:
-        """A weight that this model lacks overlaps nothing."""
-        boxes = self._boxes.get(key)
-        return [p for p in self._parts[key] if boxes and overlap(p.box, boxes[shard]) is not None]
+        """A weight that this model lacks overlaps nothing. Of equal copies, one counts."""
+        boxes, distinct = self._boxes.get(key), {part.box: part for part in self._parts[key]}
+        return [p for p in distinct.values() if boxes and overlap(p.box, boxes[shard]) is not None]
 
     def _describe(self, key: str, replica: int, shard: int) -> Description:
         parts = self._overlapping(key, shard)

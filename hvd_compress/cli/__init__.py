@@ -7,10 +7,11 @@ import sys
 from collections.abc import Sequence
 
 from .._version import __version__
-from . import bench, doctor, install_horovod
+from . import bench, doctor, install_horovod, run
 from .errors import CommandError
 
 _COMMANDS = {
+    "run": (run, "run a training command with compression, and no change to its scripts"),
     "install-horovod": (install_horovod, "build Horovod 0.28.1 for the installed frameworks"),
     "doctor": (doctor, "check the installation, and say how to mend what is wrong"),
     "bench": (bench, "time the codecs, or whole training steps, beside their peers"),

@@ -41,6 +41,9 @@ class Runtime:
         self.mark_of: Callable[[Any], str] = lambda weight: ""
         #: Whether state must be exact also if it is read within a step, whatever memory that takes.
         self.saves_within_steps = False
+        #: Whether `hvd-compress run` has made it, so that it gives way to the script's own choice
+        #: and passes over what it cannot serve, and whether it has done either.
+        self.provisional = self.displaced = False
         #: Whether the optimizer would keep an enlarged residual, and replay it at a higher rate.
         self.optimizer_has_memory = False
         #: How many ranks there were when the link was timed.
@@ -63,7 +66,8 @@ class Runtime:
 
     def expect_compression(self) -> None:
         """On one rank: say so when the compressor or the process ends, if nothing was coded."""
-        if not (self._expects or self.codec.name == EXACT.name or self.ledger.chooses):
+        codes = self.codec.name != EXACT.name and not self.ledger.chooses
+        if codes and not (self._expects or self.provisional):
             self._expects = True
             weakref.finalize(self, self.ledger.say_if_idle, self.codec.name)
 

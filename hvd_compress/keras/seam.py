@@ -101,6 +101,6 @@ def _op_asked_for(op: int) -> int:
     may have imported it by name long before. Without this, `op=Sum` would silently average.
     """
     frame = inspect.currentframe()
-    while frame and frame.f_code is not hvd.DistributedOptimizer.__code__:
+    while frame and frame.f_code is not inspect.unwrap(hvd.DistributedOptimizer).__code__:
         frame = frame.f_back
     return int(frame.f_locals["op"]) if frame else op

@@ -16,19 +16,20 @@ _SHARE, _FREE_BYTES = 1 / 8, 512
 
 def exact_reasons(specs: Sequence[TensorSpec], options: Options, codec: Codec) -> list[str | None]:
     """For each tensor, why it is sent exactly, or None if it is coded."""
-    excluded = [_is_excluded(spec, options.exclude) for spec in specs]
+    excluded = [_why_excluded(spec, options.exclude) for spec in specs]
     least = options.min_bytes
     if isinstance(least, str):
         least = _affordable([spec for spec, out in zip(specs, excluded) if not out], codec)
     return [
-        "excluded" if out else "small" if 4 * _size(spec) < least else None
-        for spec, out in zip(specs, excluded)
+        out or ("small" if 4 * _size(spec) < least else None) for spec, out in zip(specs, excluded)
     ]
 
 
-def _is_excluded(spec: TensorSpec, patterns: Sequence[str]) -> bool:
+def _why_excluded(spec: TensorSpec, patterns: Sequence[str]) -> str | None:
     names = spec.key, spec.alias or spec.key
-    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns for name in names)
+    if any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns for name in names):
+        return "excluded"
+    return "not split" if spec.copied else None
 
 
 def _size(spec: TensorSpec) -> int:

@@ -20,6 +20,10 @@ ACCUMULATION_REFUSAL = (
 _LEAST_RANDOM, _LEAST_TOP = 0.5, 0.05
 
 
+class UnservedError(ValueError):
+    """The model is distributed in a way that leaves no gradients to compress, and can train on."""
+
+
 @dataclasses.dataclass(frozen=True)
 class OptimizerTraits:
     momentum: float = 0.0  # or Adam's first beta

@@ -25,6 +25,7 @@ TESTED = {
     "accelerate": "1.16",
     "lightning": "2.6",
     "pytorch_lightning": "2.6",
+    "lightning_fabric": "2.6",
 }
 
 
@@ -84,10 +85,11 @@ NEEDS: dict[str, tuple[Has, ...]] = {
         Uses(_DDP, "_divide_by_initial_world_size"),
         Has(_DDP, "_use_python_reducer", since=(2, 3)),
     ),
+    "replicate": (Has("distributed._composable.replicate:_ReplicateState", "_ddp lazy_init"),),
     "fsdp": (
         *_TORCH,
         Has(_MODULE, "_get_fsdp_state reset_iter_state"),
-        Has(_STATE, f"_fsdp_param_groups _is_root _state_ctx {_CALLBACK}"),
+        Has(_STATE, f"_fsdp_param_groups _is_root _modules _state_ctx {_CALLBACK}"),
         Uses(f"{_STATE}._register{_CALLBACK}", _CALLBACK),
         Uses(_STATE, "pre_forward post_backward _reset_iter_state"),
         Has(f"{_STATE}Context", "post_backward_final_callback_queued"),
@@ -123,6 +125,10 @@ NEEDS: dict[str, tuple[Has, ...]] = {
         Has("trainer.connectors.logger_connector._LoggerConnector", "should_update_logs"),
         Has("loops._FitLoop", "_should_accumulate"),
         Has("strategies.DDPStrategy", "_ddp_comm_hook"),
+    ),
+    "fabric": (
+        Has("Fabric", "_models_setup"),
+        Has("wrappers._FabricModule", "_forward_module _strategy"),
     ),
     "keras 3": (
         *_KERAS,

@@ -4,6 +4,6 @@ from .arenas import Arenas
 from .habits import Habits
 from .merge import Merge, in_place
 from .names import Names, user_names
-from .sharding import Sharding
+from .sharding import Cut, Sharding
 from .spec import TensorSpec, check_dtype
 from .store import STATE_VERSION, WHOLE, Description, Store, TensorState, read_snapshot

@@ -45,6 +45,7 @@ class Arenas:
         self.tensors.mu = mu
         self._store, self._keys, self._kernels = store, [spec.key for spec in specs], kernels
         self._levels = levels
+        self._copied = {index for index, spec in enumerate(specs) if spec.copied}
         #: The tensors whose residuals take no part in the step that is open.
         self.resting: set[int] = set()
         self._identity = object()  # The states must not keep these arenas alive.
@@ -200,7 +201,7 @@ class Arenas:
     def shrink(self, factor: float) -> None:
         """Multiply the residuals and the momentum, by a change of their units."""
         for index, state in enumerate(self.states):
-            if index not in self.resting:
+            if index not in self.resting and index not in self._copied:  # Copies must stay equal.
                 state.residual_unit *= factor if state.residuals() else 1
                 state.scale /= factor
 

@@ -4,11 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 Shape = tuple[int, ...]
 #: A part of a weight, as the range of its indices along each dimension.
 Box = tuple[range, ...]
+
+
+class Cut(NamedTuple):
+    """A weight's whole shape, and the dimensions that FSDP cuts and tensor parallelism splits."""
+
+    shape: Shape
+    dim: int = 0
+    split: int | None = None
 
 
 @dataclasses.dataclass
@@ -17,32 +25,37 @@ class Sharding:
 
     #: The replica and the shard of each rank.
     places: list[tuple[int, int]]
-    #: The whole shape of each weight, and the dimension that is cut, by key.
-    weights: dict[str, tuple[Shape, int]] = dataclasses.field(default_factory=dict)
+    weights: dict[str, Cut] = dataclasses.field(default_factory=dict)
+    #: Tensor parallelism splits a weight first. Shard s is FSDP's s // ways of its part s % ways.
+    ways: int = 1
 
     @classmethod
     def whole(cls, ranks: int, shapes: Mapping[str, Shape]) -> Sharding:
         """A model that is not sharded, of which every rank is a replica."""
-        return cls([(rank, 0) for rank in range(ranks)], {k: (s, 0) for k, s in shapes.items()})
+        return cls([(rank, 0) for rank in range(ranks)], {k: Cut(s) for k, s in shapes.items()})
 
     @classmethod
     def restore(cls, described: Mapping[str, Any]) -> Sharding:
         weights = described["weights"].items()
         sharding = cls(
             [(int(replica), int(shard)) for replica, shard in described["places"]],
-            {key: (tuple(map(int, w["shape"])), int(w["dim"])) for key, w in weights},
+            {
+                key: Cut(tuple(map(int, w["shape"])), int(w["dim"]), w.get("split"))
+                for key, w in weights
+            },
+            int(described.get("ways", 1)),
         )
         grid = [(r, s) for r in range(sharding.replicas) for s in range(sharding.shards)]
-        if sorted(sharding.places) != grid:
+        if sorted(sharding.places) != grid or sharding.shards % sharding.ways:
             raise ValueError(f"its ranks' places {sharding.places} do not make a mesh")
         return sharding
 
     def describe(self) -> dict[str, Any]:
         """In JSON's types."""
         weights = {
-            k: {"shape": list(shape), "dim": dim} for k, (shape, dim) in self.weights.items()
+            k: {**cut._asdict(), "shape": list(cut.shape)} for k, cut in self.weights.items()
         }
-        return {"places": list(map(list, self.places)), "weights": weights}
+        return {"places": list(map(list, self.places)), "weights": weights, "ways": self.ways}
 
     @property
     def shards(self) -> int:
@@ -61,16 +74,19 @@ class Sharding:
 
     def boxes(self, key: str) -> list[Box]:
         """Each shard's part of this weight."""
-        (shape, dim), shards = self.weights[key], self.shards
+        (shape, dim, split), ways, boxes = self.weights[key], self.ways, []
+        for shard in range(self.shards):
+            box = _chunk(tuple(map(range, shape)), split, shard % ways, ways)
+            boxes.append(_chunk(box, dim, shard // ways, self.shards // ways))
+        return boxes
 
-        def cut(length: int, shard: int) -> range:
-            longest = -(-length // shards)
-            return range(length)[shard * longest : (shard + 1) * longest]
 
-        return [
-            tuple(cut(n, shard) if axis == dim else range(n) for axis, n in enumerate(shape))
-            for shard in range(shards)
-        ]
+def _chunk(box: Box, dim: int | None, number: int, count: int) -> Box:
+    def cut(whole: range) -> range:
+        longest = -(-len(whole) // count)
+        return whole[number * longest : (number + 1) * longest]
+
+    return tuple(cut(whole) if axis == dim else whole for axis, whole in enumerate(box))
 
 
 def shape_of(box: Box) -> Shape:

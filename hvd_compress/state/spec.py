@@ -17,6 +17,8 @@ class TensorSpec:
     alias: str = dataclasses.field(default="", compare=False)
     #: The size of the weight that this is a shard of, if it is one. `min_bytes` goes by that.
     whole_size: int = 0
+    #: Whether another exchange averages a copy of it. They must stay equal, so it is not coded.
+    copied: bool = False
 
     @property
     def size(self) -> int:

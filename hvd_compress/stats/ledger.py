@@ -104,16 +104,20 @@ class Ledger:
         self._add_up()
         return self._tensors
 
-    def say_if_idle(self, codec: str) -> None:
-        """For the end of a run, when warnings may no longer be shown."""
+    def why_idle(self) -> str:
+        """Why nothing has been coded, or "" if something has."""
         methods = sorted({tensor.method for tensor in self.totals().values()})
         if any(not method.startswith(("exact", BYPASSED)) for method in methods):
-            return
-        why = f"Its tensors were sent as {' and '.join(map(repr, methods))}: see its stats()."
+            return ""
+        why = f"Its tensors were sent as {' and '.join(map(repr, methods))}."
         if not methods:
             why = "No backward pass went through the distributed model or optimizer."
-        log = logging.getLogger(__name__)
-        log.warning("%s has compressed nothing. %s", codec, self.notes.get("ranks") or why)
+        return self.notes.get("ranks") or why
+
+    def say_if_idle(self, codec: str) -> None:
+        """For the end of a run, when warnings may no longer be shown."""
+        if why := self.why_idle():
+            logging.getLogger(__name__).warning("%s has compressed nothing. %s", codec, why)
 
     def _add_up(self) -> None:
         for account, times in self._uncounted.items():

@@ -13,6 +13,10 @@ _UNCODED = {
     "exact: small": ("are smaller than min_bytes", "Lower it, or set min_bytes='auto'."),
     "exact: excluded": ("match `exclude`", "Narrow its patterns if accuracy allows."),
     "exact: not worth factoring": ("are not worth factoring", "Lower the rank, or use OneBit()."),
+    "exact: not split": (
+        "tensor parallelism does not split",
+        "Give those layers a parallel style.",
+    ),
     BYPASSED: ("are sparse", "Under Horovod, sparse_as_dense=True codes them."),
 }
 # Uncoded tensors matter once they have cut the ratio this many times, and are not all tiny.

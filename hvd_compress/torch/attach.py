@@ -11,6 +11,7 @@ from ..compressors import Compressor, require_compressor
 from . import trainers
 from .loops.optimizers import as_list
 from .models import attach_model
+from .trainers import fabric
 
 
 def attach(
@@ -23,12 +24,15 @@ def attach(
     feedback and decay by group need them before that, so pass them as `optimizer`.
 
     In the model's place it takes a `transformers.Trainer`, an `accelerate.Accelerator` before
-    `prepare`, or a Lightning `Trainer` before `fit`. Those know their own optimizers.
+    `prepare`, a Lightning `Trainer` before `fit`, or a `Fabric` before `setup`. Those know their
+    own optimizers. It also takes a model that Fabric's `setup` or torch's `replicate` has given.
     """
     require_compressor(compression)
     if attach_trainer := trainers.find(model):
         if optimizer is not None:
             raise TypeError("a trainer knows its own optimizers, so leave `optimizer` out")
         attach_trainer(compression, model)
+    elif fabric.is_module(model):
+        fabric.attach_module(compression, model, as_list(optimizer))
     else:
         attach_model(compression, model, as_list(optimizer))

@@ -31,6 +31,10 @@ _JOINED_REFUSAL = (
 )
 
 
+#: The state of the hook that `hvd-compress run` has given each model, until another replaces it.
+_provisional: "weakref.WeakKeyDictionary[torch.nn.Module, _State]" = weakref.WeakKeyDictionary()
+
+
 def ddp_hook(
     compression: Compressor,
     model: DistributedDataParallel,
@@ -44,21 +48,43 @@ def ddp_hook(
 
 
 def attach_ddp(
-    compression: Compressor, model: DistributedDataParallel, optimizers: list[Optimizer]
+    compression: Compressor,
+    model: DistributedDataParallel,
+    optimizers: list[Optimizer],
+    module: Optional[torch.nn.Module] = None,
 ) -> Loop:
-    model.register_comm_hook(state := _State(compression, model, optimizers), _hook)
+    """The weights have their names in `module`, if that is not the model's own."""
+    model.register_comm_hook(state := _State(compression, model, optimizers, module), _hook)
+    if compression._runtime.provisional:
+        _provisional[model] = state
     return state.loop
 
 
+def is_our_hook(hook: object) -> bool:
+    return hook is _hook
+
+
+def replace_provisional(model: torch.nn.Module, state: object, hook: Callable[..., Any]) -> bool:
+    """DDP takes only one hook, so a provisional one passes its calls on. Say if there was one."""
+    if earlier := _provisional.pop(model, None):
+        earlier.successor = functools.partial(hook, state)
+        earlier.loop.compression._runtime.displaced = True
+    return earlier is not None
+
+
 def _hook(state: "_State", bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    return state.reduce(bucket)
+    return (state.successor or state.reduce)(bucket)
 
 
 class _State:
     """DDP's buckets only deliver gradients. Ours are laid out by name, and outlast its rebuild."""
 
     def __init__(
-        self, compression: Compressor, model: DistributedDataParallel, optimizers: list[Optimizer]
+        self,
+        compression: Compressor,
+        model: DistributedDataParallel,
+        optimizers: list[Optimizer],
+        module: Optional[torch.nn.Module] = None,
     ) -> None:
         self._runtime = runtime = compression._runtime
         self._group = group = model.process_group
@@ -68,7 +94,8 @@ class _State:
         self._ranks = functools.partial(connect, group, model.device)
         runtime.join(("ddp", tuple(dist.get_process_group_ranks(group))), self._ranks)
         self.loop = Loop(compression, optimizers, warn=dist.get_rank() == 0)
-        aliases = {parameter: name for name, parameter in model.module.named_parameters()}
+        named = (model.module if module is None else module).named_parameters()
+        aliases = {parameter: name for name, parameter in named}
         names = dict(zip(aliases, user_names(list(aliases.values()))))
         runtime.note_names([*aliases.values(), *names.values()])
         self._specs = {p: describe(runtime, names[p], aliases[p], p) for p in parameters}
@@ -82,7 +109,9 @@ class _State:
         self._work: Optional[TensorWork] = None
         self._seen: set[int] = set()
         self._futures: list[tuple[torch.futures.Future, torch.Tensor]] = []
-        self._connect()
+        self.successor: Optional[Callable[[dist.GradBucket], Any]] = None
+        if not runtime.provisional:  # That one may yet be replaced, so it waits for its first step.
+            self._connect()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """DDP registers no hook on a copy of itself, so the copy needs nothing of ours."""
@@ -156,15 +185,17 @@ class _State:
 def _reduced_parameters(model: DistributedDataParallel) -> tuple[list[torch.Tensor], list[bool]]:
     """The weights in DDP's buckets, by its own rule, and whether each one's gradient is sparse."""
     internals.check("ddp", "torch")
-    if model._get_ddp_logging_data().get("comm_hook"):
-        raise ValueError(
+    if model._get_ddp_logging_data().get("comm_hook") and model not in _provisional:
+        raise rules.UnservedError(
             "this model already has a compressor or another communication hook, and DDP takes "
             "only one; call attach once for each model"
         )
     if getattr(model, "skip_all_reduce_unused_params", False):
-        raise ValueError("ddp_hook needs every bucket; set skip_all_reduce_unused_params=False")
+        raise rules.UnservedError(
+            "ddp_hook needs every bucket; set skip_all_reduce_unused_params=False"
+        )
     if getattr(model, "_use_python_reducer", False):
-        raise ValueError(
+        raise rules.UnservedError(
             "ddp_hook needs DDP's buckets, which its python_reducer does not make; leave "
             "torch._dynamo.config.optimize_ddp at its default"
         )

@@ -9,19 +9,41 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from ..compressors import Compressor
+from ..policies.rules import UnservedError
+from ..seams import internals
 from .ddp import attach_ddp
 from .loops.loop import Loop
 
-# The attributes under which torch.compile and activation checkpointing keep what they wrap.
-_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
+FIRST_FSDP = "That is the first FSDP: shard the model with torch.distributed.fsdp.fully_shard."
+# Where torch.compile, activation checkpointing and Fabric keep what they wrap.
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_forward_module")
+_REPLICATE = "torch.distributed._composable.replicate"
 
 
 def attach_model(
     compression: Compressor, model: object, optimizers: list[torch.optim.Optimizer]
-) -> Loop:
-    inner = unwrapped(model)
+) -> Loop | None:
+    """A provisional compressor passes over a model that it cannot serve, and notes why."""
+    runtime = compression._runtime
+    try:
+        if runtime.provisional and not is_replicated(model):
+            raise UnservedError("it is neither under DDP nor sharded by fully_shard")
+        return _attach(compression, unwrapped(model), optimizers)
+    except UnservedError as error:
+        if not runtime.provisional:
+            raise
+        runtime.ledger.notes["unserved"], runtime.displaced = str(error), True
+        return None
+
+
+def _attach(compression: Compressor, inner: Any, optimizers: list[torch.optim.Optimizer]) -> Loop:
     if isinstance(inner, DistributedDataParallel):
         return attach_ddp(compression, inner, optimizers)
+    if _is_composed(inner):
+        internals.check("replicate", "torch")
+        if not (state := sys.modules[_REPLICATE].replicate.state(inner)).has_initialized:
+            state.lazy_init()
+        return attach_ddp(compression, state._ddp, optimizers, inner)
     if _is_sharded(inner):
         from .fsdp.averager import attach_fsdp  # Older releases of PyTorch lack what this imports.
 
@@ -34,7 +56,7 @@ def attach_model(
 
 def is_replicated(model: object) -> bool:
     inner = unwrapped(model)
-    return isinstance(inner, DistributedDataParallel) or _is_sharded(inner)
+    return isinstance(inner, DistributedDataParallel) or _is_composed(inner) or _is_sharded(inner)
 
 
 def is_trained(model: torch.nn.Module | None) -> bool:
@@ -57,6 +79,11 @@ def unwrapped(model: Any) -> Any:
     return model
 
 
+def _is_composed(model: object) -> bool:
+    """Whether `replicate` has given it a DDP of its own."""
+    return isinstance(model, getattr(sys.modules.get(_REPLICATE), "DDP", ()))
+
+
 def _is_sharded(model: object) -> bool:
     """No model can be sharded unless FSDP has been imported."""
     homes = ("torch.distributed.fsdp", "torch.distributed._composable.fsdp")
@@ -65,10 +92,10 @@ def _is_sharded(model: object) -> bool:
 
 def _advice(model: object) -> str:
     if type(model).__name__ == "FullyShardedDataParallel":
-        return "That is the first FSDP: shard the model with torch.distributed.fsdp.fully_shard."
+        return FIRST_FSDP
     if isinstance(model, torch.nn.Module) and any(map(_is_sharded, model.modules())):
         return "Parts of it are sharded: call fully_shard on the whole model too."
     return (
-        "Wrap or shard it first, or pass the Trainer or Accelerator that will. Under Horovod, give "
-        "compression to hvd.DistributedOptimizer."
+        "Wrap or shard it first, or pass the Trainer, Accelerator or Fabric that will. Under "
+        "Horovod, give compression to hvd.DistributedOptimizer."
     )

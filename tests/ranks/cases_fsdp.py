@@ -665,7 +665,7 @@ def test_state_that_does_not_fit_is_refused_and_changes_nothing(path):
 @pytest.mark.parametrize("shape", [(4,), (1, 4)])
 def test_with_no_replicas_it_names_the_mesh_to_use(shape, dense):
     model, optimizer = job(on=mesh(1) if len(shape) == 2 else init_device_mesh("cpu", shape))
-    with pytest.raises(ValueError, match=r"nothing to gain.*\(hosts, ranks_per_host\)"):
+    with pytest.raises(ValueError, match=r"spans 2 hosts.*weights cross.*device, \(2, 2\)"):
         attach(make("onebit"), model)
     assert_close(train(model, optimizer, range(3)), dense)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import re
 
-from ...compressors import Compressor, from_config
+from ...compressors import Compressor, named
 from ...config.registry import REGISTRY
 from ..errors import CommandError
 
@@ -36,11 +36,7 @@ def plain(typed: str) -> str:
 
 
 def compressor(method: str) -> Compressor:
-    name, *options = method.removeprefix(HOOK).split(",")
-    for option in options:
-        if "=" not in option:
-            raise ValueError(f"write each option as key=value, not {option!r}")
-    return from_config({"compressor": name, **dict(o.split("=", 1) for o in options)})
+    return named(method.removeprefix(HOOK))
 
 
 def check(method: str, what: str) -> None:
@@ -50,7 +46,7 @@ def check(method: str, what: str) -> None:
     nearest = difflib.get_close_matches(name, [*PEERS, *REGISTRY], n=1, cutoff=0)[0]
     try:
         compressor(method)
-    except (TypeError, ValueError) as error:
+    except (OSError, TypeError, ValueError) as error:
         cause = str(error)
         if nearest in PEERS and not method.startswith(HOOK):
             cause = f"the nearest is the peer {nearest!r}, which is for steps and takes no options"

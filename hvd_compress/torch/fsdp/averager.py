@@ -15,7 +15,7 @@ import torch.distributed as dist
 from ...compressors import Compressor
 from ...exchange import Outcome, StepContext, handshake
 from ...policies import rules
-from ...state import Sharding, TensorSpec, check_dtype, user_names
+from ...state import Cut, Sharding, TensorSpec, check_dtype, user_names
 from ...transport import signals
 from ...transport.agreement import require_equal
 from .. import back_ends
@@ -23,14 +23,16 @@ from ..loops.loop import Loop
 from ..loops.optimizers import require_own
 from ..work import TensorWork, dtype_name, local
 from .mesh import Mesh
-from .seam import Shard, ShardedModel
+from .seam import Shard, ShardedModel, installed_in
 
 
 def attach_fsdp(
     compression: Compressor, root: torch.nn.Module, optimizers: list[torch.optim.Optimizer]
 ) -> Loop:
-    runtime, model = compression._runtime, ShardedModel(root)
-    mesh = Mesh(model.ranks, model.replicate_group, model.shard_group, model.device)
+    runtime, model = compression._runtime, installed_in(root)
+    if not (model and model.runtime and model.runtime.provisional):
+        model = ShardedModel(root)
+    mesh = Mesh(model.layout)
     aliases = {parameter: name for name, parameter in root.named_parameters()}
     plain = dict(zip(aliases, user_names(list(aliases.values()))))
     position = {parameter: number for number, parameter in enumerate(aliases)}
@@ -39,20 +41,23 @@ def attach_fsdp(
     facts = handshake.facts_of(runtime)
     for shard, (name, _) in names.items():
         facts[f"the tensor {name!r}"] = f"{shard.reduce_dtype} {shard.whole_shape}"
-        facts[f"the dimension on which {name!r} is sharded"] = shard.dim
+        facts[f"the dimension on which {name!r} is sharded"] = (
+            shard.dim,
+            model.layout.split_of(shard.parameter),
+        )
     require_equal(mesh.everyone, facts)
     mesh.find_hosts(runtime.options.hierarchical)
 
     # Nothing changes until all is checked. Stored state may fit some shards and not others.
     with mesh.together():
         if runtime.connect is None and runtime.store.tensors:
-            runtime.store.check_shard((mesh.shards.rank, mesh.shards.size))
+            runtime.store.check_shard(mesh.shard)
         require_own(optimizers, [shard.parameter for shard in shards])
         loop = Loop(compression, optimizers, warn=dist.get_rank() == 0, in_place=False)
     averager = _Averager(loop, model, mesh, names)
     with mesh.together():
         averager.declare()
-    model.install(averager.after_backward)
+    model.install(runtime, averager.after_backward)
     return loop
 
 
@@ -67,16 +72,16 @@ class _Averager:
         #: Those in the exchange. The first step makes it, as they may be on the meta device before.
         self._shards: list[Shard] = []
         self._overflowed = False
-        self._sharding = Sharding(mesh.places())
+        self._sharding = Sharding(mesh.places(), ways=mesh.ways)
 
     def declare(self) -> None:
         """Announce the weights, so that their state can be loaded before the first step."""
         runtime, store, mesh = self._runtime, self._runtime.store, self._mesh
-        runtime.join(("fsdp", *map(tuple, self._model.ranks)), lambda: mesh.everyone)
-        store.shard = mesh.shards.rank, mesh.shards.size
+        runtime.join(("fsdp", *self._model.layout.ranks), lambda: mesh.everyone)
+        store.shard = mesh.shard
         store.sharding = self._sharding = store.sharding or self._sharding
         for shard, (name, _) in self._names.items():  # Frozen weights may have stored state too.
-            self._sharding.weights.setdefault(name, (shard.whole_shape, shard.dim))
+            self._sharding.weights.setdefault(name, self._cut_of(shard))
         runtime.note_names(itertools.chain(*self._names.values()))
         runtime.declare([self._describe(s) for s in self._names if s.parameter.requires_grad])
 
@@ -192,8 +197,12 @@ class _Averager:
         (name, alias), names = self._names[shard], self._runtime.names
         dtype = check_dtype(name, dtype_name(shard.reduce_dtype))
         spec = names.find(shard) or names.add(shard, name, shard.shape, dtype, alias)
-        self._sharding.weights[spec.key] = shard.whole_shape, shard.dim
-        return dataclasses.replace(spec, dtype=dtype, whole_size=shard.parameter.numel())
+        cut = self._sharding.weights[spec.key] = self._cut_of(shard)
+        copied, size = self._mesh.ways > 1 and cut.split is None, shard.parameter.numel()
+        return dataclasses.replace(spec, dtype=dtype, whole_size=size, copied=copied)
+
+    def _cut_of(self, shard: Shard) -> Cut:
+        return Cut(shard.whole_shape, shard.dim, self._model.layout.split_of(shard.parameter))
 
 
 def _has_finite_gradient(shard: Shard) -> bool:

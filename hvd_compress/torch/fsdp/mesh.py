@@ -1,4 +1,4 @@
-"""The ranks of a 2-D mesh, and how all of them come to one verdict.
+"""The ranks of a mesh, and how all of them come to one verdict.
 
 Each shard has an exchange of its own, which knows only the ranks that hold that shard. What one
 exchange finds, the rest of the mesh must hear, or it would go on alone.
@@ -11,15 +11,15 @@ import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-import torch
 import torch.distributed as dist
 
 from ...stats import Ledger
 from ...transport.agreement import raise_together
-from ...transport.group import Collective
+from ...transport.group import Collective, Group, Solo
 from ...transport.topology import arrange
 from ...transport.torch_distributed import connect
 from ...transport.torch_mesh import MeshGroup
+from .layout import Layout
 
 _NAME = "hvd_compress.mesh"
 _SPLIT_REPLICA = (
@@ -29,19 +29,24 @@ _SPLIT_REPLICA = (
 
 
 class Mesh:
-    def __init__(
-        self,
-        ranks: Sequence[Sequence[int]],
-        replicate_group: dist.ProcessGroup,
-        shard_group: dist.ProcessGroup,
-        device: torch.device,
-    ) -> None:
-        whole_job = sum(map(len, ranks)) == dist.get_world_size()
-        #: The ranks that hold this shard, those of this replica, and all of the mesh.
-        self.replicas, self.shards = connect(replicate_group, device), connect(shard_group, device)
-        self.everyone = (
-            connect(None, device) if whole_job else MeshGroup(self.shards, self.replicas)
+    def __init__(self, layout: Layout) -> None:
+        def among(group: dist.ProcessGroup | None) -> Group:
+            return Solo() if group is None else connect(group, layout.device)
+
+        #: The ranks that hold this shard.
+        self.replicas = among(layout.replicate_group)
+        #: Those among which FSDP and tensor parallelism divide this replica.
+        self._cuts = cut, split = among(layout.shard_group), among(layout.tensor_group)
+        #: This rank's shard, of how many, and into how many parts tensor parallelism splits each.
+        self.shard, self.ways = (
+            (cut.rank * split.size + split.rank, cut.size * split.size),
+            split.size,
         )
+        if len(layout.ranks) * split.size == dist.get_world_size():
+            self.everyone = connect(None, layout.device)
+        else:
+            replica = MeshGroup(cut, split) if split.size > 1 else cut
+            self.everyone = MeshGroup(replica, self.replicas)
         #: The ranks of this one's host, if each of several hosts is one replica.
         self._sharers = 0
         self._split = False
@@ -67,13 +72,13 @@ class Mesh:
 
     def places(self) -> list[tuple[int, int]]:
         """The replica and the shard of each rank."""
-        own = self.replicas.rank, self.shards.rank
+        own = self.replicas.rank, self.shard[0]
         return [(r, s) for r, s in self.everyone.gather_json(f"{_NAME}.places", own)]
 
     def any(self, flags: Sequence[bool], error: Exception | None) -> list[bool]:
         """Whether any rank has set each flag. If any has an error, all raise."""
         bits = np.packbits([error is not None, *flags])
-        for group in (self.shards, self.replicas):
+        for group in (*self._cuts, self.replicas):
             if group.size > 1:
                 rows = group.run(Collective(group, "allgather", _NAME, bits))
                 bits = np.bitwise_or.reduce(rows.reshape(group.size, -1))
@@ -85,8 +90,9 @@ class Mesh:
     def norm(self, own: float) -> float:
         """That of a whole replica, from each shard's."""
         norms = np.array([own]).view(np.uint8)
-        if self.shards.size > 1:
-            norms = self.shards.run(Collective(self.shards, "allgather", _NAME, norms))
+        for group in self._cuts:
+            if group.size > 1:
+                norms = group.run(Collective(group, "allgather", _NAME, norms))
         return math.hypot(*norms.view(float))
 
     @contextlib.contextmanager

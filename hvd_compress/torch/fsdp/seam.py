@@ -15,17 +15,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
+from ...exchange import Runtime
+from ...policies.rules import UnservedError
 from ...seams import internals
 from ..work import local
+from .layout import Layout
 
-_MESH = (
-    "Shard within a host and replicate across hosts: pass mesh=init_device_mesh(device, (hosts, "
-    'ranks_per_host), mesh_dim_names=("replicate", "shard")) to every fully_shard, with at least '
-    "2 hosts."
-)
 _NOT_ROOT = (
     "attach needs the root of the sharded model, and the forward pass must start there. Pass it "
     "the outermost module that fully_shard was called on, and call that module, or a method that "
@@ -143,26 +140,16 @@ class ShardedModel:
         for group in self._groups:
             _check_group(group)
         self.shards = [Shard(p, group) for group in self._groups for p in group.fsdp_params]
-        info = self._groups[0].mesh_info
-        #: The ranks that hold the same shards, and those that make up this replica.
-        self.replicate_group: dist.ProcessGroup = info.replicate_process_group
-        self.shard_group: dist.ProcessGroup = info.shard_process_group
-        #: Where FSDP runs its collectives, which is the current device of this kind.
-        self.device = torch.device(info.mesh.device_type)
-        #: The job's ranks, with a row for each replica.
-        self.ranks: list[list[int]] = info.mesh.mesh.tolist()
-        if any(group.mesh_info.mesh.mesh.tolist() != self.ranks for group in self._groups):
-            raise ValueError(f"the model's weights are on several meshes. {_MESH}")
-        if any(shard.parameter.device_mesh.size() != info.mesh.size() for shard in self.shards):
-            raise ValueError(
-                f"weights that tensor parallelism splits as well are not supported. {_MESH}"
-            )
+        parameters = [shard.parameter for shard in self.shards]
+        self.layout = Layout([group.mesh_info for group in self._groups], parameters)
+        #: That of the compressor which averages the gradients, once one does.
+        self.runtime: Runtime | None = None
         self.check_hooks()
 
     def check_hooks(self) -> None:
         """Refuse the hooks that would be skipped, or get one replica's gradient for a mean."""
         if any(map(_has_custom_all_reduce, self._groups)):
-            raise ValueError(
+            raise UnservedError(
                 "the compressor takes the place of FSDP's allreduce, so the one from "
                 "set_custom_all_reduce would never run. Use one of the two."
             )
@@ -172,21 +159,23 @@ class ShardedModel:
             hook = "register_post_accumulate_grad_hook"
         else:
             return
-        raise ValueError(
+        raise UnservedError(
             f"a hook from {hook} would run before the replicas' gradients are averaged. Remove "
             "it, and do its work after backward()."
         )
 
-    def install(self, after_backward: Callable[[list[Shard]], None]) -> None:
+    def install(self, runtime: Runtime, after_backward: Callable[[list[Shard]], None]) -> None:
         """From now on gradients gather in `Shard.pending`. `after_backward` averages those due."""
+        earlier, self.runtime, self._after_backward = self.runtime, runtime, after_backward
+        if earlier:
+            earlier.displaced = True
+            return
         by_group: dict[object, list[Shard]] = {group: [] for group in self._groups}
         for shard in self.shards:
             by_group[shard._group].append(shard)
         for group in self._groups:
             group.__class__ = _without_replicas(group.__class__)
             group._hvd_compress = self, by_group[group]
-
-        self._after_backward = after_backward
 
         def after_pass() -> None:
             manual = getattr(
@@ -196,7 +185,7 @@ class ShardedModel:
                 self.join_streams()
                 for shard in narrow:
                     shard.widen()
-            after_backward([] if manual else self._due())
+            self._after_backward([] if manual else self._due())
 
         # Whichever module's backward pass starts first queues the callback that ends it for all.
         for state in self._states:
@@ -204,9 +193,9 @@ class ShardedModel:
                 state._root_post_backward_final_callback, after_pass
             )
         if hasattr(self._states[0], "finalize_backward"):
-            self._follow_finalization(self._states[0], after_backward)
+            self._follow_finalization(self._states[0])
 
-    def _follow_finalization(self, root: Any, after: Callable[[list[Shard]], None]) -> None:
+    def _follow_finalization(self, root: Any) -> None:
         """Under manual finalization, some gradients are reduced only when the loop asks for it."""
         finalize, wait = root.finalize_backward, root.wait_for_gradient_reduction
 
@@ -219,7 +208,7 @@ class ShardedModel:
         def wait_and_average(*args: object, **kwargs: object) -> None:
             wait(*args, **kwargs)
             due, self._finalized = self._finalized, []
-            after(due)
+            self._after_backward(due)
 
         root.finalize_backward = finalize_backward
         root.wait_for_gradient_reduction = wait_and_average
@@ -244,10 +233,16 @@ class ShardedModel:
             raise ValueError(_NOT_ROOT)
 
 
+def installed_in(root: Any) -> ShardedModel | None:
+    states = (m._get_fsdp_state() for m in root.modules() if hasattr(m, "_get_fsdp_state"))
+    group = next((group for state in states for group in state._fsdp_param_groups), None)
+    return getattr(group, "_hvd_compress", [None])[0]
+
+
 def exchange_pending(root: Any) -> None:
     """Average what earlier backward passes have left in a model that the last one did not use."""
-    states = (m._get_fsdp_state() for m in root.modules() if hasattr(m, "_get_fsdp_state"))
-    model, _ = next(group for state in states for group in state._fsdp_param_groups)._hvd_compress
+    model = installed_in(root)
+    assert model is not None
     due = model._due()
     if any(shard.pending is not None for shard in due):
         model._after_backward(due)
@@ -301,14 +296,6 @@ def _has_custom_all_reduce(group: Any) -> bool:
 
 def _check_group(group: Any) -> None:
     if hasattr(group, "_hvd_compress"):
-        raise ValueError("this model already has a compressor; call attach once for each model")
-    info = group.mesh_info
-    if info.shard_mesh_dim is None:
-        raise ValueError(f"the model is replicated but not sharded. Use DDP. Or: {_MESH}")
-    if info.replicate_mesh_dim is None or info.mesh.size(info.replicate_mesh_dim) == 1:
-        raise ValueError(
-            f"the model's mesh of shape {tuple(info.mesh.shape)} has no replicas, so there is "
-            f"nothing to gain: only gradients between replicas are compressed. {_MESH}"
-        )
+        raise UnservedError("this model already has a compressor; call attach once for each model")
     if group._partial_reduce_output is not None:
         raise ValueError("the model is accumulating gradients; call attach between steps")

@@ -57,7 +57,7 @@ class Loop:
         self.optimizers = Optimizers(self._runtime)
         for optimizer in optimizers:
             self.optimizers.add(optimizer, warn)
-        if not self.optimizers.any_seen:
+        if not (self.optimizers.any_seen or self._runtime.provisional):
             rules.require_rate(self._runtime.options, "this call", "pass it optimizer=")
         self.exchange: Exchange | None = None
         #: How many finite means the gradients are the sum of, and the optimizers that took them.

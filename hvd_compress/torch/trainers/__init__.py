@@ -1,4 +1,4 @@
-"""What `attach` does for Hugging Face's `Trainer`, Accelerate and Lightning."""
+"""What `attach` does for Hugging Face's `Trainer`, Accelerate, Lightning and Fabric."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ _SERVED = {
     ("accelerate", "Accelerator"): "accelerator",
     ("lightning", "Trainer"): "lightning",
     ("pytorch_lightning", "Trainer"): "lightning",
+    ("lightning", "Fabric"): "fabric",
+    ("lightning_fabric", "Fabric"): "fabric",
 }
 
 

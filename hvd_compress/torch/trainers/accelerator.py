@@ -12,6 +12,7 @@ import torch
 
 from ...checkpoint import companion
 from ...compressors import Compressor
+from ...policies.rules import UnservedError
 from ...seams import internals
 from ..models import is_replicated, is_trained
 from . import rank_files
@@ -50,10 +51,12 @@ def check(accelerator: Any) -> None:
     if kind == "FSDP" and not accelerator.is_fsdp2:
         raise refuse("The first FSDP (fsdp_version=1)")
     if getattr(accelerator.parallelism_config, "tp_enabled", False):
-        raise refuse("Tensor parallelism")
+        raise UnservedError(
+            "Accelerate's tensor parallelism is not served. Call fully_shard yourself."
+        )
     hook = getattr(accelerator.ddp_handler, "comm_hook", None)
     if hook is not None and hook.name != "NO":
-        raise ValueError(
+        raise UnservedError(
             f"DDP takes only one communication hook, and comm_hook={hook.name} is already in "
             "place. Leave it out of DistributedDataParallelKwargs."
         )
@@ -63,7 +66,6 @@ class _Hooks:
     def __init__(self, attachment: Attachment, accelerator: Any) -> None:
         self.attachment, self._accelerator = attachment, accelerator
         self._models: list[weakref.ref[torch.nn.Module]] = []
-        self._frozen: list[weakref.ref[torch.nn.Module]] = []
         self._preparing = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -82,18 +84,13 @@ class _Hooks:
 
     def _serve(self, prepared: Sequence[Any]) -> None:
         self._models += [weakref.ref(item) for item in prepared if is_replicated(item)]
-        self._frozen = []
         for model in [each for reference in self._models if (each := reference()) is not None]:
-            if not is_trained(model):  # A frozen model, such as a teacher, may be sharded too.
-                self._frozen.append(weakref.ref(model))
-            else:
-                if not self.attachment.distributed:
-                    self.attachment.begin_run(model, open_ended=True)
-                self.attachment.serve(model, self._accelerator._optimizers)
+            if is_trained(model) and not self.attachment.distributed:
+                self.attachment.begin_run(model, open_ended=True)
+            self.attachment.serve(model, self._accelerator._optimizers)
 
     def backward(self, original: Callable[..., None], *args: object, **kwargs: object) -> None:
-        if any(is_trained(reference()) for reference in self._frozen):
-            self._serve([])
+        self.attachment.serve_thawed(self._accelerator._optimizers)
         original(*args, **kwargs)
 
     def log(
@@ -105,8 +102,9 @@ class _Hooks:
         """Accelerate's own files come first, so that ours cannot stand in their way."""
         self._unregister()
         folder = original(*args, **kwargs)
-        with companion.saving():
-            rank_files.save(self.attachment.compression, Path(folder))
+        if not self.attachment.compression._runtime.displaced:
+            with companion.saving():
+                rank_files.save(self.attachment.compression, Path(folder))
         return folder
 
     def load(self, original: Callable[..., Any], *args: object, **kwargs: object) -> Any:
@@ -116,8 +114,9 @@ class _Hooks:
         register = self._accelerator.register_load_state_pre_hook
         with register(lambda models, folder: folders.append(Path(folder))):
             result = original(*args, **kwargs)
-        load = functools.partial(rank_files.load, self.attachment.compression, *folders)
-        self.attachment.resume(load, folders[0] / rank_files.PATTERN)
+        if not self.attachment.compression._runtime.displaced:
+            load = functools.partial(rank_files.load, self.attachment.compression, *folders)
+            self.attachment.resume(load, folders[0] / rank_files.PATTERN)
         return result
 
     def _unregister(self) -> None:

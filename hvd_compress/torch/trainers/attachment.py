@@ -6,7 +6,7 @@ import functools
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from ...policies import rules
 from ...stats import ALONE, Stats
 from ..loops.loop import Loop
 from ..loops.optimizers import trains_any
-from ..models import attach_model, unwrapped
+from ..models import attach_model, is_trained, unwrapped
 from . import runs
 
 _MARK = "_hvd_compress"
@@ -27,19 +27,26 @@ class Attachment:
     """Making it claims the trainer, which may have only one."""
 
     def __init__(self, compression: Compressor, trainer: object) -> None:
-        if hasattr(trainer, _MARK):
-            raise ValueError(
-                f"this {type(trainer).__name__} already has a compressor; call attach once"
-            )
-        setattr(trainer, _MARK, True)
-        self.compression = compression
+        if earlier := attached_to(trainer):
+            if not earlier.compression._runtime.provisional:
+                raise ValueError(
+                    f"this {type(trainer).__name__} already has a compressor; call attach once"
+                )
+            earlier.compression._runtime.displaced = True
+        vars(trainer)[_MARK] = self
+        self.compression: Compressor = compression
         self._reset()
 
     def _reset(self) -> None:
         self._served: weakref.WeakKeyDictionary[torch.nn.Module, Loop] = weakref.WeakKeyDictionary()
         self._reading: Stats | None = None
-        #: Whether this process has met other ranks, and so has state to save.
-        self.distributed = False
+        self._frozen: list[weakref.ref[torch.nn.Module]] = []
+        self._has_served = False
+
+    @property
+    def distributed(self) -> bool:
+        """Whether this process has met other ranks, and so has state to save."""
+        return self._has_served and not self.compression._runtime.displaced
 
     def __getstate__(self) -> dict[str, Any]:
         """Lightning pickles its trainer for the processes that it spawns."""
@@ -68,18 +75,37 @@ class Attachment:
             for loop in self._served.values():  # Their state is gone.
                 loop.exchange = None
 
-    def serve(self, model: torch.nn.Module, optimizers: Iterable[Any]) -> None:
+    def serve(self, model: torch.nn.Module, optimizers: Sequence[Any]) -> None:
         """On all ranks, before each run. Of the optimizers it takes those of this model."""
         model = unwrapped(model)
+        if self.compression._runtime.displaced:
+            return
+        if not is_trained(model):  # A teacher may be sharded too, and in a way that we refuse.
+            self._frozen.append(weakref.ref(model))
+            return
         own = [optimizer for optimizer in optimizers if trains_any(optimizer, model.parameters())]
         if model not in self._served:
-            self._served[model] = attach_model(self.compression, model, own)
+            if (loop := attach_model(self.compression, model, own)) is None:
+                return
+            self._served[model] = loop
         for optimizer in own:
             self._served[model].optimizers.add(optimizer, warn=False)
-        self.distributed = True
+        self._has_served = True
+
+    def serve_thawed(self, optimizers: Sequence[Any]) -> None:
+        """Before a backward pass: serve the models that were frozen when they were offered."""
+        frozen, self._frozen = dict.fromkeys(model() for model in self._frozen), []
+        for model in frozen:
+            if model is not None:
+                self.serve(model, optimizers)
+
+    def models(self) -> list[torch.nn.Module]:
+        return [] if self.compression._runtime.displaced else list(self._served)
 
     def logs(self) -> dict[str, float]:
         """The figures of the steps since the last logs, or the same again if there were none."""
+        if self.compression._runtime.displaced:
+            return {}
         reading = self.compression.stats(since=self._reading)
         if reading.steps or self._reading is None:
             self._reading = reading
@@ -96,6 +122,10 @@ class Attachment:
         )
 
 
+def attached_to(trainer: object) -> Attachment | None:
+    return vars(trainer).get(_MARK)
+
+
 def wrap(trainer: object, name: str, replacement: Callable[..., Any]) -> None:
     """Put `replacement(original, ...)` in the place of this one trainer's method.
 
@@ -109,8 +139,12 @@ def _call_method(trainer: object, name: str, /, *args: object, **kwargs: object)
     return getattr(type(trainer), name)(trainer, *args, **kwargs)
 
 
+def too_late(trainer: str, fix: str) -> ValueError:
+    return ValueError(f"this {trainer} has already distributed its model. Call attach {fix}.")
+
+
 def refuse(engine: str) -> ValueError:
-    return ValueError(
+    return rules.UnservedError(
         f"{engine} exchanges gradients by itself, so they cannot be compressed. Train with DDP, or "
         "with FSDP2 on a mesh that has replicas."
     )

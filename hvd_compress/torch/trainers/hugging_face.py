@@ -18,35 +18,48 @@ from ...compressors import Compressor
 from ...seams import internals
 from ..models import replicated_parts
 from . import accelerator
-from .attachment import Attachment, wrap
+from .attachment import Attachment, too_late, wrap
 
 FILE = "compression.hvdc"
 
 
 def attach(compression: Compressor, trainer: Any) -> None:
+    if trainer.is_in_train:
+        raise too_late(
+            "Trainer", "before train, or add hvd_compress.transformers.CompressionCallback"
+        )
+    add_hooks(compression, trainer)
+
+
+def add_hooks(compression: Compressor, trainer: Any) -> Hooks:
     accelerator.check(trainer.accelerator)
     internals.check("transformers", "transformers")
-    callback = CompressionCallback(Attachment(compression, trainer), trainer)
+    callback = Hooks(Attachment(compression, trainer), trainer)
     wrap(trainer, "train", callback.train)
     wrap(trainer, "_save_checkpoint", callback.save)
     wrap(trainer, "_push_from_checkpoint", callback.push)
     wrap(trainer, "_save_optimizer_and_scheduler", callback.note_folder)
     wrap(trainer, "_load_optimizer_and_scheduler", callback.load)
     compression._runtime.saves_within_steps |= trainer.args.enable_jit_checkpoint
-    trainer.callback_handler.callbacks.insert(0, callback)  # Ahead of those that report the logs.
+    # It goes ahead of those that report the logs. The trainer may be going through the old list.
+    trainer.callback_handler.callbacks = [callback, *trainer.callback_handler.callbacks]
+    return callback
 
 
-class CompressionCallback(TrainerCallback):
+def allow_ddp(trainer: Any) -> None:
+    """An earlier `evaluate` has marked the model as prepared, and it would never get DDP."""
+    if trainer.accelerator.num_processes > 1 and not replicated_parts(trainer.model_wrapped):
+        vars(trainer.model_wrapped).pop("_is_accelerate_prepared", None)
+
+
+class Hooks(TrainerCallback):
     def __init__(self, attachment: Attachment, trainer: Any) -> None:
         self._attachment, self._trainer = attachment, trainer
         #: Where the checkpoint that is being saved has the optimizer's state, if it has any.
         self._folder: Path | None = None
 
     def train(self, original: Callable[..., Any], *args: object, **kwargs: object) -> Any:
-        """An earlier `evaluate` has marked the model as prepared, and it would never get DDP."""
-        model = self._trainer.model_wrapped
-        if self._trainer.accelerator.num_processes > 1 and not replicated_parts(model):
-            vars(model).pop("_is_accelerate_prepared", None)
+        allow_ddp(self._trainer)
         return original(*args, **kwargs)
 
     def on_train_begin(self, *args: object, **kwargs: object) -> None:
@@ -86,7 +99,9 @@ class CompressionCallback(TrainerCallback):
 
     def load(self, original: Callable[..., None], *args: str | None, **kwargs: str | None) -> None:
         original(*args, **kwargs)
-        (folder,) = *args, *kwargs.values()
+        self.resume(*args, *kwargs.values())
+
+    def resume(self, folder: str | None) -> None:
         self.on_train_begin()
         if folder is not None and self._attachment.distributed:
             compression, file = self._attachment.compression, Path(folder, FILE)

@@ -18,32 +18,30 @@ from ... import checkpoint
 from ...checkpoint import companion
 from ...compressors import Compressor
 from ...seams import internals
-from ..models import is_trained, replicated_parts
-from .attachment import Attachment, refuse, wrap
+from ..models import replicated_parts
+from .attachment import Attachment, too_late, wrap
+from .fabric import check_strategy
 from .meeting import Meeting
 
 KEY = "hvd_compress"
 _PACKAGES = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}
-_ENGINES = {
-    "DeepSpeedStrategy": "DeepSpeed",
-    "FSDPStrategy": "FSDPStrategy, which is the first FSDP,",
-    "XLAStrategy": "XLA",
-}
 
 
 def attach(compression: Compressor, trainer: Any) -> None:
     package = _PACKAGES[internals.package_of(type(trainer))]
     internals.check("lightning", package)
-    for kind in type(trainer.strategy).__mro__:
-        if kind.__name__ in _ENGINES:
-            raise refuse(_ENGINES[kind.__name__])
-    if getattr(trainer.strategy, "_ddp_comm_hook", None) is not None:
-        raise ValueError(
-            "DDP takes only one communication hook, and the strategy's ddp_comm_hook is already "
-            "in place. Leave it out."
-        )
-    trainer.callbacks.insert(0, hooks := _make(package, Attachment(compression, trainer)))
+    check_strategy(trainer.strategy)
+    if trainer.state.status == "running" and _has_wrapped(trainer):
+        raise too_late("Trainer", "before fit, or in a callback's setup")
+    hooks = _make(package, Attachment(compression, trainer))
+    trainer.callbacks = [hooks, *trainer.callbacks]  # Lightning may be going through the old list.
     wrap(trainer._signal_connector, "_slurm_sigusr_handler_fn", hooks.requeue)
+
+
+def _has_wrapped(trainer: Any) -> bool:
+    """A module may have been sharded before the trainer got it, but has no optimizer then."""
+    strategy = trainer.strategy
+    return bool(strategy.optimizers and replicated_parts(strategy.model))
 
 
 def _make(package: str, attachment: Attachment) -> _Hooks:
@@ -61,9 +59,7 @@ class _Hooks:
         self._package, self._attachment = package, attachment
         self._started = self._requeuing = False
         self._meeting: Meeting | None = None
-        #: The parts of the model that are sharded and served, and those that have never trained.
-        self._sharded: list[Any] = []
-        self._frozen: list[torch.nn.Module] = []
+        self._parts: list[torch.nn.Module] = []
         #: Some strategies restore a checkpoint before they distribute the model, and some after.
         self._restored: dict[str, Any] | None = None
 
@@ -80,25 +76,24 @@ class _Hooks:
         self._meeting = Meeting()
         self._attachment.begin_run(trainer.strategy.model)
         # Under FSDP2 the LightningModule is not sharded itself, but holds modules that are.
-        self._frozen = replicated_parts(trainer.strategy.model) or [trainer.strategy.model]
-        self._sharded = []
-        self._serve(trainer)
+        self._parts = replicated_parts(trainer.strategy.model) or [trainer.strategy.model]
+        for part in self._parts:
+            self._attachment.serve(part, trainer.optimizers)
         self._started = True
         self._load(trainer)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, *args: object) -> None:
         """Lightning holds the exchange back while it accumulates under DDP, but not under FSDP2."""
-        self._serve(trainer)
-        for part in self._sharded if pl_module.automatic_optimization else ():
+        self._attachment.serve_thawed(trainer.optimizers)
+        for part in self._sharded(pl_module):
             part.set_requires_all_reduce(not trainer.fit_loop._should_accumulate())
 
     def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
         """A part that the last batch of a step has not used still holds the earlier ones' sum."""
-        if self._sharded and pl_module.automatic_optimization:
+        for part in self._sharded(pl_module):
             from ..fsdp.seam import exchange_pending  # Older releases of PyTorch have no FSDP2.
 
-            for part in self._sharded:
-                exchange_pending(part)
+            exchange_pending(part)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *args: object) -> None:
         if trainer._logger_connector.should_update_logs:
@@ -126,15 +121,17 @@ class _Hooks:
             self._restored = {KEY: stored.get(KEY)}
             self._load(trainer)
 
-    def _serve(self, trainer: Any) -> None:
-        for part in list(filter(is_trained, self._frozen)):
-            self._attachment.serve(part, trainer.optimizers)
-            self._frozen.remove(part)
-            if hasattr(part, "set_requires_all_reduce"):
-                self._sharded.append(part)
+    def _sharded(self, pl_module: Any) -> list[Any]:
+        """The parts that are served, and whose passes Lightning accumulates."""
+        served = self._attachment.models() if pl_module.automatic_optimization else []
+        parts = [part for part in served if hasattr(part, "set_requires_all_reduce")]
+        return [part for part in parts if part in self._parts]
 
     def _load(self, trainer: Any) -> None:
-        if not (self._started and self._restored):
+        if (
+            not (self._started and self._restored)
+            or self._attachment.compression._runtime.displaced
+        ):
             return
         archive, self._restored = self._restored[KEY], None
 

@@ -1,0 +1,72 @@
+"""The calls by which a Horovod script starts to train. Each takes the original function first."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from .. import seams
+from ..compressors import Compressor
+from ..policies.rules import OP_REFUSAL
+from .job import Job, current
+
+
+def distribute_in_torch(original: seams.Original, /, *args: Any, **kwargs: Any) -> Any:
+    job, hvd = current(), sys.modules["horovod.torch"]
+    given = seams.arguments(original, *args, **kwargs)
+    if _is_open(job, hvd, given) and not job.dense:
+        given["compression"] = job.compressor()
+    return original(**given)
+
+
+def distribute_in_tensorflow(original: seams.Original, /, *args: Any, **kwargs: Any) -> Any:
+    """On Keras 3 Horovod's own code reduces nothing, so there even a dense run needs ours."""
+    job, hvd = current(), sys.modules["horovod.tensorflow"]
+    keras, given = sys.modules["tensorflow"].keras, seams.arguments(original, *args, **kwargs)
+    _time_steps(keras.callbacks.CallbackList)
+    if _is_open(job, hvd, given) and (not job.dense or hasattr(keras, "ops")):
+        ranks = given.get("process_set", hvd.global_process_set).process_set_id
+        given["compression"] = _shared(job, ranks)
+    return original(**given)
+
+
+def make_layer(original: seams.Original, layer: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Importing this package has just mended the layer for Keras 3, if it needed that."""
+    kind = importlib.import_module(original.__module__).SyncBatchNormalization
+    mended: Callable[..., None] = vars(kind)["__init__"]
+    (original if hasattr(mended, "__wrapped__") else mended)(layer, *args, **kwargs)
+
+
+def _is_open(job: Job, hvd: Any, given: dict[str, Any]) -> bool:
+    """Whether the script has left the choice to us."""
+    compression = given["compression"]
+    if isinstance(compression, Compressor):
+        return False
+    if not issubclass(kind := _class_of(compression), hvd.Compression.none):
+        job.keep_own(kind.__name__)
+        return False
+    if given.get("op", hvd.Average) not in (hvd.Average, hvd.Sum):
+        job.pass_over(OP_REFUSAL)
+        return False
+    return True
+
+
+def _class_of(compression: object) -> type:
+    return compression if isinstance(compression, type) else type(compression)
+
+
+@functools.cache
+def _shared(job: Job, process_set: int) -> Compressor:
+    """A loop makes a new tape in each step, and its residuals must outlast that."""
+    return job.compressor()
+
+
+@functools.cache
+def _time_steps(callbacks: type) -> None:
+    @seams.wrap(callbacks, "on_train_batch_end", "batch")
+    def end_batch(original: seams.Original, /, *args: object, **kwargs: object) -> None:
+        current().note_step(None)
+        original(*args, **kwargs)

@@ -1,0 +1,107 @@
+"""`hvd-compress run`, on commands and scripts that know nothing of it."""
+
+import functools
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import horovodrun, run, through, torchrun
+
+from .runner import cases, run_cases
+from .stacks import stack
+
+JOB = Path(__file__).with_name("stock_job.py")
+
+
+def said(done):
+    return re.findall(r"hvd-compress: (.*)", done.stdout)
+
+
+def test_cases(tmp_path):
+    launch = functools.partial(torchrun, 2, spec="onebit,ef=corrected")
+    run_cases(launch, 2, ["--noconftest", *cases("run")], tmp_path)
+
+
+@pytest.mark.parametrize(("front_end", "steps"), [("torch", 5), ("keras", 6)])
+def test_a_horovod_script_gets_the_bits_of_its_argument_and_keeps_its_own(front_end, steps):
+    done = horovodrun(2, JOB, front_end, "compare", spec="onebit", **stack("current"))
+    resume, own, ours, theirs, timing = said(done)
+    assert "resume starts" in resume and own.endswith("OneBit(threads=1), and keeps that.")
+    assert float(re.match(rf"OneBit\(\) sent .* {steps} steps, which is ([\d.]+) ", ours)[1]) > 15
+    assert "OneBit(threads=1) sent" in theirs and "after the first took" in timing
+
+
+@pytest.mark.parametrize(
+    ("spec", "front_end", "why"),
+    [
+        ("none", "ddp", "SPEC is none"),
+        ("onebit", "fsdp", r"mesh of shape \(2,\) has no replicas and lies within one host"),
+        ("onebit", "alone", "No gradient went through"),
+    ],
+)
+def test_it_says_why_nothing_was_compressed(spec, front_end, why):
+    alone = front_end == "alone"
+    launch = (lambda *job: run([*through(spec), sys.executable, *job])) if alone else None
+    *_, verdict, timing = said(
+        (launch or functools.partial(torchrun, 2, spec=spec))(JOB, front_end)
+    )
+    assert re.match(f"Nothing was compressed.*{why}", verdict) and "The 4 steps after" in timing
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("onebti -- touch ran", "nearest is 'onebit'"),
+        ("sketch,ratio=2 -- touch ran", "from 40 to 400"),
+        ("absent.json -- touch ran", "No such file"),
+        ("ddp-powersgd -- touch ran", "only `bench` runs"),
+        ("-- touch ran", "SPEC comes first"),
+        ("onebit --", "name a command"),
+        ("onebit -- ./absent.py", "with python or a launcher"),
+    ],
+)
+def test_a_wrong_line_is_refused_before_anything_runs(arguments, message, tmp_path):
+    done = run(["hvd-compress", "run", *arguments.split()], check=False, cwd=tmp_path)
+    assert done.returncode and message in done.stdout and not list(tmp_path.iterdir())
+
+
+def test_streams_status_signals_and_arguments_pass_through(tmp_path):
+    (spec := tmp_path / "run config.json").write_text(
+        '{"Compressor": "TopK", "k": "1%"}', "utf-8-sig"
+    )
+    script = 'trap "exit 7" TERM; read line; echo "$line $1 $2"; while :; do sleep 0.05; done'
+    command = [*through(str(spec)), "sh", "-c", script, "sh", "--", "$HOME; x"]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command, text=True, **pipes) as process:
+        print("typed", file=process.stdin, flush=True)
+        line = process.stdout.readline()
+        process.send_signal(signal.SIGTERM)
+        assert (line, process.communicate(timeout=30)) == ("typed -- $HOME; x\n", ("", ""))
+    assert process.returncode == 7
+
+
+def test_another_process_imports_nothing_of_ours_and_runs_its_own_sitecustomize(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("OWN = True")
+    program = "import sys, sitecustomize; print(sitecustomize.OWN, *sys.modules, *sys.path)"
+    done = run(
+        [*through("onebit"), sys.executable, "-c", program], PYTHONPATH=tmp_path, TMPDIR=tmp_path
+    )
+    assert done.stdout.startswith("True") and not re.search(r"numpy|run/site", done.stdout)
+    assert said(done) == [
+        "Nothing was compressed on this host, where no process has made an optimizer."
+    ]
+    assert not list(tmp_path.glob("hvd-compress-*"))
+
+
+def test_a_python_without_the_package_says_so_and_trains_on(tmp_path):
+    run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"])
+    (folder := tmp_path / "torch" / "optim").mkdir(parents=True)
+    (folder / "optimizer.py").write_text("class Optimizer:\n def __init__(self): print('made')")
+    program = "from torch.optim.optimizer import Optimizer; Optimizer()"
+    command = ["hvd-compress", "run", "onebit", tmp_path / "bare/bin/python", "-c", program]
+    done = run(command, cwd=tmp_path, PYTHONPATH=None)
+    assert "made" in done.stdout and ["lacks hvd_compress" in text for text in said(done)] == [True]
