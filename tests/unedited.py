@@ -21,6 +21,10 @@ def train(model, optimizer, backward=torch.Tensor.backward):
     return Job(None).end(model, None).weights
 
 
+def replicas():
+    return init_device_mesh("cpu", (2, 1), mesh_dim_names=("replicate", "shard"))
+
+
 def plain(distribute):
     def loop(attach=None):
         model = distribute(Network())
@@ -35,7 +39,9 @@ def plain(distribute):
 def under_fabric(early, sharded=False):
     def loop(attach=None):
         shard = ModelParallelStrategy(lambda model, mesh: fully_shard(model, mesh=mesh), 2, 1)
-        fabric = lightning.Fabric("cpu", shard if sharded else "ddp", SIZE)
+        fabric = lightning.Fabric(
+            accelerator="cpu", strategy=shard if sharded else "ddp", devices=SIZE
+        )
         fabric.launch()
         if attach and early:
             attach(fabric)
@@ -52,7 +58,7 @@ LOOPS = {
     "ddp": plain(DistributedDataParallel),
     "compiled": plain(lambda model: torch.compile(DistributedDataParallel(model), backend="eager")),
     "replicate": plain(replicate),
-    "fsdp": plain(lambda model: fully_shard(model, mesh=init_device_mesh("cpu", (2, 1)))),
+    "fsdp": plain(lambda model: fully_shard(model, mesh=replicas())),
     "fabric-before": under_fabric(early=True),
     "fabric-after": under_fabric(early=False),
     "fabric-fsdp": under_fabric(early=True, sharded=True),

@@ -44,6 +44,8 @@ class Runtime:
         #: Whether `hvd-compress run` has made it, so that it gives way to the script's own choice
         #: and passes over what it cannot serve, and whether it has done either.
         self.provisional = self.displaced = False
+        #: Whether a front end finds each model's optimizers before its first step.
+        self.gets_optimizers = False
         #: Whether the optimizer would keep an enlarged residual, and replay it at a higher rate.
         self.optimizer_has_memory = False
         #: How many ranks there were when the link was timed.

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import sys
-from collections.abc import Callable
 from typing import Any
 
 from .. import seams
@@ -31,13 +29,6 @@ def distribute_in_tensorflow(original: seams.Original, /, *args: Any, **kwargs: 
         ranks = given.get("process_set", hvd.global_process_set).process_set_id
         given["compression"] = _shared(job, ranks)
     return original(**given)
-
-
-def make_layer(original: seams.Original, layer: Any, /, *args: Any, **kwargs: Any) -> None:
-    """Importing this package has just mended the layer for Keras 3, if it needed that."""
-    kind = importlib.import_module(original.__module__).SyncBatchNormalization
-    mended: Callable[..., None] = vars(kind)["__init__"]
-    (original if hasattr(mended, "__wrapped__") else mended)(layer, *args, **kwargs)
 
 
 def _is_open(job: Job, hvd: Any, given: dict[str, Any]) -> bool:

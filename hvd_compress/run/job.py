@@ -67,7 +67,7 @@ class Job:
     def compressor(self, saved: bool = False) -> Compressor:
         """A new one, which gives way to the script's own. A trainer's is `saved` with the model."""
         runtime = (compression := from_config(self._config))._runtime
-        runtime.provisional = True
+        runtime.provisional = runtime.gets_optimizers = True
         self._ours.add(runtime.ledger)
         if not saved and (runtime.options.ef or runtime.options.momentum):
             self._unsaved.add(runtime.ledger)

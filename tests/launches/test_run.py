@@ -30,9 +30,11 @@ def test_cases(tmp_path):
 def test_a_horovod_script_gets_the_bits_of_its_argument_and_keeps_its_own(front_end, steps):
     done = horovodrun(2, JOB, front_end, "compare", spec="onebit", **stack("current"))
     resume, own, ours, theirs, timing = said(done)
-    assert "resume starts" in resume and own.endswith("OneBit(threads=1), and keeps that.")
-    assert float(re.match(rf"OneBit\(\) sent .* {steps} steps, which is ([\d.]+) ", ours)[1]) > 15
-    assert "OneBit(threads=1) sent" in theirs and "after the first took" in timing
+    assert "resume starts" in resume and own.endswith("threads=1), and keeps that.")
+    assert (
+        float(re.match(rf"OneBit.*True\) sent .* {steps} steps, which is ([\d.]+) ", ours)[1]) > 15
+    )
+    assert "threads=1) sent" in theirs and "after the first took" in timing
 
 
 @pytest.mark.parametrize(
@@ -102,6 +104,6 @@ def test_a_python_without_the_package_says_so_and_trains_on(tmp_path):
     (folder := tmp_path / "torch" / "optim").mkdir(parents=True)
     (folder / "optimizer.py").write_text("class Optimizer:\n def __init__(self): print('made')")
     program = "from torch.optim.optimizer import Optimizer; Optimizer()"
-    command = ["hvd-compress", "run", "onebit", tmp_path / "bare/bin/python", "-c", program]
+    command = [*through("onebit"), tmp_path / "bare/bin/python", "-c", program]
     done = run(command, cwd=tmp_path, PYTHONPATH=None)
     assert "made" in done.stdout and ["lacks hvd_compress" in text for text in said(done)] == [True]

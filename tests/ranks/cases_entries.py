@@ -30,7 +30,7 @@ def test_it_gives_the_bits_of_ddp(name):
 
 
 def test_a_fabric_that_has_set_up_its_model_says_what_to_pass():
-    (fabric := lightning.Fabric("cpu", "ddp", 2)).launch()
+    (fabric := lightning.Fabric(accelerator="cpu", devices=2)).launch()
     fabric.setup(Network())
     with pytest.raises(ValueError, match="before setup, or with the model and optimizer"):
         attach(hc.OneBit(), fabric)

@@ -22,7 +22,7 @@ from torch.distributed.tensor import Shard
 from torch.nn.parallel import DistributedDataParallel
 
 import hvd_compress as hc
-from hvd_compress.checkpoint import resume
+from hvd_compress.checkpoint import load_from
 from hvd_compress.checkpoint.archive import from_state_dicts
 from hvd_compress.cli.hosts import link_bytes
 from hvd_compress.config.options import Options
@@ -624,7 +624,7 @@ def test_the_ranks_own_state_dicts_of_a_sharded_model_fit_another_mesh():
     train(*job(old), range(2))
     job(new, on=mesh(4))
     states = everyones({**old.state_dict(), "sharding": old._runtime.store.sharding.describe()})
-    assert resume(new, lambda: from_state_dicts(states), "the states")
+    load_from(new, lambda: from_state_dicts(states), "the states")
     assert_close(pending(new, "second.weight"), pending(old, "second.weight"), 1e-6)
 
 

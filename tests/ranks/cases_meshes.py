@@ -13,7 +13,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import hvd_compress as hc
 from hvd_compress.torch import attach
-from tests.support import make, normal, relative_error
+from tests.support import make, relative_error
 
 from . import fsdp_world as world
 from .fsdp_world import RANK, SIZE, assert_close, assert_identical, everyones, weights
@@ -95,8 +95,9 @@ def test_one_file_resumes_bit_equal_and_keeps_the_pending_mean_on_a_plain_mesh(t
         plain,
     ):  # With no new gradient, all is sent in time.
         before = weights(model)
-        x = torch.from_numpy(normal((2, 48)))
-        after = world.train(model, optimizer, range(45), lambda m, _: (0 * m(x)).sum().backward())
+        after = world.train(
+            model, optimizer, range(45), lambda m, _: (0 * m(torch.ones(2, 48))).sum().backward()
+        )
         sums.append([a - b for a, b in zip(after, before)])
     assert_identical(sums[1], sums[0])
     assert_close(sums[2], sums[0], 1e-4)

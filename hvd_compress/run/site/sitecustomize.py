@@ -35,7 +35,6 @@ _HOOKS = {
     "horovod.tensorflow": _TENSORFLOW,
     "horovod.tensorflow.keras": _TENSORFLOW,
     "horovod.keras": _TENSORFLOW,
-    "horovod.tensorflow.sync_batch_norm": {"SyncBatchNormalization.__init__": "horovod:make_layer"},
 }
 _hooks: dict[str, Any] = {}
 
@@ -62,6 +61,9 @@ class _Watcher:
                 execute(module)
                 for function, hook in _HOOKS[name].items():
                     _wrap(module, function, hook)
+                # Some of Horovod's classes cannot be made on Keras 3 until this has mended them.
+                if name == "horovod.tensorflow" and importlib.util.find_spec("hvd_compress"):
+                    importlib.import_module("hvd_compress")
 
             spec.loader.exec_module = execute_and_wrap
         return spec

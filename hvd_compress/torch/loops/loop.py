@@ -57,7 +57,7 @@ class Loop:
         self.optimizers = Optimizers(self._runtime)
         for optimizer in optimizers:
             self.optimizers.add(optimizer, warn)
-        if not (self.optimizers.any_seen or self._runtime.provisional):
+        if not (self.optimizers.any_seen or self._runtime.gets_optimizers):
             rules.require_rate(self._runtime.options, "this call", "pass it optimizer=")
         self.exchange: Exchange | None = None
         #: How many finite means the gradients are the sum of, and the optimizers that took them.
@@ -99,6 +99,10 @@ class Loop:
     def context(self, frozen: Sequence[int], revocable: bool = False) -> StepContext:
         options, rates = self._runtime.options, None
         if options.ef == "corrected":
+            if not self.optimizers.any_seen:
+                rules.require_rate(
+                    options, "this model", "prepare its optimizer too, or use ef=True"
+                )
             rates = self.optimizers.setting(self.parameters, "lr", 0)
         self.note_backward()
         found = options.loss_scale is None and self.scaler is not None

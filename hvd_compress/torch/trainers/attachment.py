@@ -85,6 +85,7 @@ class Attachment:
             return
         own = [optimizer for optimizer in optimizers if trains_any(optimizer, model.parameters())]
         if model not in self._served:
+            self.compression._runtime.gets_optimizers = True
             if (loop := attach_model(self.compression, model, own)) is None:
                 return
             self._served[model] = loop
