@@ -114,14 +114,18 @@ class Job:
                 f"{stats.ratio:.1f} times fewer bytes. {stats.verdict}"
             )
         if not (coding or self._keeps_own):
-            idle = [
-                ledger.why_idle() for _, ledger in used or self._entries if ledger.notes or used
-            ]
-            why = ["SPEC is none."] * self.dense + self._refusals() + idle + [_UNDISTRIBUTED]
-            self._say(f"Nothing was compressed. {why[0][0].upper()}{why[0][1:]}")
+            why = self._why_idle(used)
+            self._say(f"Nothing was compressed. {why[0].upper()}{why[1:]}")
         if (steps := max(self._steps.values(), default=0)) > 1:
             each = format_seconds((self._last - self._first) / (steps - 1))
             self._say(f"The {steps - 1} steps after the first took {each} each.")
+
+    def _why_idle(self, used: list[_Entry]) -> str:
+        if self.dense:
+            return "SPEC is none."
+        alone = [entry for entry in self._entries if entry.ledger.notes.get("ranks")]
+        reasons = self._refusals() + [entry.ledger.why_idle() for entry in used + alone]
+        return next(iter(reasons), _UNDISTRIBUTED if self._steps else "No optimizer made a step.")
 
     def _say(self, text: str) -> None:
         if self._find_rank() == 0 and text not in self._said:

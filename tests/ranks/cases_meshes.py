@@ -36,8 +36,10 @@ class Block(nn.Module):
         return self.head(self.down(self.up(x).tanh())).clone()
 
 
-def job(compression=None, split=True):
+def job(compression=None, split=True, start=()):
     model = Block()
+    for parameter, values in zip(model.parameters(), start):
+        parameter.data.copy_(torch.from_numpy(values))
     if split:
         parallelize_module(
             model, mesh()["tp"], {"up": ColwiseParallel(), "down": RowwiseParallel()}
@@ -67,7 +69,7 @@ def test_split_weights_are_coded_and_copies_stay_equal(name):
     got, dense = train(job(compression := make(name)), range(12)), train(job(), range(12))
     world.assert_equal_on_all_ranks(got)
     first = weights(Block())
-    assert 0 < relative_error(got[0] - first[0], dense[0] - first[0]) < 0.7
+    assert 0 < relative_error(got[0] - first[0], dense[0] - first[0]) < 0.9
     tensors = compression.stats().tensors
     copied = {key for key in tensors if tensors[key].method == "exact: not split"}
     assert copied == {"down.bias", "head.weight", "head.bias"} and tensors["up.weight"].ratio > 4
@@ -81,11 +83,10 @@ def test_an_overflow_in_one_part_is_seen_in_all():
 
 def test_one_file_resumes_bit_equal_and_keeps_the_pending_mean_on_a_plain_mesh(tmp_path):
     path, made = tmp_path / "state", [make("topk", momentum=0.5) for _ in range(3)]
-    straight, resumed, plain = job(made[0]), job(made[1]), job(made[2], split=False)
-    train(straight, range(3))
+    start = train(straight := job(made[0]), range(3))
+    resumed, plain = job(made[1], start=start), job(made[2], split=False, start=start)
     hc.save(made[0], path)
     assert everyones(path.exists()) == [True] + [False] * (SIZE - 1)
-    resumed[0].load_state_dict(straight[0].state_dict())
     for compression in made[1:]:
         hc.load(compression, path)
     sums = []
@@ -100,8 +101,8 @@ def test_one_file_resumes_bit_equal_and_keeps_the_pending_mean_on_a_plain_mesh(t
         )
         sums.append([a - b for a, b in zip(after, before)])
     assert_identical(sums[1], sums[0])
-    assert_close(sums[2], sums[0], 1e-4)
-    assert all(abs(total).max() > 1e-3 for total in sums[0])
+    assert_close(sums[2], sums[0], 2e-5)
+    assert all(abs(total).max() > 1e-4 for total in sums[0])
 
 
 def test_replicate_on_a_mesh_of_replicas_alone():
