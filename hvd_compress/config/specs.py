@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,11 @@ def read(spec: str) -> Any:
     """The config that a codec with its options stands for, or a JSON file, or JSON itself."""
     if (spec := spec.strip()).startswith("{"):
         return json.loads(spec)
-    if spec.lower().endswith(".json") or "/" in spec.partition(",")[0]:
-        return json.loads(Path(spec).expanduser().read_bytes())
+    if spec.lower().endswith(".json") or re.match("[^,=]*[./]", spec):
+        try:
+            return json.loads(Path(spec).expanduser().read_bytes())
+        except ValueError as error:
+            raise ValueError(f"the file is not JSON ({error})") from error
     name, *options = spec.split(",")
     if not name.strip():
         raise ValueError("name a codec first, such as onebit, or none for dense training")

@@ -27,7 +27,7 @@ def distribute_in_tensorflow(original: seams.Original, /, *args: Any, **kwargs: 
     _time_steps(keras.callbacks.CallbackList)
     if _is_open(job, hvd, given) and (not job.dense or hasattr(keras, "ops")):
         ranks = given.get("process_set", hvd.global_process_set).process_set_id
-        given["compression"] = _shared(job, ranks)
+        given["compression"] = _for_tapes(job, ranks) if "gradtape" in given else job.compressor()
     return original(**given)
 
 
@@ -50,7 +50,7 @@ def _class_of(compression: object) -> type:
 
 
 @functools.cache
-def _shared(job: Job, process_set: int) -> Compressor:
+def _for_tapes(job: Job, process_set: int) -> Compressor:
     """A loop makes a new tape in each step, and its residuals must outlast that."""
     return job.compressor()
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
+import dataclasses
 import functools
 import json
 import multiprocessing.util
@@ -12,8 +12,8 @@ import sys
 import time
 from typing import NamedTuple
 
-from .. import seams
 from ..compressors import Compressor, from_config
+from ..seams import Original
 from ..stats import Ledger, format_bytes
 from ..stats.text import format_seconds
 from ..transport.group import is_running
@@ -36,12 +36,29 @@ class _Entry(NamedTuple):
     ledger: Ledger
 
 
+@dataclasses.dataclass
+class _Clock:
+    """The times of one optimizer's first and last steps."""
+
+    first: float
+    last: float = 0.0
+    steps: int = 0
+
+
+#: All compressors of this process, also those that the script has made before it began to train.
+_entries: list[_Entry] = []
+
+
+def make_compressor(original: Original, made: Compressor, /, *args: object, **how: object) -> None:
+    original(made, *args, **how)
+    _entries.append(_Entry(repr(made), made._runtime.ledger))
+
+
 class Job:
     def __init__(self) -> None:
         self._config = json.loads(os.environ[CONFIG_VARIABLE])
         #: Whether the run must only be timed.
         self.dense = self._config == from_config({"compressor": "none"}).get_config()
-        self._entries: list[_Entry] = []
         self._ours: set[Ledger] = set()
         #: Those whose state a resume would need, and that no trainer saves.
         self._unsaved: set[Ledger] = set()
@@ -49,18 +66,7 @@ class Job:
         self._reasons: list[str] = []
         self._keeps_own = False
         self._rank = int(os.environ.get("RANK") or os.environ.get("HOROVOD_RANK") or 0)
-        self._steps: collections.Counter[int] = collections.Counter()
-        self._first = self._last = 0.0
-
-        @seams.wrap(Compressor, "__init__", "codec")
-        def note(
-            original: seams.Original, made: Compressor, /, *args: object, **how: object
-        ) -> None:
-            original(made, *args, **how)
-            self._entries.append(_Entry(repr(made), made._runtime.ledger))
-
-        with contextlib.suppress(OSError):
-            os.remove(os.environ.get(WITNESS_VARIABLE, ""))
+        self._clocks: dict[int, _Clock] = {}
         # Unlike `atexit`, this also runs in a process that `multiprocessing` has forked.
         multiprocessing.util.Finalize(None, self._report, exitpriority=0)
 
@@ -82,15 +88,17 @@ class Job:
         self._reasons.append(reason)
 
     def note_step(self, optimizer: object) -> None:
-        self._last = time.perf_counter()
-        self._first = self._first or self._last
-        self._steps[id(optimizer)] += 1
-        if self._steps[id(optimizer)] < 4:
+        now = time.perf_counter()
+        clock = self._clocks.setdefault(id(optimizer), _Clock(now))
+        clock.last, clock.steps = now, clock.steps + 1
+        if clock.steps < 4:
             self._tell()
 
     def _tell(self) -> None:
         """Say early what the user may want to stop the job for."""
-        for name, ledger in self._entries:
+        with contextlib.suppress(OSError):
+            os.remove(os.environ.get(WITNESS_VARIABLE, ""))
+        for name, ledger in _entries:
             if ledger.steps and ledger not in self._ours:
                 self.keep_own(name)
             elif ledger.steps and ledger in self._unsaved and not ledger.notes.get("ranks"):
@@ -99,33 +107,36 @@ class Job:
             self._say(f"A model is not compressed: {reason}")
 
     def _refusals(self) -> list[str]:
-        refused = [ledger.notes.get("unserved", "") for _, ledger in self._entries]
+        refused = [ledger.notes.get("unserved", "") for _, ledger in _entries]
         return [] if self._keeps_own else list(filter(None, [*self._reasons, *refused]))
 
     def _report(self) -> None:
+        used = [entry for entry in _entries if entry.ledger.steps]
+        if not (used or self._clocks or self._refusals()):  # It may have spawned those that train.
+            return
         self._tell()
-        used = [entry for entry in self._entries if entry.ledger.steps]
         coding = [entry for entry in used if not entry.ledger.why_idle()]
-        for name, ledger in coding:
-            stats = ledger.report()
+        for number, (name, ledger) in enumerate(coding, 1):
+            stats, name = ledger.report(), f"For model {number}, " * (len(coding) > 1) + name
             self._say(
                 f"{name} sent {format_bytes(stats.wire_bytes)} in place of "
                 f"{format_bytes(stats.dense_bytes)} in {stats.steps} steps, which is "
-                f"{stats.ratio:.1f} times fewer bytes. {stats.verdict}"
+                f"{stats.ratio:.1f} times fewer bytes. {stats.verdict.replace('Auto()', 'auto')}"
             )
         if not (coding or self._keeps_own):
             why = self._why_idle(used)
             self._say(f"Nothing was compressed. {why[0].upper()}{why[1:]}")
-        if (steps := max(self._steps.values(), default=0)) > 1:
-            each = format_seconds((self._last - self._first) / (steps - 1))
-            self._say(f"The {steps - 1} steps after the first took {each} each.")
+        clock = max(self._clocks.values(), key=lambda each: each.steps, default=None)
+        if clock and (later := clock.steps - 1):
+            each = format_seconds((clock.last - clock.first) / later)
+            self._say(f"The {later} steps after the first took {each} each.")
 
     def _why_idle(self, used: list[_Entry]) -> str:
         if self.dense:
             return "SPEC is none."
-        alone = [entry for entry in self._entries if entry.ledger.notes.get("ranks")]
+        alone = [entry for entry in _entries if entry.ledger.notes.get("ranks")]
         reasons = self._refusals() + [entry.ledger.why_idle() for entry in used + alone]
-        return next(iter(reasons), _UNDISTRIBUTED if self._steps else "No optimizer made a step.")
+        return next(iter(reasons), _UNDISTRIBUTED)
 
     def _say(self, text: str) -> None:
         if self._find_rank() == 0 and text not in self._said:

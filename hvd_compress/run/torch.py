@@ -16,7 +16,7 @@ from ..seams import Original
 from ..torch import attach, ddp
 from ..torch.loops.loop import Loop
 from ..torch.loops.optimizers import trains_any
-from ..torch.models import FIRST_FSDP, attach_model, is_trained
+from ..torch.models import FIRST_FSDP, attach_model, is_replicated, is_trained
 from ..torch.trainers.attachment import attached_to
 from .job import current
 
@@ -28,7 +28,7 @@ _sharded: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
 
 def make_optimizer(original: Original, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
     original(optimizer, *args, **kwargs)
-    current(), _time_steps()
+    _time_steps()
     _optimizers.add(optimizer)
     for model, loop in list(_awaiting.items()):
         if trains_any(optimizer, model.parameters()):
@@ -37,10 +37,7 @@ def make_optimizer(original: Original, optimizer: Optimizer, /, *args: Any, **kw
 
 def make_ddp(original: Original, model: Any, /, *args: Any, **kwargs: Any) -> None:
     original(model, *args, **kwargs)
-    if not isinstance(
-        model.module, torch.nn.ParameterList
-    ):  # That is `replicate`'s, with no names.
-        _serve(model)
+    _serve(model)
 
 
 def register_hook(original: Original, model: Any, state: object, hook: Any) -> None:
@@ -51,10 +48,19 @@ def register_hook(original: Original, model: Any, state: object, hook: Any) -> N
         original(model, state, hook)
 
 
+def register_built_in_hook(original: Original, model: Any, comm_hook_type: Any) -> None:
+    """DDP takes only one hook, so ours can give way only to this one's twin in Python."""
+    from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+
+    hook = getattr(default_hooks, f"{comm_hook_type.name.lower()}_hook")
+    register_hook(lambda *_: original(model, comm_hook_type), model, model.process_group, hook)
+
+
 def replicate(original: Original, state: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Its DDP has been served already, but with numbers in the place of the weights' names."""
     is_new = not state.has_initialized
     original(state, *args, **kwargs)
-    if is_new:
+    if is_new and is_replicated(state.module):
         _serve(state.module)
 
 
@@ -81,10 +87,11 @@ def make_accelerator(original: Original, accelerator: Any, /, *args: Any, **kwar
 
 
 def train(original: Original, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if _attach_trainer(trainer):
-        from ..torch.trainers.hugging_face import allow_ddp
+    """A dense run needs DDP after an `evaluate` too, or there would be nothing to compare with."""
+    from ..torch.trainers.hugging_face import allow_ddp
 
-        allow_ddp(trainer)
+    _attach_trainer(trainer)
+    allow_ddp(trainer)
     return original(trainer, *args, **kwargs)
 
 
@@ -95,17 +102,17 @@ def fit(original: Original, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
     return original(trainer, *args, **kwargs)
 
 
-def _attach_trainer(trainer: object) -> bool:
+def _attach_trainer(trainer: object) -> None:
     if (job := current()).dense or attached_to(trainer):
-        return False
+        return
     try:
         attach(job.compressor(saved=True), trainer)
     except UnservedError as error:
         job.pass_over(str(error))
-    return bool(attached_to(trainer))
 
 
 def _serve(model: torch.nn.Module) -> None:
+    _time_steps()  # The optimizer may have come from another process.
     if (job := current()).dense:
         return
     options = (compression := job.compressor())._runtime.options

@@ -134,7 +134,7 @@ class Keys:
         """This key, and those that its variable would have got if others had been used before."""
         yield key
         parts = (name := key.split("#")[0]).split("/")
-        numbered = [place for place, part in enumerate(parts) if _stem(part) in self._renamed]
+        numbered = [place for place, part in enumerate(parts[:-1]) if _stem(part) in self._renamed]
         for number in itertools.count(1):
             for place in numbered[-1:]:
                 parts[place] = f"{_stem(parts[place])}_{number}"

@@ -57,6 +57,7 @@ def attach_ddp(
     model.register_comm_hook(state := _State(compression, model, optimizers, module), _hook)
     if compression._runtime.provisional:
         _provisional[model] = state
+        vars(model).get("_comm_hooks", []).clear()  # Or a pickle of the model would name our hook.
     return state.loop
 
 

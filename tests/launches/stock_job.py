@@ -9,7 +9,7 @@ front_end, *options = sys.argv[1:]
 x = np.random.default_rng(int(os.environ.get("HOROVOD_RANK", 0))).random((8, 128), np.float32)
 
 
-def in_torch(**how):
+def in_torch(make=dict):
     import torch
 
     torch.manual_seed(0)
@@ -19,7 +19,7 @@ def in_torch(**how):
         import horovod.torch as hvd
 
         hvd.init()
-        optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters(), **how)
+        optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters(), **make())
     elif front_end in ("ddp", "fsdp"):
         from torch.distributed.fsdp import fully_shard
 
@@ -37,7 +37,7 @@ def in_torch(**how):
     return [weight.detach() for weight in model.parameters()]
 
 
-def in_keras(**how):
+def in_keras(make=dict):
     import horovod.tensorflow.keras as hvd
     import tensorflow as tf
     from horovod.tensorflow import DistributedGradientTape, SyncBatchNormalization, allgather
@@ -46,14 +46,20 @@ def in_keras(**how):
     tf.keras.utils.set_random_seed(0)
     layers = tf.keras.layers.Dense(128), SyncBatchNormalization()
     model = tf.keras.Sequential([tf.keras.Input((128,)), *layers])
-    model.compile(hvd.DistributedOptimizer(tf.keras.optimizers.SGD(), **how), "mse")
+    model.compile(hvd.DistributedOptimizer(tf.keras.optimizers.SGD(), **make()), "mse")
     callbacks = [hvd.callbacks.BroadcastGlobalVariablesCallback(0)]
     model.fit(x, x, 2, shuffle=False, verbose=0, callbacks=callbacks)
-    for _ in range(2):
+
+    how = make()
+
+    @tf.function
+    def step():
         with tf.GradientTape() as tape:
             loss = tf.reduce_mean(model(x) ** 2)
         tape = DistributedGradientTape(tape, **how)
         layers[0].kernel.assign_sub(tape.gradient(loss, [layers[0].kernel])[0])
+
+    step(), step()
     assert np.array_equal(*allgather(layers[0].kernel[None]))
     return model.get_weights()
 
@@ -63,4 +69,4 @@ weights = train()
 if "compare" in options:
     from hvd_compress import OneBit
 
-    assert all(map(np.array_equal, weights, train(compression=OneBit(threads=1))))
+    assert all(map(np.array_equal, weights, train(lambda: {"compression": OneBit(threads=1)})))

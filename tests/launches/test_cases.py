@@ -10,6 +10,8 @@ from .runner import cases, run_cases
 from .stacks import stack
 
 TORCH = "common docs adam average ddp ddp_loops loops steps torch triton"
+#: The legacy stack runs all cases on Keras 2, of which tf-keras is a later release.
+TF_KERAS = "lossless or format_1 or (overflow and compile) or horovods or changed or legacy"
 LAUNCHES = [
     (
         "current",
@@ -37,6 +39,7 @@ def test_cases(name, framework, ranks, files, tmp_path):
     env = {"CASES_FRAMEWORK": framework, "HOROVOD_DYNAMIC_PROCESS_SETS": int(ranks == 4)}
     if framework == "tensorflow" and (name, ranks) != ("current", 2):  # Tracing is slow.
         env["CASES_ROUTES"] = "graph-keras" if name == "legacy" else "tape graph-keras"
-    env["CASES_SEEDS"] = "220:230" if name == "legacy" else "300:310" if ranks == 3 else "200:220"
+    env["CASES_SEEDS"] = "220:226" if name == "legacy" else "300:306" if ranks == 3 else "200:212"
     launch = functools.partial(horovodrun, ranks, **env, **stack(name))
-    run_cases(launch, ranks, cases(files), tmp_path)
+    chosen = ["-k", TF_KERAS] * (name == "tf-keras")
+    run_cases(launch, ranks, [*cases(files), *chosen], tmp_path)

@@ -73,7 +73,7 @@ def test_the_recipe_for_spot_instances_goes_on_when_a_host_is_gone(tmp_path):
 
 
 def test_trainers_that_are_stopped_leave_dense_trainings_checkpoints(tmp_path):
-    command = sys.executable, "-m", "tests.launches.crashing_jobs", tmp_path, 0, 1
+    command = sys.executable, "-m", "tests.launches.crashing_jobs", tmp_path, 0
     run(command, 600, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS=1)
 
 

@@ -26,14 +26,20 @@ def test_cases(tmp_path):
     run_cases(launch, 2, ["--noconftest", *cases("run")], tmp_path)
 
 
-@pytest.mark.parametrize(("front_end", "steps"), [("torch", 5), ("keras", 6)])
+@pytest.mark.parametrize(("front_end", "steps"), [("torch", 5), ("keras", 4)])
 def test_a_horovod_script_gets_the_bits_of_its_argument_and_keeps_its_own(front_end, steps):
     done = horovodrun(2, JOB, front_end, "compare", spec="onebit", **stack("current"))
-    resume, own, ours, theirs, timing = said(done)
+    resume, own, ours, *_, theirs, timing = said(done)
     assert "resume starts" in resume and own.endswith("threads=1), and keeps that.")
     assert (
-        float(re.match(rf"OneBit.*True\) sent .* {steps} steps, which is ([\d.]+) ", ours)[1]) > 15
+        float(
+            re.match(
+                rf"For model 1, OneBit.*True\) sent .* {steps} steps, which is ([\d.]+) ", ours
+            )[1]
+        )
+        > 15
     )
+    assert "AutoGraph" not in done.stdout
     assert "threads=1) sent" in theirs and "after the first took" in timing
 
 
@@ -54,12 +60,37 @@ def test_it_says_why_nothing_was_compressed(spec, front_end, why):
     assert re.match(f"Nothing was compressed.*{why}", verdict) and "The 4 steps after" in timing
 
 
+def test_a_parent_that_forks_leaves_the_verdict_to_rank_0_and_none_leaves_it_its_compressor(
+    tmp_path,
+):
+    program = f"""
+import multiprocessing, torch, torch.distributed as dist, hvd_compress.torch
+compression, model = hvd_compress.OneBit(), torch.nn.Linear(128, 128)
+optimizer = torch.optim.SGD(model.parameters())
+
+def train(rank):
+    dist.init_process_group("gloo", "file://{tmp_path}/store", rank=rank, world_size=2)
+    replica = torch.nn.parallel.DistributedDataParallel(model)
+    hvd_compress.torch.attach(compression, replica)
+    replica(torch.ones(128)).sum().backward()
+    optimizer.step()
+    dist.barrier()
+
+for rank in range(2):
+    multiprocessing.get_context("fork").Process(target=train, args=[rank]).start()
+"""
+    command = [*through("none"), sys.executable, "-c", program]
+    own, verdict = said(run(command, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS=1))
+    assert "keeps that" in own and "times fewer bytes" in verdict
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ("onebti -- touch ran", "nearest is 'onebit'"),
         ("sketch,ratio=2 -- touch ran", "from 40 to 400"),
         ("absent.json -- touch ran", "No such file"),
+        (f"{__file__} -- touch ran", "the file is not JSON"),
         ("ddp-powersgd -- touch ran", "only `bench` runs"),
         ("-- touch ran", "SPEC comes first"),
         ("onebit --", "name a command"),
@@ -94,7 +125,7 @@ def test_another_process_imports_nothing_of_ours_and_runs_its_own_sitecustomize(
     )
     assert done.stdout.startswith("True") and not re.search(r"numpy|run/site", done.stdout)
     assert said(done) == [
-        "Nothing was compressed on this host, where no process has made an optimizer."
+        "Nothing was compressed on this host, where no optimizer has made a step."
     ]
     assert not list(tmp_path.glob("hvd-compress-*"))
 

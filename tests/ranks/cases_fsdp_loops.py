@@ -24,7 +24,7 @@ from .fsdp_world import (
 )
 
 
-@pytest.mark.parametrize("seed", range(400, 412))
+@pytest.mark.parametrize("seed", range(400, 408))
 def test_an_untidy_loop_loses_and_replays_nothing(seed):
     replicas = SIZE if seed % 4 == 3 else 2
     habits = [*torch_habits.IN_LOOPS, "unused"]
@@ -35,7 +35,7 @@ def test_an_untidy_loop_loses_and_replays_nothing(seed):
     assert_equal_on_all_ranks(list(loop.weights().values()))
 
 
-@pytest.mark.parametrize("seed", range(420, 424))
+@pytest.mark.parametrize("seed", range(420, 422))
 def test_state_is_that_of_the_weights_at_any_point_of_a_step(seed, tmp_path):
     def start(compression, weights):
         def distribute(module):

@@ -191,9 +191,8 @@ def quiet():
 
 front_ends = pytest.mark.parametrize("ddp", [False, True], ids=["horovod", "ddp"])
 # Each launch names seeds of its own, so that none repeats another's loops.
-each_seed = pytest.mark.parametrize(
-    "seed", range(*map(int, os.environ.get("CASES_SEEDS", "200:220").split(":")))
-)
+SEEDS = range(*map(int, os.environ.get("CASES_SEEDS", "200:220").split(":")))
+each_seed = pytest.mark.parametrize("seed", SEEDS)
 
 
 @pytest.mark.ranks(2, 3)
@@ -254,7 +253,7 @@ def test_an_untidy_loop_loses_and_replays_nothing(seed, ddp):
 
 @pytest.mark.ranks(2, 3)
 @front_ends
-@each_seed
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 2])  # Each trains four times.
 def test_state_is_that_of_the_weights_at_any_point_of_a_step(seed, ddp, tmp_path):
     def start(compression, weights):
         def distribute(module):

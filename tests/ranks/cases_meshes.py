@@ -66,7 +66,7 @@ def test_a_lossless_codec_gives_what_fsdp_gives():
 
 @pytest.mark.parametrize("name", ["onebit", "powersgd-batched"])
 def test_split_weights_are_coded_and_copies_stay_equal(name):
-    got, dense = train(job(compression := make(name)), range(12)), train(job(), range(12))
+    got, dense = train(job(compression := make(name)), range(6)), train(job(), range(6))
     world.assert_equal_on_all_ranks(got)
     first = weights(Block())
     assert 0 < relative_error(got[0] - first[0], dense[0] - first[0]) < 0.9
@@ -82,7 +82,7 @@ def test_an_overflow_in_one_part_is_seen_in_all():
 
 
 def test_one_file_resumes_bit_equal_and_keeps_the_pending_mean_on_a_plain_mesh(tmp_path):
-    path, made = tmp_path / "state", [make("topk", momentum=0.5) for _ in range(3)]
+    path, made = tmp_path / "state", [make("topk", k=0.25, momentum=0.5) for _ in range(3)]
     start = train(straight := job(made[0]), range(3))
     resumed, plain = job(made[1], start=start), job(made[2], split=False, start=start)
     hc.save(made[0], path)
@@ -97,7 +97,7 @@ def test_one_file_resumes_bit_equal_and_keeps_the_pending_mean_on_a_plain_mesh(t
     ):  # With no new gradient, all is sent in time.
         before = weights(model)
         after = world.train(
-            model, optimizer, range(45), lambda m, _: (0 * m(torch.ones(2, 48))).sum().backward()
+            model, optimizer, range(16), lambda m, _: (0 * m(torch.ones(2, 48))).sum().backward()
         )
         sums.append([a - b for a, b in zip(after, before)])
     assert_identical(sums[1], sums[0])

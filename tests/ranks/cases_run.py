@@ -1,6 +1,7 @@
 """Jobs that call nothing of ours, under `hvd-compress run onebit,ef=corrected`."""
 
 import functools
+import pickle
 
 import accelerate
 import pytest
@@ -8,6 +9,7 @@ import torch
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
 
 import hvd_compress as hc
 from hvd_compress.torch import attach
@@ -63,6 +65,19 @@ def test_a_script_may_attach_to_what_accelerate_has_prepared(sharded, tmp_path):
     )
     attach(make("none"), model, optimizer)
     assert_close([train(model, optimizer)], [dense()])
+
+
+def test_a_copy_of_a_model_is_compressed_and_its_pickle_needs_nothing_of_ours():
+    stored = pickle.dumps(DistributedDataParallel(Network()))
+    assert b"hvd_compress" not in stored
+    assert_same_bits(plain(lambda model: pickle.loads(stored))(), LOOPS["ddp"]())
+
+
+def test_a_built_in_hook_is_kept():
+    def register(model, optimizer):
+        model._register_builtin_comm_hook(torch.distributed.BuiltinCommHookType.ALLREDUCE)
+
+    assert_same_bits(LOOPS["ddp"](register), dense())
 
 
 def test_a_model_that_cannot_be_served_trains_dense():

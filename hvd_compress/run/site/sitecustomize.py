@@ -17,10 +17,13 @@ _OPTIMIZERS = "DistributedOptimizer PartialDistributedOptimizer DistributedGradi
 _TENSORFLOW = dict.fromkeys(_OPTIMIZERS.split(), "horovod:distribute_in_tensorflow")
 #: For each module, its functions and what takes their calls, in `hvd_compress.run`.
 _HOOKS = {
+    "hvd_compress.compressors": {"Compressor.__init__": "job:make_compressor"},
     "torch.optim.optimizer": {"Optimizer.__init__": "torch:make_optimizer"},
     "torch.nn.parallel.distributed": {
         "DistributedDataParallel.__init__": "torch:make_ddp",
+        "DistributedDataParallel.__setstate__": "torch:make_ddp",
         "DistributedDataParallel.register_comm_hook": "torch:register_hook",
+        "DistributedDataParallel._register_builtin_comm_hook": "torch:register_built_in_hook",
     },
     "torch.distributed._composable.replicate": {"_ReplicateState.init": "torch:replicate"},
     "torch.distributed.fsdp._fully_shard._fsdp_state": {"FSDPState._lazy_init": "torch:start_fsdp"},
@@ -83,6 +86,9 @@ def _wrap(module: Any, function: str, hook: str) -> None:
             _hooks[hook] = _find(hook)
         return _hooks[hook](original, *args, **kwargs)
 
+    vars(seam)["autograph_info__"] = (
+        None  # Or `tf.function` would try to convert all that it calls.
+    )
     setattr(owner, name, seam)
 
 
@@ -121,7 +127,7 @@ def _watch_for_training() -> None:
     def report() -> None:
         if os.getpid() == own and os.path.exists(file):
             os.remove(file)
-            _say("Nothing was compressed on this host, where no process has made an optimizer.")
+            _say("Nothing was compressed on this host, where no optimizer has made a step.")
 
 
 def _run_the_users_own() -> None:
