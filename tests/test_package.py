@@ -33,7 +33,7 @@ def install_and_train(package, sdist, folder, **env):
                 )
     outside = {"cwd": folder, "PYTHONPATH": folder / "site"}
     done = horovodrun(2, "train_torch.py", "--epochs", 1, spec="sketch", **outside)
-    assert "Test accuracy" in done.stdout and "hvd-compress: OneBit() sent" in done.stdout
+    assert "Test accuracy" in done.stdout and "hvd-compress: The script has chosen" in done.stdout
     shown = run([sys.executable, "-c", SHOW], **outside).stdout
     assert str(folder / "site") in shown
     return shown

@@ -75,4 +75,5 @@ def test_the_floors_are_tested():
 def test_errors_advise_the_releases_that_are_tested():
     pinned = releases((ROOT / "Makefile").read_text() + (ROOT / "requirements-dev.txt").read_text())
     pinned.update(tf_keras=pinned["tf-keras"], pytorch_lightning=pinned["lightning"])
+    pinned.update(lightning_fabric=pinned["lightning"])
     assert {name: pinned[name] for name in internals.TESTED} == internals.TESTED

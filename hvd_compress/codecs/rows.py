@@ -81,9 +81,7 @@ class Rows:
             else:
                 powers, payload = take("i1", count), take("u1", self._codec.payload_size(size))
                 scaled = self._codec.decode(payload.copy(), size, ctx=self._context(rank, step))
-                gains = np.where(powers == _ZERO_ROW, 0, 2.0 ** powers.astype(int)).astype(
-                    np.float32
-                )
+                gains = np.ldexp(np.float32(1), powers) * (powers != _ZERO_ROW)
                 gains /= _TWO_BIT_SHARE if _has_two_bits(self._codec) else 1
                 rows = scaled.reshape(count, self._width) * gains[:, None]
             yield rows, numbers.astype(np.int64)

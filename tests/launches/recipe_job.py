@@ -34,7 +34,7 @@ def batch(step):
         time.sleep(0.2)
         os.kill(os.getpid(), signal.SIGKILL)
     x = torch.from_numpy(normal((64, 64), step, rank))
-    return x, x
+    return x, x + 0.05 * torch.from_numpy(normal((64, 64), step, rank, 1))
 
 
 names.update(batch=batch, steps=steps, loss_of=torch.nn.functional.mse_loss)

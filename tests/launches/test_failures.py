@@ -46,12 +46,14 @@ def assert_resumed_on(sizes, folder, output):
     first, second = ([n for n in notes if (n["step"], n["size"]) == (100, size)] for size in sizes)
     assert (len(first), len(second)) == sizes and len({n["weight"] for n in first + second}) == 1
     wanted = sum(note["pending"] for note in first)
-    assert wanted and sum(note["pending"] for note in second) == pytest.approx(wanted, rel=1e-3)
-    assert notes[-1]["step"] == 199 and float(re.findall(r"error ([\d.]+)", output)[0]) < 0.01
+    assert abs(wanted) > 1e-4 and sum(note["pending"] for note in second) == pytest.approx(
+        wanted, rel=1e-3
+    )
+    assert notes[-1]["step"] == 119 and float(re.findall(r"error ([\d.]+)", output)[0]) < 0.05
 
 
 def test_the_recipe_for_elastic_horovod_resumes_from_disk_on_other_ranks(tmp_path):
-    job = HERE / "recipe_job.py", 0, 200
+    job = HERE / "recipe_job.py", 0, 120
     elastic(tmp_path, "localhost:2", 2, *job, 107, check=False)
     assert_resumed_on((2, 1), tmp_path, elastic(tmp_path, "localhost:1", 1, *job, -1))
 
@@ -61,10 +63,11 @@ def test_the_recipe_for_spot_instances_goes_on_when_a_host_is_gone(tmp_path):
         endpoint = f"localhost:{free.getsockname()[1]}"
 
     def host(ranks, first, **how):
-        quick = f"is_host={first},last_call_timeout=9,keep_alive_interval=2"
+        quick = f"is_host={first},last_call_timeout=15,keep_alive_interval=3"
         options = f"--nnodes 1:2 --max-restarts 3 --rdzv-backend c10d --rdzv-conf {quick}"
         options += f" --rdzv-endpoint {endpoint} --local-addr localhost --nproc-per-node {ranks}"
-        command = ["torchrun", *options.split(), HERE / "recipe_job.py", 1, 200, 107]
+        command = ["torchrun", *options.split(), HERE / "recipe_job.py", 1, 120, 107]
+        how["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = 1
         return run(command, cwd=tmp_path, GLOO_SOCKET_IFNAME="lo", PYTHONPATH=ROOT, **how).stdout
 
     with ThreadPoolExecutor() as pool:

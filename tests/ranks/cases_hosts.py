@@ -119,6 +119,7 @@ def test_a_checkpoint_resumes_bit_equal_and_keeps_the_pending_mean_when_flat(rou
     first, second, flat = (make("onebit", hierarchical=h) for h in (True, "auto", False))
     straight, resumed, other = (route(each, SHAPES) for each in (first, second, flat))
     train(straight, range(2))
+    straight.set_weights()
     hc.save(first, tmp_path / "state")
     hc.load(second, tmp_path / "state")
     hc.load(flat, tmp_path / "state")

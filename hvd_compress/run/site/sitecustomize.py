@@ -1,4 +1,4 @@
-"""Python runs this first in every process under `hvd-compress run`, whatever its release.
+"""Python runs this first in every process under `hvd-compress run`.
 
 It imports nothing of ours or of a framework. It wraps a few functions once their modules are
 imported, and only a call of one of those, which is a sign of training, imports the rest.

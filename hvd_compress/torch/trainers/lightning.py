@@ -128,10 +128,8 @@ class _Hooks:
         return [part for part in parts if part in self._parts]
 
     def _load(self, trainer: Any) -> None:
-        if (
-            not (self._started and self._restored)
-            or self._attachment.compression._runtime.displaced
-        ):
+        displaced = self._attachment.compression._runtime.displaced
+        if displaced or not (self._started and self._restored):
             return
         archive, self._restored = self._restored[KEY], None
 
