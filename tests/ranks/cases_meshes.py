@@ -66,7 +66,7 @@ def test_a_lossless_codec_gives_what_fsdp_gives():
 
 @pytest.mark.parametrize("name", ["onebit", "powersgd-batched"])
 def test_split_weights_are_coded_and_copies_stay_equal(name):
-    got, dense = train(job(compression := make(name)), range(6)), train(job(), range(6))
+    got, dense = train(job(compression := make(name)), range(12)), train(job(), range(12))
     world.assert_equal_on_all_ranks(got)
     first = weights(Block())
     assert 0 < relative_error(got[0] - first[0], dense[0] - first[0]) < 0.9
