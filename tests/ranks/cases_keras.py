@@ -1,6 +1,7 @@
 """Keras: `fit`, custom loops, the callback and saved models."""
 
 import csv
+import os
 import sys
 
 import horovod.keras
@@ -373,6 +374,14 @@ def test_a_saved_model_of_format_1_opens_whole():
     assert compression.stats().steps == 2  # It was saved with two backward passes a step.
 
 
+# Beside tf-keras, the callbacks of `horovod.keras` are those of another Keras.
+each_entry = pytest.mark.parametrize(
+    "entry",
+    [hvd_keras] + [horovod.keras] * ("TF_USE_LEGACY_KERAS" not in os.environ),
+    ids=lambda module: module.__name__,
+)
+
+
 def horovods_callbacks(entry=hvd_keras):
     own = entry.callbacks
     return [
@@ -406,7 +415,7 @@ def test_horovods_momentum_correction_keeps_the_rate_out_of_the_velocity():
     assert model.get_weights()[0].item() == pytest.approx(-rates @ velocities, rel=1e-5)
 
 
-@pytest.mark.parametrize("entry", [hvd_keras, horovod.keras], ids=lambda m: m.__name__)
+@each_entry
 def test_horovods_broadcast_leaves_local_variables_and_takes_the_root_given(entry):
     model = compiled(make("none"), keras.optimizers.SGD(0.0), network(RANK))
     local = model.weights[1] if entry is hvd_keras else model.weights[1:2]
@@ -418,7 +427,7 @@ def test_horovods_broadcast_leaves_local_variables_and_takes_the_root_given(entr
     assert_same_bits(model.get_weights()[2], network(1).get_weights()[2])
 
 
-@pytest.mark.parametrize("entry", [hvd_keras, horovod.keras], ids=lambda m: m.__name__)
+@each_entry
 def test_horovods_best_model_checkpoint_saves_the_best_epoch(entry, tmp_path):
     callback = entry.callbacks.BestModelCheckpoint("loss", mode="max")
     callback.filepath = str(tmp_path / "{epoch}.keras")
