@@ -2,5 +2,5 @@
 
 #: The compressor's config, as JSON.
 CONFIG_VARIABLE = "HVD_COMPRESS_RUN"
-#: The id of the command's own process, and the file in which that learns that another has trained.
-LAUNCHER_VARIABLE, WITNESS_VARIABLE = "HVD_COMPRESS_RUN_PID", "HVD_COMPRESS_RUN_FILE"
+#: The file that a process deletes when it trains, so that `witness` stays silent.
+WITNESS_VARIABLE = "HVD_COMPRESS_RUN_FILE"

@@ -15,6 +15,7 @@ from .runner import cases, run_cases
 from .stacks import stack
 
 JOB = Path(__file__).with_name("stock_job.py")
+UNSEEN = "Nothing was compressed on this host, where no optimizer was seen"
 
 
 def said(done):
@@ -113,8 +114,18 @@ def test_streams_status_signals_and_arguments_pass_through(tmp_path):
         print("typed", file=process.stdin, flush=True)
         line = process.stdout.readline()
         process.send_signal(signal.SIGTERM)
-        assert (line, process.communicate(timeout=30)) == ("typed -- $HOME; x\n", ("", ""))
-    assert process.returncode == 7
+        rest, errors = process.communicate(timeout=30)
+    assert (line, rest, process.returncode) == ("typed -- $HOME; x\n", "", 7)
+    assert re.fullmatch(f"hvd-compress: {UNSEEN}.*\n", errors)
+
+
+@pytest.mark.parametrize("line", ['PYTHONPATH=. "$@"', 'p=$1; shift; exec "$p" -I "$@"'])
+def test_a_script_that_hides_its_training_is_told_so_when_it_has_ended(line, tmp_path):
+    program = "import os, time; time.sleep(0.5); print('trained'); os.wait()"
+    script = "sh", "-c", f"exec 3>&1 4>&1 5>&1; {line}", "sh", sys.executable, "-uc", program
+    done = run([*through("onebit"), *script], check=False, TMPDIR=tmp_path)
+    assert re.fullmatch(f"trained.*No child processes.*{UNSEEN}.*PYTHONPATH.*", done.stdout, re.S)
+    assert not list(tmp_path.iterdir())
 
 
 def test_another_process_imports_nothing_of_ours_and_runs_its_own_sitecustomize(tmp_path):
@@ -124,9 +135,7 @@ def test_another_process_imports_nothing_of_ours_and_runs_its_own_sitecustomize(
         [*through("onebit"), sys.executable, "-c", program], PYTHONPATH=tmp_path, TMPDIR=tmp_path
     )
     assert done.stdout.startswith("True") and not re.search(r"numpy|run/site", done.stdout)
-    assert said(done) == [
-        "Nothing was compressed on this host, where no optimizer has made a step."
-    ]
+    assert [text.startswith(UNSEEN) for text in said(done)] == [True]
     assert not list(tmp_path.glob("hvd-compress-*"))
 
 

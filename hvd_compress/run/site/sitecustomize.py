@@ -86,48 +86,26 @@ def _wrap(module: Any, function: str, hook: str) -> None:
             _hooks[hook] = _find(hook)
         return _hooks[hook](original, *args, **kwargs)
 
-    vars(seam)["autograph_info__"] = (
-        None  # Or `tf.function` would try to convert all that it calls.
-    )
+    # Without this, `tf.function` would try to convert all that it calls.
+    vars(seam)["autograph_info__"] = None
     setattr(owner, name, seam)
 
 
 def _find(hook: str) -> Any:
+    import contextlib
     import importlib.util
     import pkgutil
 
     if importlib.util.find_spec("hvd_compress"):
         return pkgutil.resolve_name(f"hvd_compress.run.{hook}")
     if not _hooks:
-        _say(f"Nothing is compressed, since {sys.executable} lacks hvd_compress. Install it there.")
-        _stop_watching()
+        text = (
+            f"Nothing is compressed, since {sys.executable} lacks hvd_compress. Install it there."
+        )
+        print(f"hvd-compress: {text}", file=sys.stderr, flush=True)
+        with contextlib.suppress(OSError):
+            os.remove(os.environ.get("HVD_COMPRESS_RUN_FILE", ""))
     return lambda original, /, *args, **kwargs: original(*args, **kwargs)
-
-
-def _say(text: str) -> None:
-    print(f"hvd-compress: {text}", file=sys.stderr, flush=True)
-
-
-def _stop_watching() -> None:
-    if os.path.exists(file := os.environ.get("HVD_COMPRESS_RUN_FILE", "")):
-        os.remove(file)
-
-
-def _watch_for_training() -> None:
-    """The command's own process keeps a file, which the first process that trains deletes."""
-    import atexit
-    import tempfile
-
-    _stop_watching()  # A program may have replaced another in this process.
-    descriptor, file = tempfile.mkstemp(prefix="hvd-compress-")
-    os.close(descriptor)
-    os.environ["HVD_COMPRESS_RUN_FILE"], own = file, os.getpid()
-
-    @atexit.register
-    def report() -> None:
-        if os.getpid() == own and os.path.exists(file):
-            os.remove(file)
-            _say("Nothing was compressed on this host, where no optimizer has made a step.")
 
 
 def _run_the_users_own() -> None:
@@ -146,6 +124,4 @@ def _run_the_users_own() -> None:
 if __name__ == "sitecustomize":
     if "HVD_COMPRESS_RUN" in os.environ:
         sys.meta_path.insert(0, _Watcher())
-    if os.environ.get("HVD_COMPRESS_RUN_PID") == str(os.getpid()):
-        _watch_for_training()
     _run_the_users_own()
