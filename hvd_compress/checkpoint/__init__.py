@@ -68,6 +68,7 @@ def _run(
         transfer.callback(group.release)
         if newcomers.is_newcomer(transfer.group):  # It will get its state from the others.
             return
+        transfer.await_all()
         transfer.check(require_compressor, compression)
         path: Any = transfer.check(as_path, name) if group.rank == 0 and not stream else None
         transfer.attempt(transfer.reserve)

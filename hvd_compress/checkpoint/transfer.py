@@ -6,15 +6,19 @@ Whatever goes wrong on one rank is raised on all.
 from __future__ import annotations
 
 import contextlib
+import threading
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from ..exchange import ON_ALL_RANKS, check_at_checkpoint
 from ..transport.group import Collective, Group
 
 _NAME = "hvd_compress.checkpoint"
 _CHUNK_BYTES = 1 << 23
+PATIENCE_SECONDS = 20.0
 _RAISED = {
     error.__name__: error
     for error in (FileNotFoundError, OSError, MemoryError, RuntimeError, ValueError)
@@ -29,6 +33,17 @@ class Transfer(contextlib.ExitStack):
         self.group, self._verb, self._path = group, verb, path
         self._failure: tuple[str, str] | None = None
         self._buffer = np.empty(0, np.uint8)
+
+    def await_all(self) -> None:
+        """A rank that waits in another collective looks like a slow one, so this only warns."""
+        text = f"hvd_compress.{self._verb} is still waiting for other ranks. {ON_ALL_RANKS}"
+        reminder = threading.Timer(PATIENCE_SECONDS, warnings.warn, [text])
+        try:
+            if self.group.rank == 0:
+                reminder.start()
+            check_at_checkpoint(self.group)
+        finally:
+            reminder.cancel()
 
     def attempt(self, work: Callable[..., Any], *arguments: object) -> Any:
         """The result of `work`, or None if it, or anything before it, has failed."""

@@ -6,6 +6,7 @@ work.wait()
 work.commit()  # or work.abort()
 """
 
+from .consensus import ON_ALL_RANKS, check_at_checkpoint
 from .context import Outcome, StepContext
 from .exchange import Exchange
 from .pool import ExchangePool

@@ -26,7 +26,12 @@ WITHDRAWN, FAILED, CLIENT_FLAG = 1, 2, 4
 # An answer as it travels: twice the step plus 1 if it is binding, and the other fields in turn.
 _WIRE = struct.Struct("<IHHII")
 # These stand in the place of an exchange's number. Horovod sends zeros for a rank that has joined.
-_JOINED, _RENEW = 0, 1
+_JOINED, _RENEW, _AT_CHECKPOINT = range(3)
+#: What `save` and `load` ask of a script.
+ON_ALL_RANKS = (
+    "Call it on all ranks, after the same step: not under `if rank == 0`, and not in a signal "
+    "handler. Only rank 0 touches the file."
+)
 
 
 class Answer(NamedTuple):
@@ -42,7 +47,7 @@ class Answer(NamedTuple):
     frozen_digest: int = 0
 
     def pack(self) -> np.ndarray:
-        exchange = _RENEW if self.serial is None else 2 + self.serial % (2**16 - 2)
+        exchange = _RENEW if self.serial is None else 3 + self.serial % (2**16 - 3)
         count = (2 * self.step + self.binding) % 2**32
         digests = self.accumulated_digest % (2**32 - 5), self.frozen_digest
         return np.frombuffer(bytearray(_WIRE.pack(count, exchange, self.codec, *digests)), np.uint8)
@@ -50,10 +55,33 @@ class Answer(NamedTuple):
 
 def check_in_sync(group: Group, answer: Answer) -> bool:
     """Call the roll and wait for it. False means that all ranks must make a new exchange."""
-    roll = Collective(group, "allgather", "hvd_compress.roll", answer.pack(), roll_call=True)
-    if isinstance(objection := _judge(group.run(roll)), Exception):
+    if isinstance(objection := _judge(_call_roll(group, answer.pack())), Exception):
         raise objection
     return objection is None
+
+
+def check_at_checkpoint(group: Group) -> None:
+    """The first message of `save` and `load`. Ranks that have gone on get it as a roll call."""
+    own = np.frombuffer(bytearray(_WIRE.pack(0, _AT_CHECKPOINT, 0, 0, 0)), np.uint8)
+    if error := _absence(_call_roll(group, own)):
+        raise error
+
+
+def _call_roll(group: Group, own: np.ndarray) -> np.ndarray:
+    return group.run(Collective(group, "allgather", "hvd_compress.roll", own, roll_call=True))
+
+
+def _absence(received: np.ndarray) -> RuntimeError | None:
+    places = [place for _, place, *_ in _WIRE.iter_unpack(received.data)]
+    if _JOINED in places:
+        return RuntimeError(JOIN_REFUSAL)
+    there = [place == _AT_CHECKPOINT for place in places]
+    if any(there) and not all(there):
+        return RuntimeError(
+            f"rank {there.index(True)} called hvd_compress.save or load while rank "
+            f"{there.index(False)} went on. {ON_ALL_RANKS}"
+        )
+    return None
 
 
 def _steps(received: np.ndarray) -> list[int]:
@@ -64,8 +92,8 @@ def _judge(received: np.ndarray) -> Exception | Outcome | None:
     counts, exchanges, codecs, accumulated, frozen = map(
         set, zip(*_WIRE.iter_unpack(received.data))
     )
-    if _JOINED in exchanges:
-        return RuntimeError(JOIN_REFUSAL)
+    if not exchanges.isdisjoint((_JOINED, _AT_CHECKPOINT)):
+        return _absence(received)
     if _RENEW in exchanges or len(exchanges) > 1:
         return Outcome.RENEW
     apart, binding = max(counts) // 2 - min(counts) // 2, any(count % 2 for count in counts)

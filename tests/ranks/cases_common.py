@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -221,6 +222,27 @@ def test_a_wrong_argument_on_one_rank_raises_on_all(route, tmp_path):
             hc.save(None if RANK else compression, tmp_path / "state")
     with pytest.raises(TypeError, match=r"rank 0\): path must be"):
         hc.save(compression, tmp_path / "state" if RANK else None)
+
+
+@pytest.mark.routes("tape", "keras")
+def test_a_save_on_one_rank_raises_on_all_and_loses_nothing(route, tmp_path):
+    job, twin = route(compression := make("onebit"), SHAPES), route(make("onebit"), SHAPES)
+    for step in range(2):
+        with pytest.raises(RuntimeError, match="save or load while rank 1 went on"):
+            train(job, [9]) if RANK else hc.save(compression, tmp_path / "state")
+        assert_same_means(train(job, [step]), train(twin, [step]))
+
+
+@pytest.mark.routes(*TRANSPORTS)
+def test_rank_0_says_what_it_waits_for_and_a_late_rank_still_saves(
+    route, tmp_path, monkeypatch, recwarn
+):
+    train(route(compression := make("onebit"), SHAPES), [0])
+    monkeypatch.setattr("hvd_compress.checkpoint.transfer.PATIENCE_SECONDS", 0.01)
+    time.sleep(RANK)
+    hc.save(compression, tmp_path / "state")
+    warned = any("save is still waiting" in str(warning.message) for warning in recwarn)
+    assert warned == (tmp_path / "state").exists() == (RANK == 0)
 
 
 @pytest.mark.routes(*TRANSPORTS)
