@@ -13,7 +13,7 @@ from .config import registry, specs
 from .config.options import CONFIG_VERSION, check_own_options, from_stored, resolve
 from .exchange import Runtime, Undecided
 from .kernels import Native
-from .state import STATE_VERSION, WHOLE, TensorState, dcp, read_snapshot
+from .state import STATE_VERSION, WHOLE, TensorState, read_snapshot
 from .stats import Stats
 
 # Pickles of format 1 name this as the home of `AutoCodec`.
@@ -56,7 +56,9 @@ class Compressor:
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of this rank's state, in plain Python types and NumPy arrays."""
-        return dcp.boxed_if_asked(self._state())
+        from .checkpoint import dcp
+
+        return self._state() if (boxed := dcp.answer(self)) is None else boxed
 
     def _state(self, marked: bool = True) -> dict[str, Any]:
         state = self._runtime.store.snapshot(self._whole_states(marked))
@@ -68,8 +70,11 @@ class Compressor:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take back this rank's own state. If it does not fit, raise and change nothing."""
+        from .checkpoint import dcp
+
+        if isinstance(state, Mapping) and dcp.take(self, state):
+            return
         try:
-            state = dcp.unboxed(state)
             self._check_stored(state["version"], state["config"], state["decisions"])
             tensors, decisions = read_snapshot(state), dict(state["decisions"])
             shard, shards = state.get("shard", WHOLE)

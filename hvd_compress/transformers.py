@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import traceback
 from typing import Any
 
@@ -29,6 +30,6 @@ class CompressionCallback(Named, TrainerCallback):
 
 def _caller() -> dict[str, Any]:
     """The names in the trainer's method that has called. A callback is never given its trainer."""
-    frames = (frame.f_locals for frame, _ in traceback.walk_stack(None))
+    frames = (frame.f_locals for frame, _ in traceback.walk_stack(inspect.currentframe()))
     methods = [names for names in frames if isinstance(names.get("self"), Trainer)]
     return next((names for names in methods if "resume_from_checkpoint" in names), methods[0])

@@ -15,6 +15,8 @@ LAYERS = """
     torch.average torch.horovod torch.ddp torch.fsdp torch.models torch.trainers torch tensorflow
     keras lightning pytorch_lightning transformers run cli __init__
 """.split()  # noqa: SIM905
+#: `state_dict()` may be asked for by a library that resumes on other ranks, as `load` does.
+UPWARD = ("compressors", "hvd_compress.checkpoint.dcp")
 #: No client of the core imports another.
 CLIENTS = {"torch.average", "torch.horovod", "torch.ddp", "torch.fsdp", "tensorflow"}
 #: The places that may import each framework.
@@ -61,6 +63,8 @@ def test_imports(layer):
     for module in modules:
         for name in imports(module):
             top, _, rest = name.partition(".")
+            if (module, name) == UPWARD:
+                continue
             if top == "hvd_compress":
                 assert LAYERS.index(theirs := layer_of(rest)) <= LAYERS.index(layer), (module, name)
                 assert len({layer, theirs} & CLIENTS) < 2, (module, name)

@@ -18,7 +18,7 @@ import numpy as np
 
 from ..kernels import Array
 from ..kernels.arrays import beside, to_host
-from ..state.store import Description, TensorState, read_snapshot
+from ..state.store import Description, Store, TensorState, read_snapshot
 from .files import replacing
 
 #: One rank's tensors by name, in the order of their arrays in the file.
@@ -94,6 +94,11 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
         member, self._member = self._member, None
         if member:
             member.close()
+
+
+def with_sharding(state: dict[str, Any], store: Store) -> dict[str, Any]:
+    """A rank's `state_dict()`, with what it takes to put the ranks' shards together."""
+    return {**state, "sharding": store.sharding.describe()} if store.sharding else state
 
 
 def from_state_dicts(states: Iterable[Mapping[str, Any]]) -> IO[bytes]:

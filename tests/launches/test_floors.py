@@ -10,7 +10,7 @@ from .stacks import stack
 TRAINERS = "lossless or logs_and_resumes or evaluate or format_1"
 FSDP = (
     "lossless or mixed_precision or accumulation or streams or overflow or different_weights or "
-    "divide_factor or reset or hooks_that or unknown_fsdp"
+    "divide_factor or reset or hooks_that or unknown_fsdp or other_ranks"
 )
 
 

@@ -591,8 +591,16 @@ def test_auto_resumes_with_the_choice_of_its_own_shard(path):
     assert second.state_dict()["decisions"] == decisions[RANK] != decisions[RANK ^ 1]
 
 
-@pytest.mark.parametrize("name", ["onebit", "powersgd"])
-def test_the_pending_mean_follows_a_model_to_other_meshes_and_to_ddp(name, path):
+def through_dcp(function):
+    return lambda compression, path: function({"a": compression}, checkpoint_id=path)
+
+
+@pytest.mark.parametrize(
+    ("name", "save", "load"),
+    [("powersgd", hc.save, hc.load), ("onebit", through_dcp(dcp.save), through_dcp(dcp.load))],
+    ids=["file", "dcp"],
+)
+def test_the_pending_mean_follows_a_model_to_other_meshes_and_to_ddp(name, save, load, path):
     layouts = [
         lambda compression: job(compression, shard_placement_fn=by_columns),
         replicated,
@@ -605,10 +613,10 @@ def test_the_pending_mean_follows_a_model_to_other_meshes_and_to_ddp(name, path)
     old = make(name, **options)
     train(*job(old), range(2))
     for step, layout in enumerate(layouts, 2):
-        hc.save(old, path)
+        save(old, path := path.with_name(str(step)))
         new = make(name, **options)
         model, optimizer = layout(new)
-        hc.load(new, path)
+        load(new, path)
         for key in ("first.weight", "second.weight", "head.weight"):
             for kind in ("residual", "momentum"):
                 assert_close(pending(new, key, kind), pending(old, key, kind), 1e-6)
@@ -616,6 +624,32 @@ def test_the_pending_mean_follows_a_model_to_other_meshes_and_to_ddp(name, path)
         assert_equal_on_all_ranks(train(model, optimizer, [step]))
         assert new.state_dict()["tensors"]["second.weight"]["step"] == step + 1
         old = new
+
+
+@pytest.mark.parametrize("stored", ["trainers-1/dcp", "dense", "pairs"])
+def test_a_distributed_checkpoint_of_other_ranks_or_of_a_dense_run_resumes(stored, path, recwarn):
+    def start(group=None):
+        model = DistributedDataParallel(torch.nn.Linear(32, 32, False), process_group=group)
+        attach(compression := hc.OneBit(), model)
+        model(torch.rand(32)).sum().backward()
+        torch.optim.SGD(model.parameters()).step()
+        return compression
+
+    if stored == "dense":
+        dcp.save({"step": 1}, checkpoint_id=path)
+    elif stored == "pairs":  # Two models, which a job of all ranks must not take for one.
+        dcp.save({"compression": start(mesh().get_group(0))}, checkpoint_id=path)
+    else:
+        path = FIXTURES / stored
+    attach(compression := hc.OneBit(), fully_shard(torch.nn.Linear(32, 32, False), mesh=mesh()))
+    dcp.load({"compression": compression}, checkpoint_id=path)
+    if path.name == "dcp":
+        wanted = np.load(FIXTURES / "trainers-1" / "residuals.npy").mean(0)
+        assert_close([pending(compression, "weight").ravel()], [wanted], 1e-7)
+    else:
+        assert not compression.state_dict()["tensors"]["weight"]["arrays"]
+    warned = any("started from zero" in str(warning.message) for warning in recwarn)
+    assert warned == (RANK == 0 and path.name != "dcp")
 
 
 def test_the_ranks_own_state_dicts_of_a_sharded_model_fit_another_mesh():

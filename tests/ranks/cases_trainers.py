@@ -342,7 +342,7 @@ def test_distributed_checkpoint_gives_each_rank_its_own_state(save, wrap, folder
     shutil.rmtree(path, ignore_errors=True)
     dist.barrier()
     dcp.save({"step": 1}, checkpoint_id=path)
-    dcp.load(state, checkpoint_id=path, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
+    dcp.load(state, checkpoint_id=path)
     assert_equal_on_all_ranks(passes(model, 2))
 
 

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from ... import checkpoint
-from ...checkpoint.archive import from_state_dicts
+from ...checkpoint.archive import from_state_dicts, with_sharding
 from ...checkpoint.files import replacing
 from ...compressors import Compressor
 from ...transport.agreement import together
@@ -23,10 +23,9 @@ PATTERN = "compression-*-of-*.pt"
 
 
 def save(compression: Compressor, folder: Path) -> None:
-    sharding, own = compression._runtime.store.sharding, _own_file(folder)
-    extra = {"sharding": sharding.describe()} if sharding else {}
-    with replacing(own) as partial:
-        torch.save({**compression.state_dict(), **extra}, partial)
+    state = with_sharding(compression.state_dict(), compression._runtime.store)
+    with replacing(own := _own_file(folder)) as partial:
+        torch.save(state, partial)
     for file in folder.glob(PATTERN):  # Those of another job size are of older weights.
         if _ranks_of(file) != _ranks_of(own):
             file.unlink(missing_ok=True)
