@@ -50,6 +50,9 @@ CONFIGS = {
 FIRST_CONFIGS = [name for name in CONFIGS if not name.startswith("sketch")]
 #: One for each codec, for the tests that are slow.
 MAIN = ["fp16", "onebit", "sketch", "quantize-4", "dithering", "topk", "randomk", "powersgd"]
+_ON_GLOO = "import horovod.runner.launch as h; h.gloo_built = lambda **_: True; h.run_commandline()"
+#: `horovodrun --gloo`, less the import of TensorFlow by which it learns that Gloo is there.
+GLOO_RUN = [sys.executable, "-c", _ON_GLOO, "--gloo"]
 TRAINER_CODE = r"\b(transformers|accelerate|lightning)\.[A-Z]"
 
 
@@ -121,6 +124,11 @@ def _fail(how, command, output):
     pytest.fail(f"{how}, as {log} shows in full:\n{output[-20000:]}", pytrace=False)
 
 
+def seeds(default):
+    """Those of a random loop. Each launch may name its own, so that none repeats another's."""
+    return range(*map(int, os.environ.get("CASES_SEEDS", default).split(":")))
+
+
 def through(spec):
     """What goes before a command to run it with that compressor, if there is one."""
     return [sys.executable, "-m", "hvd_compress.cli", "run", spec, "--"] if spec else []
@@ -128,8 +136,9 @@ def through(spec):
 
 def horovodrun(ranks, *arguments, python=sys.executable, spec=None, **how):
     """Run `python arguments` on local ranks."""
-    launcher = [Path(python).with_name("horovodrun"), "-np", ranks, "--start-timeout", 120]
-    launcher += ["--gloo"] * (python == sys.executable)  # Which spares it a slow search for MPI.
+    stock = [Path(python).with_name("horovodrun"), *["--gloo"] * (python == sys.executable)]
+    launcher = stock if spec or python != sys.executable else GLOO_RUN
+    launcher = [*launcher, "-np", ranks, "--start-timeout", 120]
     return run([*through(spec), *launcher, python, *arguments], python=python, **how)
 
 

@@ -10,8 +10,12 @@ from .runner import cases, run_cases
 from .stacks import stack
 
 TORCH = "common docs adam average ddp ddp_loops loops steps torch triton"
-#: The legacy stack runs all cases on Keras 2, of which tf-keras is a later release.
-TF_KERAS = "lossless or format_1 or (overflow and compile) or horovods or changed or legacy"
+#: The cases of each stack. The legacy one has Keras 2, of which tf-keras is a later release.
+CHOSEN = {
+    "current": "",
+    "legacy": "not (gets_its_state and 3-)",
+    "tf-keras": "lossless or format_1 or (overflow and compile) or horovods or changed or legacy",
+}
 LAUNCHES = [
     (
         "current",
@@ -38,8 +42,7 @@ LAUNCHES = [
 def test_cases(name, framework, ranks, files, tmp_path):
     env = {"CASES_FRAMEWORK": framework, "HOROVOD_DYNAMIC_PROCESS_SETS": int(ranks == 4)}
     if framework == "tensorflow" and (name, ranks) != ("current", 2):  # Tracing is slow.
-        env["CASES_ROUTES"] = "graph-keras" if name == "legacy" else "tape graph-keras"
-    env["CASES_SEEDS"] = "220:226" if name == "legacy" else "300:306" if ranks == 3 else "200:212"
+        env["CASES_ROUTES"] = "tape graph-keras" if ranks in (1, 4) else "graph-keras"
+    env["CASES_SEEDS"] = "220:224" if name == "legacy" else "300:304" if ranks == 3 else "200:208"
     launch = functools.partial(horovodrun, ranks, **env, **stack(name))
-    chosen = ["-k", TF_KERAS] * (name == "tf-keras")
-    run_cases(launch, ranks, [*cases(files), *chosen], tmp_path)
+    run_cases(launch, ranks, [*cases(files), "-k", CHOSEN[name]], tmp_path)

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import hvd_compress as hc
-from tests.support import ROOT, horovodrun, make, run
+from tests.support import GLOO_RUN, ROOT, horovodrun, make, run
 
 from .stacks import stack
 
@@ -22,7 +22,7 @@ def elastic(folder, hosts, ranks, *job, **how):
     (folder / "hosts").write_text(hosts.replace(" ", "\n") + "\n")
     (script := folder / "discover").write_text(f"#!/bin/sh\ncat '{folder}/hosts'\n")
     script.chmod(0o755)
-    launcher = ["horovodrun", "-np", ranks, "--min-np", 1, "--max-np", 3, "--network-interfaces"]
+    launcher = [*GLOO_RUN, "-np", ranks, "--min-np", 1, "--max-np", 3, "--network-interfaces"]
     command = [*launcher, "lo", "--host-discovery-script", script, sys.executable, *job]
     return run(command, cwd=folder, **{**stack("current"), "PYTHONPATH": ROOT, **how}).stdout
 

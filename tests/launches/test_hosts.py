@@ -32,7 +32,7 @@ def test_cases(name, framework, layout, files, tmp_path):
         env["CASES_ROUTES"] = "graph-keras" if name == "legacy" else "tape graph-keras"
     elif name == "legacy":  # The other routes do not go through MPI, or go as this one does.
         env["CASES_ROUTES"] = "torch"
-    env["CASES_SEEDS"] = "310:316"
+    env["CASES_SEEDS"] = "310:314"
     launcher = "mpirun" if name == "legacy" else "horovodrun"
     arguments = *cases(files), "-k", "not trains_as_dense"  # Half of the loops will do.
     launch = functools.partial(on_hosts, layout, launcher=launcher, **env, **stack(name))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import horovodrun, run, through, torchrun
+from tests.support import GLOO_RUN, horovodrun, on_hosts, run, through, torchrun
 
 from .runner import cases, run_cases
 from .stacks import stack
@@ -42,6 +42,16 @@ def test_a_horovod_script_gets_the_bits_of_its_argument_and_keeps_its_own(front_
     )
     assert "AutoGraph" not in done.stdout
     assert "threads=1) sent" in theirs and "after the first took" in timing
+
+
+def test_horovodrun_takes_it_to_hosts_that_inherit_no_environment(tmp_path):
+    (ssh := tmp_path / "ssh").write_text('#!/bin/sh\nexec env -i PATH="$PATH" "$REAL" "$@"\n')
+    ssh.chmod(0o755)
+    script = 'export REAL=$(command -v ssh); export PATH="$0:$PATH"; exec "$@"'
+    launcher = [*GLOO_RUN, "-np", 2, "-H", "host0:1,host1:1", "--network-interfaces", "eth0"]
+    command = [*through("sketch,ratio=50"), *launcher, sys.executable, JOB, "torch"]
+    done = on_hosts("2x1", "sh", "-c", script, tmp_path, *command, launcher="none")
+    assert re.search(r"Sketch\(ratio=50\) sent .* 5 steps, which is [23]\d\.", done.stdout)
 
 
 @pytest.mark.parametrize(

@@ -85,6 +85,7 @@ def test_one_uneven_gradient_for_100_steps_is_conserved(route):
     assert not [thread for thread in threading.enumerate() if "hvd_compress" in thread.name]
 
 
+@pytest.mark.routes(*TRANSPORTS, "device", "tape")
 @pytest.mark.parametrize("name", MAIN)
 def test_an_overflow_on_one_rank_reaches_all_and_the_next_step_trains(route, name):
     compression = make(name, momentum=0.5)
@@ -184,6 +185,7 @@ def test_two_process_sets_train_and_save_apart(route, pair, tmp_path):
 
 
 @pytest.mark.ranks(2, 3)
+@pytest.mark.routes(*TRANSPORTS, "device", "tape")
 @pytest.mark.parametrize("early", [False, True], ids=["load after wrapping", "load before"])
 @pytest.mark.parametrize("name", ["onebit", "powersgd"])
 def test_resume_is_bit_exact_without_a_shared_file_system(route, name, early, tmp_path):

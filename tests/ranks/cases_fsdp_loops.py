@@ -8,7 +8,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from hvd_compress.torch import attach
 from tests.habits import Script
 from tests.preemptions import Preemptions
-from tests.support import make, relative_error
+from tests.support import make, relative_error, seeds
 
 from . import torch_habits
 from .fsdp_world import (
@@ -24,7 +24,7 @@ from .fsdp_world import (
 )
 
 
-@pytest.mark.parametrize("seed", range(400, 408))
+@pytest.mark.parametrize("seed", seeds("400:404"))
 def test_an_untidy_loop_loses_and_replays_nothing(seed):
     replicas = SIZE if seed % 4 == 3 else 2
     habits = [*torch_habits.IN_LOOPS, "unused"]

@@ -5,7 +5,7 @@ import pytest
 
 import hvd_compress as hc
 from hvd_compress.keras import CompressionCallback
-from tests.support import FIXTURES, assert_same_bits, make, normal
+from tests.support import FIXTURES, assert_same_bits, make, normal, seeds
 
 from .cases_keras import X, Y, assert_same_weights, compiled, fit, hvd_keras, network
 from .routes_tensorflow import keras, tf
@@ -83,6 +83,45 @@ def test_each_layer_gets_its_state_back_whenever_it_was_trained(phases, outputs,
     for epoch in range(stop, len(phases)):
         train(straight, first, epoch), train(resumed, second, epoch, path)
     assert_same_weights(resumed, straight)
+
+
+@pytest.mark.parametrize("seed", seeds("200:220")[::2])
+def test_a_fit_that_is_stopped_anywhere_leaves_dense_trainings_checkpoints(seed, tmp_path, recwarn):
+    """It resumes bit-equal from the last of them, unless the stop came before our file."""
+    rng = np.random.default_rng(seed)
+    hook = rng.choice(["on_epoch_begin", "on_train_batch_end", *["on_epoch_end"] * 2])
+    error, order = [OSError, KeyboardInterrupt][rng.integers(2)], rng.permutation(3)
+    data, calls = (X[:32], Y[:32]), []
+
+    def stop(*arguments, **named):
+        calls.append(None)
+        if len(calls) == (3 if "batch" in hook else 2):  # Within the second epoch.
+            raise error("the script's own")
+
+    def stopped(model, folder, ours):
+        calls.clear()
+        file = str(folder / "{epoch}.weights.h5")
+        own = keras.callbacks.ModelCheckpoint(file, save_weights_only=True)
+        callbacks = [own, keras.callbacks.LambdaCallback(**{hook: stop}), ours]
+        with pytest.raises(error, match="the script's own"):
+            fit(model, *data, epochs=3, callbacks=[callbacks[number] for number in order])
+        return sorted(path.name for path in folder.glob("*.h5"))
+
+    (dense := network()).compile("sgd", "mse", **EAGER)
+    path, resumed = tmp_path / "state-{epoch}", job()
+    files = stopped(job(), tmp_path, CompressionCallback(path=path))
+    (folder := tmp_path / "dense").mkdir()
+    assert files == stopped(dense, folder, keras.callbacks.Callback())
+    fit(straight := job(), *data, epochs=(epoch := len(files)))
+    resumed.load_weights(str(tmp_path / files[-1]))
+    if not hvd.broadcast_object((tmp_path / f"state-{epoch}").exists()):
+        assert list(order) == [0, 1, 2]
+        straight = job(weights_of=straight)
+    fit(resumed, *data, initial_epoch=epoch, epochs=3, **saving(path))
+    fit(straight, *data, initial_epoch=epoch, epochs=3)
+    assert_same_weights(resumed, straight)
+    warned = any("started from zero" in str(warning.message) for warning in recwarn)
+    assert warned == (RANK == 0 and hook == "on_epoch_end" and list(order) == [0, 1, 2])
 
 
 def test_a_new_head_on_an_earlier_jobs_frozen_layers_starts_afresh(tmp_path):

@@ -1,7 +1,6 @@
 """Random training loops on Horovod and DDP, each beside the plain maths of dense training."""
 
 import contextlib
-import os
 import warnings
 
 import numpy as np
@@ -13,7 +12,7 @@ from hvd_compress.torch import ddp_hook
 from tests.habits import Script
 from tests.model import pending
 from tests.preemptions import Preemptions
-from tests.support import make, normal
+from tests.support import make, normal, seeds
 
 from . import torch_habits
 from .routes_torch import Weights, start_distributed
@@ -190,8 +189,7 @@ def quiet():
 
 
 front_ends = pytest.mark.parametrize("ddp", [False, True], ids=["horovod", "ddp"])
-# Each launch names seeds of its own, so that none repeats another's loops.
-SEEDS = range(*map(int, os.environ.get("CASES_SEEDS", "200:220").split(":")))
+SEEDS = seeds("200:220")
 each_seed = pytest.mark.parametrize("seed", SEEDS)
 
 

@@ -13,7 +13,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import hvd_compress as hc
 from hvd_compress.torch import attach
-from tests.support import make, relative_error
+from tests.support import FIXTURES, make, relative_error
 
 from . import fsdp_world as world
 from .fsdp_world import RANK, SIZE, assert_close, assert_identical, everyones, weights
@@ -27,17 +27,18 @@ def mesh():
 class Block(nn.Module):
     """Tensor parallelism splits the first two layers, but for one bias. It has none of the head."""
 
-    def __init__(self):
+    def __init__(self, wide=262, narrow=99):
         super().__init__()
         torch.manual_seed(0)
-        self.up, self.down, self.head = nn.Linear(48, 262), nn.Linear(262, 99), nn.Linear(99, 8)
+        self.up, self.down = nn.Linear(48, wide), nn.Linear(wide, narrow)
+        self.head = nn.Linear(narrow, 8)
 
     def forward(self, x):
         return self.head(self.down(self.up(x).tanh())).clone()
 
 
-def job(compression=None, split=True, start=()):
-    model = Block()
+def job(compression=None, split=True, start=(), widths=()):
+    model = Block(*widths)
     for parameter, values in zip(model.parameters(), start):
         parameter.data.copy_(torch.from_numpy(values))
     if split:
@@ -81,6 +82,16 @@ def test_an_overflow_in_one_part_is_seen_in_all():
     assert compression.stats().skipped_steps == 1
 
 
+def drift(model, optimizer):
+    """How far the state alone moves the weights. With no new gradient, all is sent in time."""
+
+    def idle(model, step):
+        (0 * model(torch.ones(2, 48))).sum().backward()
+
+    before, after = weights(model), world.train(model, optimizer, range(16), idle)
+    return [late - early for late, early in zip(after, before)]
+
+
 def test_one_file_resumes_bit_equal_and_keeps_the_pending_mean_on_a_plain_mesh(tmp_path):
     path, made = tmp_path / "state", [make("topk", k=0.25, momentum=0.5) for _ in range(3)]
     start = train(straight := job(made[0]), range(3))
@@ -89,20 +100,19 @@ def test_one_file_resumes_bit_equal_and_keeps_the_pending_mean_on_a_plain_mesh(t
     assert everyones(path.exists()) == [True] + [False] * (SIZE - 1)
     for compression in made[1:]:
         hc.load(compression, path)
-    sums = []
-    for model, optimizer in (
-        straight,
-        resumed,
-        plain,
-    ):  # With no new gradient, all is sent in time.
-        before = weights(model)
-        after = world.train(
-            model, optimizer, range(16), lambda m, _: (0 * m(torch.ones(2, 48))).sum().backward()
-        )
-        sums.append([a - b for a, b in zip(after, before)])
+    sums = [drift(*each) for each in (straight, resumed, plain)]
     assert_identical(sums[1], sums[0])
     assert_close(sums[2], sums[0], 2e-5)
     assert all(abs(total).max() > 1e-4 for total in sums[0])
+
+
+def test_format_4_with_tensor_parallelism_opens_whole():
+    stored, compression = np.load(FIXTURES / "split-4.npz"), make("topk", k=0.25, momentum=0.5)
+    start, wanted = ([stored[f"{kind}-{i}"] for i in range(6)] for kind in ("weight", "drift"))
+    resumed = job(compression, start=start, widths=(10, 9))
+    hc.load(compression, FIXTURES / "split-4.hvdc")
+    assert_close(drift(*resumed), wanted, 1e-6)
+    assert all(abs(total).max() > 1e-4 for total in wanted)
 
 
 def test_replicate_on_a_mesh_of_replicas_alone():

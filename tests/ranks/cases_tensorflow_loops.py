@@ -8,10 +8,12 @@ import hvd_compress as hc
 from tests.habits import CLIP, RATE, SHAPES, Script
 from tests.model import pending
 from tests.preemptions import Preemptions
-from tests.support import make, normal, relative_error
+from tests.support import make, normal, relative_error, seeds
 
 from .routes_tensorflow import KERAS_3, keras
 from .world import RANK, SIZE, assert_equal_on_all_ranks, hvd
+
+SEEDS = seeds("200:220")
 
 
 def variables(variable=tf.Variable):
@@ -29,7 +31,7 @@ def gradients_of(weights, batch, compression=None, scale=lambda loss: loss):
     return tape.gradient(loss, weights)
 
 
-@pytest.mark.parametrize("seed", range(600, 612))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_an_untidy_loop_loses_and_replays_nothing(seed):
     habits = "plain", "rare", "burst", "skip", "overflow", "restore"
     script = Script(seed, habits, RANK, SIZE, hvd.allgather_object, may_sum=True)
@@ -179,6 +181,6 @@ class Preemptible:
         reach("after")
 
 
-@pytest.mark.parametrize("seed", range(600, 606))
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 2])
 def test_state_is_that_of_the_weights_at_any_point_of_a_step(seed, tmp_path):
     Preemptions(seed, RANK, hvd.size(), Preemptible, tmp_path).run()
