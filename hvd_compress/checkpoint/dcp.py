@@ -4,86 +4,107 @@ That library keeps one rank's copy of each key, and loads only the keys that a f
 has. So it gets the whole state as one value, under a key of this rank's own. It gives an object no
 sign of who is asking, or for which checkpoint, and may ask through the user's own wrapper, so only
 the stack can tell.
+
+Each rank loads its own value. If any rank has none that fits, the model's first rank reads all of
+them, and shares them out as `load` does.
 """
 
 from __future__ import annotations
 
-import functools
 import inspect
 import io
 import re
 import sys
 import traceback
-import weakref
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import IO, Any
 
 from ..compressors import Compressor
-from ..transport.agreement import digest
-from . import companion, group_of, load_from
+from ..state import WHOLE, Store
+from ..transport.group import Group
+from . import companion, load_from
 from .archive import from_state_dicts, with_sharding
+
+#: The local variables of the library's `load`.
+Call = Mapping[str, Any]
 
 _LIBRARY = "torch.distributed.checkpoint"
 _ASKERS = ("save", "async_save", "load")
-_KEY, _MESH = re.compile(r"rank \d+ of (\d+)"), re.compile(r"mesh [0-9a-f]{16}")
-#: For a load in which no rank gets a state of its own: whether rank 0 reads all of them.
-_gathers: weakref.WeakKeyDictionary[Compressor, bool] = weakref.WeakKeyDictionary()
+_KEY = re.compile(r"(.*)(rank (\d+) of \d+)")
+_NO_STATE = "the checkpoint holds no state of this compressor."
+_NOT_SHARED = (
+    "the checkpoint holds no state of this rank. To share out that of other ranks, call attach "
+    "first, and then load on all of the model's ranks."
+)
 
 
-def answer(compression: Compressor) -> dict[str, Any] | None:
+def answer(compression: Compressor) -> dict[str, bytes] | None:
     """The `state_dict()` for that library, or None if another caller has asked."""
-    _gathers.pop(compression, None)
-    library = sys.modules.get(_LIBRARY)
-    askers = {(getattr(library, n).__module__, n): n for n in _ASKERS if hasattr(library, n)}
-    for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        asker = askers.get((frame.f_globals.get("__name__"), frame.f_code.co_name))
-        if asker == "load":
-            return _wanted(compression, frame.f_locals)
-        if asker:
-            return {**_own(compression), _mesh(compression): 0}
-    return None
+    asker, call = _asker()
+    if not asker:
+        return None
+    if asker == "load" and (stored := _stored(call)) is not None:
+        names = {name for own in stored.values() for name in own}
+        if _own_key() not in names:
+            group = _loading_group(compression, call)
+            return {min(names): b""} if names and group and group.rank == 0 else {}
+    state = with_sharding(compression._state(), compression._runtime.store)
+    sys.modules["torch"].save(state, box := io.BytesIO())
+    return {_own_key(): box.getvalue()}
 
 
 def take(compression: Compressor, state: Mapping[str, Any]) -> bool:
     """Load what that library has made of an `answer`, and say whether `state` is such a thing."""
-    keys = [key for key in map(str, state) if not _MESH.fullmatch(key)]
-    if not all(map(_KEY.fullmatch, keys)):
+    (asker, call), runtime = _asker(), compression._runtime
+    if len(state) > 1 or not (_KEY.fullmatch(str(*state)) if state else asker):
         return False
-    gathers, runtime = _gathers.pop(compression, None), compression._runtime
-    if gathers:
-        name = "the compressor's entry in the state that you load"
-        load = functools.partial(load_from, compression, lambda: _archive(state), name)
-        companion.resume(compression, load, name, fits=lambda: True)
-    elif gathers is not None:
-        runtime.replace({}, {})
-        reason = "the checkpoint holds no state of a compressor that these ranks can share out."
-        runtime.note_fresh_start(reason, warn=_place()[0] == 0)
-    elif len(keys) == 1:
-        compression.load_state_dict(_opened(state[keys[0]]))
+    group = _loading_group(compression, call) if asker else None
+    box = state.get(_own_key()) if group or not state else next(iter(state.values()))
+    own = _opened(box) if box else None
+    if group and not all(group.gather_json(__name__, _fits(own, runtime.store, group))):
+
+        def load() -> None:
+            load_from(compression, lambda: _archive(call, state), "the compressor's state")
+
+        companion.resume(compression, load, "the compressor from what you load", fits=lambda: True)
+    elif own:
+        compression.load_state_dict(own)
     else:
-        return False
+        runtime.replace({}, {})
+        reason = _NOT_SHARED if _stored(call) else _NO_STATE
+        runtime.note_fresh_start(reason, warn=_place()[0] == 0)
     return True
 
 
-def _wanted(compression: Compressor, call: Mapping[str, Any]) -> dict[str, Any]:
-    """The keys that this rank must read. `call` holds the arguments of the library's `load`."""
+def _asker() -> tuple[str, Call]:
+    library = sys.modules.get(_LIBRARY)
+    askers = {(getattr(library, n).__module__, n): n for n in _ASKERS if hasattr(library, n)}
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if asker := askers.get((frame.f_globals.get("__name__"), frame.f_code.co_name)):
+            return asker, frame.f_locals
+    return "", {}
+
+
+def _loading_group(compression: Compressor, call: Call) -> Group | None:
+    """The model's ranks, if they are known and all take part in this load."""
+    if call["no_dist"] or not (connect := compression._runtime.connect):
+        return None
+    group, callers = connect(), sys.modules["torch.distributed"].get_world_size
+    return group if group and group.size <= callers(call["process_group"]) else None
+
+
+def _stored(call: Call) -> dict[str, list[str]] | None:
+    """The keys, in rank order, after each prefix that the entry now being loaded may have."""
     try:
-        stored = call["storage_reader"].read_metadata().state_dict_metadata
+        keys = call["storage_reader"].read_metadata().state_dict_metadata
+        entry = "" if call["planner"] else f"{call['key']}."  # A planner may rename the entries.
     except Exception:  # The library reports that itself, or has metadata for each rank.
-        return _own(compression)
-    names = {key.rpartition(".")[2] for key in stored}
-    sizes = {int(match[1]) for match in filter(None, map(_KEY.fullmatch, names))}
-    meshes, (rank, ranks) = set(filter(_MESH.fullmatch, names)), _place()
-    group, dist = group_of(compression), sys.modules["torch.distributed"]
-    callers = 1 if call["no_dist"] else dist.get_world_size(call["process_group"])
-    everyone = group is not None and group.size == callers == ranks
-    # Before `attach`, the mesh is not known yet.
-    recut = compression._runtime.connect and meshes and _mesh(compression) not in meshes
-    if ranks in sizes and not (recut and everyone):
-        return _own(compression)
-    gathers = _gathers[compression] = everyone and len(sizes) == 1
-    size = max(sizes) if gathers and rank == 0 else 0
-    return {f"rank {theirs} of {size}": b"" for theirs in range(size)}
+        return None
+    stored: dict[str, list[str]] = {}
+    for match in sorted(filter(None, map(_KEY.fullmatch, keys)), key=lambda match: int(match[3])):
+        if match[1].startswith(entry):
+            stored.setdefault(match[1], []).append(match[2])
+    return stored
 
 
 def _place() -> tuple[int, int]:
@@ -91,16 +112,19 @@ def _place() -> tuple[int, int]:
     return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
 
 
-def _mesh(compression: Compressor) -> str:
-    """A key that shows, with no value read, whether the weights are cut as they were."""
-    sharding = compression._runtime.store.sharding
-    return f"mesh {digest(sharding and sharding.describe())}"
+def _own_key() -> str:
+    return "rank {} of {}".format(*_place())
 
 
-def _own(compression: Compressor) -> dict[str, bytes]:
-    state = with_sharding(compression._state(), compression._runtime.store)
-    sys.modules["torch"].save(state, box := io.BytesIO())
-    return {"rank {} of {}".format(*_place()): box.getvalue()}
+def _fits(state: Mapping[str, Any] | None, store: Store, group: Group) -> bool:
+    """Whether this state was saved at this rank's place, on a mesh that cuts the weights alike."""
+    if state is None or tuple(state.get("shard", WHOLE)) != store.shard:
+        return False
+    place, described = (group.rank, group.size), None
+    if sharding := store.sharding:
+        place, described = (sharding.places[group.rank][0], sharding.replicas), sharding.describe()
+    places = {(each["rank"], each["ranks"]) for each in state["tensors"].values() if each["ranks"]}
+    return places <= {place} and state.get("sharding", described) == described
 
 
 def _opened(box: bytes) -> dict[str, Any]:
@@ -108,14 +132,29 @@ def _opened(box: bytes) -> dict[str, Any]:
     return state
 
 
-def _archive(boxes: Mapping[str, bytes]) -> Any:
-    def states() -> Iterator[dict[str, Any]]:
-        for rank in range(ranks := len(boxes)):
-            state = _opened(boxes[f"rank {rank} of {ranks}"])
-            shards = state.get("shard", (0, 1))[1]
-            sizes = {tensor["ranks"] * shards for tensor in state["tensors"].values()}
-            if sizes - {0, ranks} or (shards > 1 and "sharding" not in state):
-                raise FileNotFoundError("the stored ranks' states do not make up one model's.")
-            yield state
+def _read(reader: Any, key: str) -> bytes:
+    """One value of the checkpoint, with no other rank's help."""
+    values, planner = {key: b""}, sys.modules[_LIBRARY].DefaultLoadPlanner()
+    planner.set_up_planner(values, reader.read_metadata(), False)
+    (plan,) = reader.prepare_global_plan([reader.prepare_local_plan(planner.create_local_plan())])
+    reader.read_data(plan, planner).wait()
+    return values[key]
 
-    return from_state_dicts(states())
+
+def _archive(call: Call, loaded: Mapping[str, bytes]) -> IO[bytes]:
+    """All ranks' states. The value that was `loaded` shows which stored compressor this one is."""
+    reader = call["storage_reader"]
+    for prefix, names in (_stored(call) or {}).items():
+        if any(key in names and _read(reader, prefix + key) == box for key, box in loaded.items()):
+            return from_state_dicts(_states(reader, [prefix + name for name in names]))
+    raise FileNotFoundError(_NO_STATE)
+
+
+def _states(reader: Any, keys: list[str]) -> Iterator[dict[str, Any]]:
+    for key in keys:
+        state = _opened(_read(reader, key))
+        shards = state.get("shard", WHOLE)[1]
+        sizes = {tensor["ranks"] * shards for tensor in state["tensors"].values()}
+        if sizes - {0, len(keys)} or (shards > 1 and "sharding" not in state):
+            raise FileNotFoundError("the stored ranks' states do not make up one model's.")
+        yield state

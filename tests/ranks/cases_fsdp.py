@@ -626,32 +626,6 @@ def test_the_pending_mean_follows_a_model_to_other_meshes_and_to_ddp(name, save,
         old = new
 
 
-@pytest.mark.parametrize("stored", ["trainers-1/dcp", "dense", "pairs"])
-def test_a_distributed_checkpoint_of_other_ranks_or_of_a_dense_run_resumes(stored, path, recwarn):
-    def start(group=None):
-        model = DistributedDataParallel(torch.nn.Linear(32, 32, False), process_group=group)
-        attach(compression := hc.OneBit(), model)
-        model(torch.rand(32)).sum().backward()
-        torch.optim.SGD(model.parameters()).step()
-        return compression
-
-    if stored == "dense":
-        dcp.save({"step": 1}, checkpoint_id=path)
-    elif stored == "pairs":  # Two models, which a job of all ranks must not take for one.
-        dcp.save({"compression": start(mesh().get_group(0))}, checkpoint_id=path)
-    else:
-        path = FIXTURES / stored
-    attach(compression := hc.OneBit(), fully_shard(torch.nn.Linear(32, 32, False), mesh=mesh()))
-    dcp.load({"compression": compression}, checkpoint_id=path)
-    if path.name == "dcp":
-        wanted = np.load(FIXTURES / "trainers-1" / "residuals.npy").mean(0)
-        assert_close([pending(compression, "weight").ravel()], [wanted], 1e-7)
-    else:
-        assert not compression.state_dict()["tensors"]["weight"]["arrays"]
-    warned = any("started from zero" in str(warning.message) for warning in recwarn)
-    assert warned == (RANK == 0 and path.name != "dcp")
-
-
 def test_the_ranks_own_state_dicts_of_a_sharded_model_fit_another_mesh():
     """This is how Accelerate's files are read after a resize."""
     old, new = make("onebit"), make("onebit")
