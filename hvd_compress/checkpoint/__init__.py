@@ -13,7 +13,7 @@ from typing import IO, Any
 from ..compressors import Compressor, require_compressor
 from ..kernels.arrays import Arrays
 from ..state import STATE_VERSION, Store, TensorState
-from ..transport import newcomers, signals
+from ..transport import signals
 from ..transport.group import Group, Solo, default_group
 from .archive import ArrayStream, Index, Place, Reader, Writer, data_bytes
 from .files import as_path
@@ -66,9 +66,8 @@ def _run(
         return
     with signals.deferred(), Transfer(group if group.size > 1 else Solo(), verb, name) as transfer:
         transfer.callback(group.release)
-        if newcomers.is_newcomer(transfer.group):  # It will get its state from the others.
+        if not transfer.await_all():
             return
-        transfer.await_all()
         transfer.check(require_compressor, compression)
         path: Any = transfer.check(as_path, name) if group.rank == 0 and not stream else None
         transfer.attempt(transfer.reserve)

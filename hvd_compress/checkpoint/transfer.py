@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from ..exchange import ON_ALL_RANKS, check_at_checkpoint
+from ..transport import newcomers
 from ..transport.group import Collective, Group
 
 _NAME = "hvd_compress.checkpoint"
@@ -34,14 +35,20 @@ class Transfer(contextlib.ExitStack):
         self._failure: tuple[str, str] | None = None
         self._buffer = np.empty(0, np.uint8)
 
-    def await_all(self) -> None:
-        """A rank that waits in another collective looks like a slow one, so this only warns."""
+    def await_all(self) -> bool:
+        """False on a worker that has just joined, which will get its state from the others.
+
+        A rank that waits in another collective looks like a slow one, so this only warns of it.
+        """
         text = f"hvd_compress.{self._verb} is still waiting for other ranks. {ON_ALL_RANKS}"
         reminder = threading.Timer(PATIENCE_SECONDS, warnings.warn, [text])
         try:
             if self.group.rank == 0:
                 reminder.start()
+            if newcomers.is_newcomer(self.group):
+                return False
             check_at_checkpoint(self.group)
+            return True
         finally:
             reminder.cancel()
 
