@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import os
 import signal
 import sys
 from pathlib import Path
 
-from ..run import CONFIG_VARIABLE, WITNESS_VARIABLE, witness
+from ..run import CONFIG_VARIABLE, witness
 from .bench import methods
 from .errors import CommandError
 
@@ -37,14 +38,16 @@ def run(args: argparse.Namespace) -> int:
     if not (command := args.program[args.program[:1] == ["--"] :]):
         raise CommandError(f"name a command, as in: hvd-compress run {spec} -- torchrun train.py")
     path = os.pathsep.join(filter(None, [str(_SITE), os.environ.get("PYTHONPATH")]))
-    ours = {CONFIG_VARIABLE: json.dumps(config), WITNESS_VARIABLE: witness.start()}
+    os.environ.update({CONFIG_VARIABLE: json.dumps(config), "PYTHONPATH": path})
+    with contextlib.suppress(OSError):  # The command does not need a temporary file or a lock.
+        os.environ[witness.VARIABLE] = witness.start()
     # Python ignores these signals, and a program must not.
     for ignored in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored, signal.SIG_DFL)
     try:
-        os.execvpe(command[0], command, {**os.environ, **ours, "PYTHONPATH": path})
+        os.execvp(command[0], command)
     except OSError as error:
-        os.remove(ours[WITNESS_VARIABLE])
+        witness.dismiss()
         hint = " Start a script with python or a launcher." * command[0].endswith(".py")
         print(f"hvd-compress run: {command[0]}: {error.strerror}.{hint}", file=sys.stderr)
         return 127 if isinstance(error, FileNotFoundError) else 126

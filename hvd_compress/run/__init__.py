@@ -2,5 +2,3 @@
 
 #: The compressor's config, as JSON.
 CONFIG_VARIABLE = "HVD_COMPRESS_RUN"
-#: The file that a process deletes when it trains, so that `witness` stays silent.
-WITNESS_VARIABLE = "HVD_COMPRESS_RUN_FILE"

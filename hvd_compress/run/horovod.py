@@ -9,6 +9,7 @@ from typing import Any
 from .. import seams
 from ..compressors import Compressor
 from ..policies.rules import OP_REFUSAL
+from . import witness
 from .job import Job, current
 
 
@@ -25,6 +26,7 @@ def distribute_in_tensorflow(original: seams.Original, /, *args: Any, **kwargs: 
     job, hvd = current(), sys.modules["horovod.tensorflow"]
     keras, given = sys.modules["tensorflow"].keras, seams.arguments(original, *args, **kwargs)
     _time_steps(keras.callbacks.CallbackList)
+    witness.dismiss()  # A loop with a tape shows no step to the job.
     if _is_open(job, hvd, given) and (not job.dense or hasattr(keras, "ops")):
         ranks = given.get("process_set", hvd.global_process_set).process_set_id
         given["compression"] = _for_tapes(job, ranks) if "gradtape" in given else job.compressor()

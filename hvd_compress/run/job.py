@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import json
@@ -17,7 +16,7 @@ from ..seams import Original
 from ..stats import Ledger, format_bytes
 from ..stats.text import format_seconds
 from ..transport.group import is_running
-from . import CONFIG_VARIABLE, WITNESS_VARIABLE
+from . import CONFIG_VARIABLE, witness
 
 _RESUME = (
     "This script's checkpoints do not hold the compressor's state, so a resume starts the "
@@ -51,7 +50,8 @@ _entries: list[_Entry] = []
 
 def make_compressor(original: Original, made: Compressor, /, *args: object, **how: object) -> None:
     original(made, *args, **how)
-    _entries.append(_Entry(repr(made), made._runtime.ledger))
+    # A subclass's own `__repr__` may need what its `__init__` has not set yet.
+    _entries.append(_Entry(Compressor.__repr__(made), made._runtime.ledger))
 
 
 class Job:
@@ -96,8 +96,7 @@ class Job:
 
     def _tell(self) -> None:
         """Say early what the user may want to stop the job for."""
-        with contextlib.suppress(OSError):
-            os.remove(os.environ.get(WITNESS_VARIABLE, ""))
+        witness.dismiss()
         for name, ledger in _entries:
             if ledger.steps and ledger not in self._ours:
                 self.keep_own(name)

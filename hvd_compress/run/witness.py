@@ -14,23 +14,31 @@ import subprocess
 import sys
 import tempfile
 
+#: The path of that file.
+VARIABLE = "HVD_COMPRESS_RUN_FILE"
 _UNSEEN = (
-    "hvd-compress: Nothing was compressed on this host, where no optimizer was seen to step. A "
-    "script hides its training if it starts Python with -I, -E or -S, or replaces PYTHONPATH. Have "
-    "it keep the old value, as in PYTHONPATH=$PWD:$PYTHONPATH."
+    "hvd-compress: The command has ended, and no training was seen on this host. If a script did "
+    "train here, it was not compressed: look for a Python that is started with -I, -E or -S, or "
+    "with a PYTHONPATH that drops the old value."
 )
-_BEYOND_SHELL_DESCRIPTORS = 100
 
 
 def start() -> str:
     """Lock a new file until this process ends, whatever program it becomes. Gives its path."""
+    dismiss()  # This one speaks for an `hvd-compress run` that has started it.
     descriptor, path = tempfile.mkstemp(prefix="hvd-compress-")
-    inherited = fcntl.fcntl(descriptor, fcntl.F_DUPFD, _BEYOND_SHELL_DESCRIPTORS)
+    # Shell scripts take low and round numbers for their own files.
+    inherited = os.dup2(descriptor, min(os.sysconf("SC_OPEN_MAX"), 1024) - 1)
     os.close(descriptor)
     fcntl.lockf(inherited, fcntl.LOCK_EX)
     script, nowhere = [sys.executable, "-I", "-S", __file__, path], subprocess.DEVNULL
     subprocess.run(script, stdin=nowhere, stdout=nowhere, cwd="/", start_new_session=True)
     return path
+
+
+def dismiss() -> None:
+    with contextlib.suppress(OSError):
+        os.remove(os.environ.get(VARIABLE, ""))
 
 
 def _watch(path: str) -> None:

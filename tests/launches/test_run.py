@@ -15,7 +15,7 @@ from .runner import cases, run_cases
 from .stacks import stack
 
 JOB = Path(__file__).with_name("stock_job.py")
-UNSEEN = "Nothing was compressed on this host, where no optimizer was seen"
+UNSEEN = "The command has ended, and no training was seen on this host"
 
 
 def said(done):
@@ -132,10 +132,24 @@ def test_streams_status_signals_and_arguments_pass_through(tmp_path):
 @pytest.mark.parametrize("line", ['PYTHONPATH=. "$@"', 'p=$1; shift; exec "$p" -I "$@"'])
 def test_a_script_that_hides_its_training_is_told_so_when_it_has_ended(line, tmp_path):
     program = "import os, time; time.sleep(0.5); print('trained'); os.wait()"
-    script = "sh", "-c", f"exec 3>&1 4>&1 5>&1; {line}", "sh", sys.executable, "-uc", program
+    script = (
+        "bash",
+        "-c",
+        f"exec 3>&1 4>&1 100>&1 200>&1; {line}",
+        "sh",
+        sys.executable,
+        "-uc",
+        program,
+    )
     done = run([*through("onebit"), *script], check=False, TMPDIR=tmp_path)
     assert re.fullmatch(f"trained.*No child processes.*{UNSEEN}.*PYTHONPATH.*", done.stdout, re.S)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_run_within_a_run_speaks_once_also_with_few_descriptors(tmp_path):
+    command = "sh", "-c", 'ulimit -n 64; exec "$@"', "sh", *through("none"), "sh", "-c", '"$@"; :'
+    done = run([*command, "sh", *through("onebit"), "echo", "ran"], TMPDIR=tmp_path)
+    assert re.fullmatch(f"ran\nhvd-compress: {UNSEEN}.*\n", done.stdout)
 
 
 def test_another_process_imports_nothing_of_ours_and_runs_its_own_sitecustomize(tmp_path):

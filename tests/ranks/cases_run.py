@@ -36,6 +36,18 @@ def test_a_plain_loop_is_told_once_of_its_resume(capfd):
     assert capfd.readouterr().err.count("a resume starts the residuals from zero") == (RANK == 0)
 
 
+def test_a_subclass_may_describe_itself_by_its_own_fields():
+    class Named(hc.OneBit):
+        def __init__(self, name):
+            super().__init__()
+            self.name = name
+
+        def __repr__(self):
+            return self.name
+
+    assert repr(Named("mine")) == "mine"
+
+
 @pytest.mark.parametrize("name", LOOPS)
 def test_a_loop_gets_the_bits_of_attach_and_keeps_its_own_choice(name):
     got = LOOPS[name]()
