@@ -30,36 +30,40 @@ Call = Mapping[str, Any]
 
 _LIBRARY = "torch.distributed.checkpoint"
 _ASKERS = ("save", "async_save", "load")
-_KEY = re.compile(r"(.*)(rank (\d+) of \d+)")
-_NO_STATE = "the checkpoint holds no state of this compressor."
+_KEY = re.compile(r"rank \d+ of \d+")
+# A user's wrapper may have added to that key, or replaced its spaces.
+_STORED_KEY = re.compile(r"(.*)rank.(\d+).of.(\d+)(.*)")
+_NO_STATE = "no state of this compressor was found in the checkpoint."
 _NOT_SHARED = (
-    "the checkpoint holds no state of this rank. To share out that of other ranks, call attach "
-    "first, and then load on all of the model's ranks."
+    "no state of this rank was found in the checkpoint, and this load cannot share out that of "
+    "other ranks. Call attach first and load on all of the model's ranks, or use "
+    "hvd_compress.save and load."
 )
 
 
-def answer(compression: Compressor) -> dict[str, bytes] | None:
+def answer(compression: Compressor) -> dict[str, Any] | None:
     """The `state_dict()` for that library, or None if another caller has asked."""
-    asker, call = _asker()
+    (asker, call), box = _asker(), io.BytesIO()
     if not asker:
         return None
-    if asker == "load" and (stored := _stored(call)) is not None:
-        names = {name for own in stored.values() for name in own}
-        if _own_key() not in names:
-            group = _loading_group(compression, call)
-            return {min(names): b""} if names and group and group.rank == 0 else {}
-    state = with_sharding(compression._state(), compression._runtime.store)
-    sys.modules["torch"].save(state, box := io.BytesIO())
+    if asker != "load":
+        state = with_sharding(compression._state(), compression._runtime.store)
+        sys.modules["torch"].save(state, box)
+    elif (stored := _stored(call)) is not None and not any(_own_key() in each for each in stored):
+        # A key that is not stored would fail the whole load, but an empty mapping asks for nothing.
+        group = _loading_group(compression, call)
+        common = set.intersection(*map(set, stored)) if stored and group and not group.rank else ()
+        return {_own_key(): {}, **dict.fromkeys(sorted(common)[:1], b"")}
     return {_own_key(): box.getvalue()}
 
 
 def take(compression: Compressor, state: Mapping[str, Any]) -> bool:
     """Load what that library has made of an `answer`, and say whether `state` is such a thing."""
-    (asker, call), runtime = _asker(), compression._runtime
-    if len(state) > 1 or not (_KEY.fullmatch(str(*state)) if state else asker):
+    if not (state and all(_KEY.fullmatch(str(key)) for key in state)):
         return False
+    (asker, call), runtime = _asker(), compression._runtime
     group = _loading_group(compression, call) if asker else None
-    box = state.get(_own_key()) if group or not state else next(iter(state.values()))
+    box = state.get(_own_key(), next(iter(state.values())))
     own = _opened(box) if box else None
     if group and not all(group.gather_json(__name__, _fits(own, runtime.store, group))):
 
@@ -71,7 +75,7 @@ def take(compression: Compressor, state: Mapping[str, Any]) -> bool:
         compression.load_state_dict(own)
     else:
         runtime.replace({}, {})
-        reason = _NOT_SHARED if _stored(call) else _NO_STATE
+        reason = _NO_STATE if _stored(call) == [] else _NOT_SHARED
         runtime.note_fresh_start(reason, warn=_place()[0] == 0)
     return True
 
@@ -93,18 +97,18 @@ def _loading_group(compression: Compressor, call: Call) -> Group | None:
     return group if group and group.size <= callers(call["process_group"]) else None
 
 
-def _stored(call: Call) -> dict[str, list[str]] | None:
-    """The keys, in rank order, after each prefix that the entry now being loaded may have."""
+def _stored(call: Call) -> list[dict[str, str]] | None:
+    """For each compressor that may be the one now loaded: our keys in rank order, as stored."""
     try:
-        keys = call["storage_reader"].read_metadata().state_dict_metadata
-        entry = "" if call["planner"] else f"{call['key']}."  # A planner may rename the entries.
+        keys, entry = call["storage_reader"].read_metadata().state_dict_metadata, f"{call['key']}."
     except Exception:  # The library reports that itself, or has metadata for each rank.
         return None
-    stored: dict[str, list[str]] = {}
-    for match in sorted(filter(None, map(_KEY.fullmatch, keys)), key=lambda match: int(match[3])):
-        if match[1].startswith(entry):
-            stored.setdefault(match[1], []).append(match[2])
-    return stored
+    matches = sorted(filter(None, map(_STORED_KEY.fullmatch, keys)), key=lambda key: int(key[2]))
+    within = [key for key in matches if key[1].startswith(entry)]
+    stored: dict[tuple[str, str], dict[str, str]] = {}
+    for key in within or (matches if call["planner"] else []):  # A planner may rename the entries.
+        stored.setdefault((key[1], key[4]), {})[f"rank {key[2]} of {key[3]}"] = key[0]
+    return list(stored.values())
 
 
 def _place() -> tuple[int, int]:
@@ -144,9 +148,9 @@ def _read(reader: Any, key: str) -> bytes:
 def _archive(call: Call, loaded: Mapping[str, bytes]) -> IO[bytes]:
     """All ranks' states. The value that was `loaded` shows which stored compressor this one is."""
     reader = call["storage_reader"]
-    for prefix, names in (_stored(call) or {}).items():
-        if any(key in names and _read(reader, prefix + key) == box for key, box in loaded.items()):
-            return from_state_dicts(_states(reader, [prefix + name for name in names]))
+    for keys in _stored(call) or []:
+        if any(key in keys and _read(reader, keys[key]) == box for key, box in loaded.items()):
+            return from_state_dicts(_states(reader, list(keys.values())))
     raise FileNotFoundError(_NO_STATE)
 
 

@@ -28,7 +28,8 @@ def start() -> str:
     dismiss()  # This one speaks for an `hvd-compress run` that has started it.
     descriptor, path = tempfile.mkstemp(prefix="hvd-compress-")
     # Shell scripts take low and round numbers for their own files.
-    inherited = os.dup2(descriptor, min(os.sysconf("SC_OPEN_MAX"), 1024) - 1)
+    lowest = min(os.sysconf("SC_OPEN_MAX"), 1024) * 7 // 8
+    inherited = fcntl.fcntl(descriptor, fcntl.F_DUPFD, lowest)
     os.close(descriptor)
     fcntl.lockf(inherited, fcntl.LOCK_EX)
     script, nowhere = [sys.executable, "-I", "-S", __file__, path], subprocess.DEVNULL

@@ -122,13 +122,14 @@ def test_a_compressor_that_is_new_starts_from_zero_beside_one_that_resumes(plann
     state = {"a": kept.compression, "b": new.compression, "c": Holder(again=new)}
     warning = load(state, planner=planner and planner())
     assert_close([kept.pending()], [old.pending()], 1e-6)
-    assert new.is_fresh() and (planner or bool(warning) == (RANK == 0))
+    assert new.is_fresh() and bool(warning) == (RANK == 0)
 
 
-def test_stages_with_keys_of_their_own_resume_on_each_others_ranks(save, load):
+@pytest.mark.parametrize("planner", [lambda: None, dcp.DefaultLoadPlanner])
+def test_stages_with_keys_of_their_own_resume_on_each_others_ranks(planner, save, load):
     old, new = Job("pairs", 1), Job("across")
     save({f"stage {RANK // 2}": old.compression})
-    assert not load({f"stage {RANK % 2}": new.compression})
+    assert not load({f"stage {RANK % 2}": new.compression}, planner=planner())
     for before, after in (([0, 1], [0, 2]), ([2, 3], [1, 3])):
         assert_close([new.pending(after)], [old.pending(before)], 1e-6)
     new.step()
@@ -139,6 +140,37 @@ def test_two_models_under_one_key_are_not_taken_for_one(after, warned, save, loa
     save({"a": Job("pairs", 1).compression})
     warning = load({"a": (job := Job(after)).compression})
     assert job.is_fresh() and ("one model's" in warning) == (RANK in warned)
+    job.step()
+
+
+class Renamer(Holder):
+    """It also passes over an empty state."""
+
+    def state_dict(self):
+        state = self.parts["job"].state_dict()
+        return {f"{key.replace(' ', '_')}.x": value for key, value in state.items()}
+
+    def load_state_dict(self, state):
+        if state:
+            self.parts["job"].load_state_dict({k[:-2].replace("_", " "): state[k] for k in state})
+
+
+@pytest.mark.parametrize("savers", [2, 4])
+def test_a_wrapper_may_rename_the_keys(savers, save, load):
+    old, new = Job("pairs" if savers == 2 else "ddp", 1), Job("ddp")
+    if savers > RANK:
+        save({"a": Renamer(job=old)}, process_group=old.model.process_group)
+    dist.barrier()
+    assert not load({"a": Renamer(job=new)})
+    assert_close([new.pending()], [old.pending(range(savers))], 1e-6)
+
+
+def test_a_wrapper_that_applies_another_jobs_state_later_leaves_all_ranks_alike(load, recwarn):
+    holder, kept = Holder(compression=(job := Job("ddp", 1))), {}
+    holder.load_state_dict, holder.state_dict = kept.update, job.compression.state_dict
+    load({"compression": holder}, checkpoint_id=FIXTURES / "trainers-1/dcp")
+    job.compression.load_state_dict(kept)
+    assert job.is_fresh() and len(recwarn) == (RANK == 0)
     job.step()
 
 
@@ -154,7 +186,7 @@ def test_a_load_that_cannot_share_the_state_out_says_how(how, load):
     compression = Job("ddp").compression if how == "alone" else hc.OneBit()
     if how == "unattached" or RANK == 0:
         where = {"checkpoint_id": FIXTURES / "trainers-1/dcp", "no_dist": how == "alone"}
-        assert ("call attach" in load({"compression": compression}, **where)) == (RANK == 0)
+        assert ("Call attach" in load({"compression": compression}, **where)) == (RANK == 0)
     dist.barrier()
 
 
