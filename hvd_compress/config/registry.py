@@ -20,6 +20,7 @@ _WORDS = {
     **{"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"},
 }
 _FLAGS = ("scaling", "rotate", "warm_start", "batched", "fp16", "adam_correction")
+_SWITCHES = (*_FLAGS, "ef", "hierarchical")
 _NESTEROV_MU = 0.9
 # BytePS's scripts give all of these keys to each of its compressors, which ignores the others'.
 _BYTEPS_COMPRESSORS = ("onebit", "topk", "randomk", "dithering", "none", "fp16")
@@ -106,10 +107,7 @@ def _read(key: str, value: Any) -> Any:
             value = float(match[1]) / (100 if match[2] else 1)
             if match[2] and value >= 1:
                 raise ValueError(f"{key} must be below 100%, not {text!r}")
-        elif (text == "none" and key in (*_FLAGS, "ef", "hierarchical")) or (key, text) == (
-            "ef",
-            "",
-        ):
+        elif (text == "none" and key in _SWITCHES) or (text == "" and key == "ef"):
             value = False
     return bool(value) if key in _FLAGS and value in (0, 1) else value
 

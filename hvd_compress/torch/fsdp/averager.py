@@ -41,10 +41,8 @@ def attach_fsdp(
     facts = handshake.facts_of(runtime)
     for shard, (name, _) in names.items():
         facts[f"the tensor {name!r}"] = f"{shard.reduce_dtype} {shard.whole_shape}"
-        facts[f"the dimension on which {name!r} is sharded"] = (
-            shard.dim,
-            model.layout.split_of(shard.parameter),
-        )
+        dims = shard.dim, model.layout.split_of(shard.parameter)
+        facts[f"the dimension on which {name!r} is sharded"] = dims
     require_equal(mesh.everyone, facts)
     mesh.find_hosts(runtime.options.hierarchical)
 

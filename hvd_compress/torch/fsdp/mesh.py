@@ -37,11 +37,10 @@ class Mesh:
         self.replicas = among(layout.replicate_group)
         #: Those among which FSDP and tensor parallelism divide this replica.
         self._cuts = cut, split = among(layout.shard_group), among(layout.tensor_group)
-        #: This rank's shard, of how many, and into how many parts tensor parallelism splits each.
-        self.shard, self.ways = (
-            (cut.rank * split.size + split.rank, cut.size * split.size),
-            split.size,
-        )
+        #: This rank's shard, and of how many.
+        self.shard = cut.rank * split.size + split.rank, cut.size * split.size
+        #: Into how many parts tensor parallelism splits a weight.
+        self.ways = split.size
         if len(layout.ranks) * split.size == dist.get_world_size():
             self.everyone = connect(None, layout.device)
         else:
