@@ -40,7 +40,8 @@ def test_an_untidy_loop_loses_and_replays_nothing(seed):
 
     def step(batches, applies, clips):
         parts = [gradients_of(weights, batch, script.compression) for batch in batches]
-        means = parts[0] if len(parts) == 1 else list(map(tf.add_n, zip(*parts)))
+        # In a graph, `tf.add_n` may add in another order on each rank.
+        means = parts[0] if len(parts) == 1 else [tf.reduce_sum(each, 0) for each in zip(*parts)]
         factor = tf.where(clips, tf.minimum(1.0, CLIP / tf.linalg.global_norm(means)), 1.0)
         for weight, mean in zip(weights, means):
             weight.assign_sub(tf.where(applies, RATE * factor * mean, 0.0))
