@@ -160,6 +160,14 @@ def in_hugging_face(rank):
         while not manager.is_checkpoint_requested:
             time.sleep(0.01)
 
+    def save_if_complete(compression, path):
+        """Without the state, the resumed job would not get the bits of the calm one."""
+        if not any(path.parent.glob("*incomplete*")):
+            hc.save(compression, path)
+
+    hc.checkpoint.save = save_if_complete
+    if not rank.compressed:  # The trainer's own ranks may race to remove one file.
+        os.remove = lambda path: Path(path).unlink(missing_ok=True)
     arguments = transformers.TrainingArguments(
         rank.folder,
         use_cpu=True,

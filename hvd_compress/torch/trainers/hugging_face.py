@@ -21,6 +21,9 @@ from . import accelerator
 from .attachment import Attachment, too_late, wrap
 
 FILE = "compression.hvdc"
+# After a checkpoint that a signal has asked for, every rank of the trainer looks for this file and
+# then removes it. Ranks that leave our save together would race to do so.
+_UNFINISHED = "checkpoint-is-incomplete.txt"
 
 
 def attach(compression: Compressor, trainer: Any) -> None:
@@ -80,6 +83,8 @@ class Hooks(TrainerCallback):
         """The trainer's own files come first, so that a kill within ours leaves them whole."""
         self._folder = None
         original(*args, **kwargs)
+        if self._folder:
+            (self._folder / _UNFINISHED).unlink(missing_ok=True)
         self._save_state()
 
     def push(self, original: Callable[..., None], *args: object, **kwargs: object) -> None:
