@@ -11,12 +11,13 @@ them, and shares them out as `load` does.
 
 from __future__ import annotations
 
+import functools
 import inspect
 import io
 import re
 import sys
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import IO, Any
 
 from ..compressors import Compressor
@@ -43,18 +44,19 @@ _NOT_SHARED = (
 
 def answer(compression: Compressor) -> dict[str, Any] | None:
     """The `state_dict()` for that library, or None if another caller has asked."""
-    (asker, call), box = _asker(), io.BytesIO()
+    asker, call = _asker()
     if not asker:
         return None
     if asker != "load":
         state = with_sharding(compression._state(), compression._runtime.store)
-        sys.modules["torch"].save(state, box)
-    elif (stored := _stored(call)) is not None and not any(_own_key() in each for each in stored):
+        sys.modules["torch"].save(state, box := io.BytesIO())
+        return {_own_key(): box.getvalue()}
+    if (stored := _stored(call)) is not None and not any(_own_key() in each for each in stored):
         # A key that is not stored would fail the whole load, but an empty mapping asks for nothing.
         group = _loading_group(compression, call)
         common = set.intersection(*map(set, stored)) if stored and group and not group.rank else ()
         return {_own_key(): {}, **dict.fromkeys(sorted(common)[:1], b"")}
-    return {_own_key(): box.getvalue()}
+    return {_own_key(): b""}
 
 
 def take(compression: Compressor, state: Mapping[str, Any]) -> bool:
@@ -136,10 +138,10 @@ def _opened(box: bytes) -> dict[str, Any]:
     return state
 
 
-def _read(reader: Any, key: str) -> bytes:
+def _read(reader: Any, metadata: Any, key: str) -> bytes:
     """One value of the checkpoint, with no other rank's help."""
     values, planner = {key: b""}, sys.modules[_LIBRARY].DefaultLoadPlanner()
-    planner.set_up_planner(values, reader.read_metadata(), False)
+    planner.set_up_planner(values, metadata, False)
     (plan,) = reader.prepare_global_plan([reader.prepare_local_plan(planner.create_local_plan())])
     reader.read_data(plan, planner).wait()
     return values[key]
@@ -147,16 +149,18 @@ def _read(reader: Any, key: str) -> bytes:
 
 def _archive(call: Call, loaded: Mapping[str, bytes]) -> IO[bytes]:
     """All ranks' states. The value that was `loaded` shows which stored compressor this one is."""
-    reader = call["storage_reader"]
-    for keys in _stored(call) or []:
-        if any(key in keys and _read(reader, keys[key]) == box for key, box in loaded.items()):
-            return from_state_dicts(_states(reader, list(keys.values())))
+    if stored := _stored(call):
+        reader = call["storage_reader"]
+        read = functools.partial(_read, reader, reader.read_metadata())
+        for keys in stored:
+            if any(key in keys and read(keys[key]) == box for key, box in loaded.items()):
+                return from_state_dicts(_states(read, list(keys.values())))
     raise FileNotFoundError(_NO_STATE)
 
 
-def _states(reader: Any, keys: list[str]) -> Iterator[dict[str, Any]]:
+def _states(read: Callable[[str], bytes], keys: list[str]) -> Iterator[dict[str, Any]]:
     for key in keys:
-        state = _opened(_read(reader, key))
+        state = _opened(read(key))
         shards = state.get("shard", WHOLE)[1]
         sizes = {tensor["ranks"] * shards for tensor in state["tensors"].values()}
         if sizes - {0, len(keys)} or (shards > 1 and "sharding" not in state):

@@ -25,8 +25,7 @@ def distribute_in_tensorflow(original: seams.Original, /, *args: Any, **kwargs: 
     """On Keras 3 Horovod's own code reduces nothing, so there even a dense run needs ours."""
     job, hvd = current(), sys.modules["horovod.tensorflow"]
     keras, given = sys.modules["tensorflow"].keras, seams.arguments(original, *args, **kwargs)
-    _time_steps(keras.callbacks.CallbackList)
-    witness.dismiss()  # A loop with a tape shows no step to the job.
+    _begin_training(keras.callbacks.CallbackList)
     if _is_open(job, hvd, given) and (not job.dense or hasattr(keras, "ops")):
         ranks = given.get("process_set", hvd.global_process_set).process_set_id
         given["compression"] = _for_tapes(job, ranks) if "gradtape" in given else job.compressor()
@@ -58,7 +57,10 @@ def _for_tapes(job: Job, process_set: int) -> Compressor:
 
 
 @functools.cache
-def _time_steps(callbacks: type) -> None:
+def _begin_training(callbacks: type) -> None:
+    """Time Keras's steps. A loop with a tape shows none, so the witness is dismissed here."""
+    witness.dismiss()
+
     @seams.wrap(callbacks, "on_train_batch_end", "batch")
     def end_batch(original: seams.Original, /, *args: object, **kwargs: object) -> None:
         current().note_step(None)

@@ -13,11 +13,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 import hvd_compress as hc
 from hvd_compress.torch import attach
-from tests.model import pending as pending_share
 from tests.support import FIXTURES, normal
 
-from .cases_fsdp import path  # noqa: F401
-from .fsdp_world import RANK, assert_close, everyones, mesh
+from .cases_fsdp import path, pending  # noqa: F401
+from .fsdp_world import RANK, assert_close, mesh
 
 
 @functools.cache
@@ -52,11 +51,7 @@ class Job:
 
     def pending(self, ranks=range(4)):
         """The mean residual of the model that these ranks train."""
-        states, shards = everyones(self.compression.state_dict()), {}
-        for state in (states[rank] for rank in ranks):
-            shard = state.get("shard", [0])[0]
-            shards[shard] = shards.get(shard, 0) + pending_share(state, "weight")
-        return np.concatenate([shards[shard] for shard in sorted(shards)])
+        return pending(self.compression, "weight", ranks=ranks)
 
     def is_fresh(self):
         return not self.compression.state_dict()["tensors"]["weight"]["arrays"]

@@ -66,10 +66,11 @@ def replicated(compression):
     return model, optimizer
 
 
-def pending(compression, name, kind="residual"):
+def pending(compression, name, kind="residual", ranks=range(4)):
     """The mean over the replicas of a weight's residual or momentum, with its shards joined."""
     state, shards = compression.state_dict(), {}
-    for (number, _), tensor in everyones((state.get("shard", (0, 1)), state["tensors"][name])):
+    held = everyones((state.get("shard", (0, 1)), state["tensors"][name]))
+    for (number, _), tensor in (held[rank] for rank in ranks):
         if kind == "residual":
             values = pending_share({"tensors": {name: tensor}}, name)
         else:
