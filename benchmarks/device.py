@@ -28,7 +28,7 @@ from hvd_compress.stats import format_table
 from hvd_compress.torch import back_ends
 from hvd_compress.torch.horovod.speculation import Speculation
 from hvd_compress.torch.loops.loop import Loop, describe
-from hvd_compress.transport.group import Collective, Group
+from hvd_compress.transport.group import Collective, Group, Progress
 
 # What makes the host wait for a GPU. On the CPU, only the calls themselves show it.
 _WAITS = {"cpu", "item", "tolist", "equal", "nonzero", "__bool__", "__int__", "__float__"}
@@ -82,6 +82,8 @@ class Counts(collections.Counter):
 class Echo(Group):
     """Rank 0 among ranks that all send what it does."""
 
+    progress = Progress.QUEUE
+
     def __init__(self, size: int, ordered: bool, counts: Counts) -> None:
         self.size, self.local_size, self.ordered, self._counts = size, 1, ordered, counts
 
@@ -94,9 +96,6 @@ class Echo(Group):
         counts.paused = False
         counts.update(messages=1, bytes=data.nbytes + received.nbytes)
         return received
-
-    def done(self, handle: Any) -> bool:
-        return True
 
     def result(self, handle: Any) -> Any:
         return handle

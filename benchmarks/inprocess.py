@@ -15,7 +15,7 @@ from hvd_compress.exchange import Exchange, Outcome, StepContext
 from hvd_compress.kernels import Kernels
 from hvd_compress.kernels.arrays import to_host
 from hvd_compress.state import TensorSpec
-from hvd_compress.transport.group import Collective, Group
+from hvd_compress.transport.group import Collective, Group, Progress
 
 _PATIENCE_SECONDS = 20
 
@@ -23,12 +23,20 @@ _PATIENCE_SECONDS = 20
 class World:
     """Matches collectives by name as Horovod does or, if `ordered`, by their order.
 
-    `hosts` has the number of each rank's host. Without it they share one.
+    `hosts` has the number of each rank's host. Without it they share one. With `names_peers`, an
+    alltoall waits only for the ranks that send something to this one.
     """
 
     def __init__(
-        self, size: int, ordered: bool = False, elastic: bool = False, hosts: Sequence[int] = ()
+        self,
+        size: int,
+        ordered: bool = False,
+        elastic: bool = False,
+        hosts: Sequence[int] = (),
+        names_peers: bool = False,
+        progress: Progress = Progress.THREAD,
     ) -> None:
+        self.names_peers, self.progress = names_peers, progress
         self.hosts = hosts or [0] * size
         self.size, self.ordered, self.elastic = size, ordered, elastic
         self.changed = threading.Condition()
@@ -48,6 +56,7 @@ class _Member(Group):
     def __init__(self, world: World, rank: int) -> None:
         self.rank, self.size, self.local_size = rank, world.size, 1 << 16  # One thread a rank.
         self.ordered, self.elastic = world.ordered, world.elastic
+        self.names_peers, self.progress = world.names_peers, world.progress
         #: What a network would have carried away from this rank.
         self.bytes_sent = 0
         #: How much of that went to other hosts, if an allgather is a ring in rank order.
@@ -61,7 +70,7 @@ class _Member(Group):
     def start(self, collective: Collective) -> Any:
         world, name = self._world, "" if self.ordered else collective.name
         self._uses[name] += 1
-        slot, data = (name, self._uses[name]), to_host(collective.data).copy()
+        slot, data = (name, self._uses[name]), to_host(collective.spread()).copy()
         copies = 1 if collective.kind == "allgather" else 1 / self.size
         even = round(len(data) * copies * (self.size - 1))
         self.bytes_sent += (
@@ -78,22 +87,16 @@ class _Member(Group):
             posts[self.rank] = collective, data
             if len(posts) == self.size:
                 del world.posted[slot]
-                world.changed.notify_all()
+            world.changed.notify_all()
         return posts
 
-    def done(self, handle: Any) -> bool:
-        return len(handle) == self.size
-
-    def idle(self, handles: Sequence[Any]) -> None:
-        with self._world.changed:
-            if not self._world.changed.wait_for(
-                lambda: any(map(self.done, handles)), _PATIENCE_SECONDS
-            ):
-                raise TimeoutError(f"rank {self.rank} waits for {list(self._world.posted)}")
-
     def result(self, handle: Any) -> Any:
-        own, parts = handle[self.rank][0], []
-        for collective, data in (handle[rank] for rank in range(self.size)):
+        own, parts, world = handle[self.rank][0], [], self._world
+        peers = own.messages[1] if self.names_peers and own.splits else range(self.size)
+        with world.changed:
+            if not world.changed.wait_for(lambda: handle.keys() >= set(peers), _PATIENCE_SECONDS):
+                raise TimeoutError(f"rank {self.rank} waits for {list(world.posted)}")
+        for collective, data in map(handle.get, peers):
             if collective.name != own.name:
                 raise RuntimeError(f"{collective.name} met {own.name}")
             if own.kind == "alltoall":

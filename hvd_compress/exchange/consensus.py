@@ -11,6 +11,7 @@ veto, keeps the kernels from writing means that the answers rule out.
 from __future__ import annotations
 
 import struct
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -118,6 +119,8 @@ class Consensus:
         #: Why the roll call ends the step, and whether this rank has counted fewer than another.
         self.objection: Exception | Outcome | None = None
         self.behind = self.frozen_differ = False
+        #: Whether the ranks use different codecs, so that their other messages will never meet.
+        self.unmatched = False
         #: Each rank's flags, once they have been read.
         self.votes: np.ndarray | None = None
         #: The mean of the ranks' norms, which the exact mean's norm cannot exceed.
@@ -135,7 +138,7 @@ class Consensus:
     def call_roll(self, answer: Answer) -> Rounds[None]:
         roll, own = self._pipeline.roll_call, answer.pack()
         self._fill(roll, own)
-        received = yield roll
+        received = yield from self._pipeline.routes.run(roll)
         if not self._take(roll, received):
             counts, digests = self._kernels.bitcast(received, "int64").reshape(-1, 2).T
             count, digest = own.view(np.int64).tolist()
@@ -143,16 +146,21 @@ class Consensus:
             unlike = (counts >> 1 != count >> 1) | ((digests ^ digest) & compared != 0)
             self.veto = unlike.any() | (not answer.codec)
 
-    def vote(self, flags: int, withdraws: Array | None, revocable: bool) -> Rounds[None]:
-        """`withdraws` is a condition that may be on a device."""
-        vote = self._pipeline.vote
-        self._fill(vote, np.array([flags], np.int64).view(np.uint8))
-        if (squares := self._pipeline.arenas.tensors.squares) is not None:
-            with np.errstate(over="ignore"):
-                self._kernels.bitcast(vote.data, "float32")[1:] = squares
-        if withdraws is not None:
-            vote.data[:1] |= self._kernels.cast(withdraws, "uint8") * WITHDRAWN
-        received = yield vote
+    def vote(
+        self, flags: Callable[[], int], withdraws: Array | None, revocable: bool
+    ) -> Rounds[None]:
+        """`flags` are asked for in each round. `withdraws` is a condition, maybe on a device."""
+        vote, squares = self._pipeline.vote, self._pipeline.arenas.tensors.squares
+
+        def fill() -> None:
+            self._fill(vote, np.array([flags()], np.int64).view(np.uint8))
+            if squares is not None:
+                with np.errstate(over="ignore"):
+                    self._kernels.bitcast(vote.data, "float32")[1:] = squares
+            if withdraws is not None:
+                vote.data[:1] |= self._kernels.cast(withdraws, "uint8") * WITHDRAWN
+
+        received = yield from self._pipeline.routes.run(vote, fill)
         self.voted = True
         if not self._take(vote, received) and revocable:
             unsound = _unsound(self._kernels.bitcast(received, "int64"))
@@ -181,6 +189,8 @@ class Consensus:
         else:
             self.frozen_differ = (objection := _judge(received)) is Outcome.FROZEN
             self.objection = None if self.frozen_differ and not self._strict else objection
+            codecs = {codec for _, _, codec, *_ in _WIRE.iter_unpack(received.data)}
+            self.unmatched = isinstance(objection, Exception) and len(codecs - {0}) > 1
             if objection is Outcome.RECOUNTED:
                 self.behind = (steps := _steps(received))[collective.group.rank] < max(steps)
         return True

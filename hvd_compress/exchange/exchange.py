@@ -216,7 +216,8 @@ class Exchange:
         if pipeline is None or pipeline.plan.codec is not codec:
             pipeline = self._pipeline = None  # Free its buffers first.
             place = group.rank, group.size, [why or reason for reason in self._reasons]
-            plan = make_plan(self.specs, self._order, options, codec, *place, self._topology)
+            how = self._topology, self.summed
+            plan = make_plan(self.specs, self._order, options, codec, *place, *how)
             wire, name = group if group.size > 1 else Solo(), f"hvd_compress.{self._serial}"
             pipeline = Pipeline(plan, self.specs, wire, self.kernels, self._arenas, name)
             if group.rank == 0 and codec.name != EXACT.name:

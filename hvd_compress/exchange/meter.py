@@ -29,10 +29,13 @@ class Meter:
         yield
         self.seconds += time.perf_counter() - started
 
-    def record(self, outcome: Outcome, waited: float, errors: Mapping[int, Squares] | None) -> None:
+    def record(
+        self, outcome: Outcome, waited: float, aside: float, errors: Mapping[int, Squares] | None
+    ) -> None:
+        """Other threads have coded for `aside` seconds."""
         ledger, pipeline, finite = self._ledger, self._pipeline, outcome is Outcome.FINITE
         self.wait_seconds = waited
-        ledger.codec_seconds += self.seconds - waited
+        ledger.codec_seconds += self.seconds - waited + aside
         ledger.wait_seconds += waited
         if outcome.has_means:
             ledger.count(pipeline.account, finite)

@@ -13,6 +13,8 @@ from ..plan.traffic import make_account
 from ..reducers import REDUCERS
 from ..state import Arenas, TensorSpec
 from ..transport.group import Collective, Group
+from ..transport.relay import Routes
+from ..transport.turns import take_turns
 
 _ROLL_BYTES, _VOTE_BYTES = 16, 8
 
@@ -29,7 +31,9 @@ class Pipeline:
         arenas: Arenas,
         name: str,
     ) -> None:
-        self.plan, self.specs, self.group = plan, specs, group
+        vote = kernels.zeros(_VOTE_BYTES, "uint8")
+        self.group = group = group.for_steps(vote)
+        self.plan, self.specs = plan, specs
         self.kernels, self.arenas = kernels, arenas
         prefix = f"{name}.{plan.codec.name}"
         self.reducers = [
@@ -51,13 +55,15 @@ class Pipeline:
         pieces = make_pieces(tensor=np.flatnonzero(sizes), size=sizes[sizes > 0])
         #: Every tensor as one piece.
         self.whole = Table(arenas.tensors, pieces)
-        # Where collectives have names the buckets wait for the roll call, so the host must see it.
+        # Only an ordered group's step can go on while the answers are still on a device.
         roll = (kernels if group.ordered else np).zeros(_ROLL_BYTES, "uint8")
         self.roll_call = Collective(group, "allgather", f"{name}.roll", roll, roll_call=True)
-        vote = kernels.zeros(_VOTE_BYTES, "uint8")
         self.vote = Collective(group, "allgather", f"{name}.vote", vote)
+        self.routes = Routes(group, kernels, plan.topology)
         #: All of a step's messages: the roll call, those of each bucket, and the vote.
-        self.collectives = [[self.roll_call], *(r.collectives for r in self.reducers), [self.vote]]
+        exchanges = [[self.roll_call], *(r.collectives for r in self.reducers), [self.vote]]
+        self.collectives = list(map(self.routes.add, exchanges))
+        self.turns = take_turns(list(map(len, self.collectives))) if group.ordered else None
         self.account = make_account(plan, specs, group, self.reducers, [self.roll_call, self.vote])
         #: Whether a step has measured the codec's error yet.
         self.sampled = False

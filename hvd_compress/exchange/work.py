@@ -1,17 +1,20 @@
 """The handle of one step: `add` the tensors, `wait`, and then `commit` or `abort`.
 
-On a device, it only queues kernels until the end of `wait`, where it waits once.
+Only `wait` and `drain` wait for other ranks. On a device, it only queues kernels until the end of
+`wait`, where it waits once.
 """
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
-from ..kernels import Array, Finite
+from ..kernels import Array, Finite, Kernels
 from ..policies import clipping, rules
 from ..policies.frozen import FrozenWeights
 from ..reducers import Mean, StepNotes
@@ -56,14 +59,15 @@ class Work:
         self.pipeline, self.meter = pipeline, meter
         self._arenas, self._group = pipeline.arenas, pipeline.group
         self._notes = StepNotes(errors={} if meter.samples_error else None)
-        self._scheduler = Scheduler(pipeline.collectives, pipeline.group.ordered)
+        coding = functools.partial(_coding, pipeline.kernels)
+        self._scheduler = Scheduler(pipeline.collectives, pipeline.turns, coding)
         self._consensus = Consensus(pipeline, rules.moves_every_weight(runtime.options))
         self._added = [False] * len(pipeline.specs)
         self._missing = list(pipeline.tensor_counts)
         #: The numbers of the buckets that were encoded, in that order.
         self.encoded: list[int] = []
         self._withdraws: Array | None = None
-        self._received = self._decayed = self._committed = False
+        self._closed = self._received = self._decayed = self._committed = False
         self.outcome: Outcome | None = None
         self.ended = self.withdrawn = False
         #: After `wait`, the flags that each rank gave it.
@@ -73,8 +77,10 @@ class Work:
         self.undelivered: set[int] = set()
         self.postponing: dict[int, Array | None] = {}
         runtime.open_work.append(self)
-        with meter.timing():
-            self._scheduler.add(0, self._call_roll(answer)) if answer else self._scheduler.skip(0)
+        with self._sending():
+            self._scheduler.open(
+                self._call_roll(answer) if answer else None, pipeline.plan.codec.name
+            )
 
     @property
     def broken(self) -> bool:
@@ -85,6 +91,12 @@ class Work:
     def owes_messages(self) -> bool:
         """Whether `drain` has anything to send."""
         return not (self._received or self.broken)
+
+    @property
+    def any_withdrawn(self) -> bool:
+        """After `wait`, whether any rank has withdrawn, whatever else has ended the step."""
+        votes = self._consensus.votes
+        return votes is not None and bool((votes & WITHDRAWN).any())
 
     @property
     def habits(self) -> Habits:
@@ -119,9 +131,7 @@ class Work:
         The encoder adds each piece's checksum to `checksums`, in the same pass.
         """
         pipeline, scheduler, table = self.pipeline, self._scheduler, self._arenas.tensors
-        # Values that are not finite are passed on, not warned of.
-        with self.meter.timing(), np.errstate(all="ignore"):
-            pipeline.kernels.follow()
+        with self._sending():
             table.bind("gradient", indices, tensors)
             if means is not None:
                 table.bind("mean", indices, means)
@@ -136,9 +146,8 @@ class Work:
             for number in sorted(complete):
                 self.encoded.append(number)
                 pipeline.bind_checksums(number, checksums)
-                scheduler.add(number + 1, pipeline.reducers[number].reduce(self._notes))
-                scheduler.poll()
-            scheduler.poll()
+                rounds = pipeline.reducers[number].reduce(self._notes)
+                scheduler.add(number + 1, pipeline.routes.route(rounds))
         if isinstance(failure := scheduler.failure, (KeyboardInterrupt, SystemExit)):
             # The user must see this now. If they go on, the step is made again or fails on all.
             scheduler.failure, self.withdrawn = None, True
@@ -147,14 +156,14 @@ class Work:
     def checksum(self, buckets: Sequence[int], checksums: Array) -> None:
         """Add the checksums of these buckets' pieces, as their tensors are now."""
         tensors = self._arenas.tensors
-        with self.meter.timing():
+        with self._sending():
             for number in buckets:
                 squares, tensors.squares = tensors.squares, None  # The encoder has added those.
                 try:
                     self.pipeline.kernels.checksum(self.pipeline.bind_checksums(number, checksums))
                 finally:
                     tensors.squares = squares
-                self._scheduler.poll()
+                self._scheduler.advance()
 
     def withdraw(self, condition: Array | None = None) -> None:
         """Take back what this rank has sent: at any rate, or if a flag of the back end's holds."""
@@ -166,19 +175,37 @@ class Work:
         """Add weight decay to these tensors' means. Call it before `wait`."""
         self._arenas.bind_decay(indices, weights, rates)
 
+    def close(self, flags: int = 0) -> None:
+        """After the last `add`: let the vote carry `flags` to all ranks. It does not wait."""
+        if not self._closed:
+            self._closed, scheduler = True, self._scheduler
+
+            def own() -> int:
+                withdrawn = self.withdrawn or self.ended
+                return (
+                    FAILED * bool(scheduler.failure) | WITHDRAWN * withdrawn | CLIENT_FLAG * flags
+                )
+
+            vote = self._consensus.vote(own, self._withdraws, self._revocable)
+            with self._sending():
+                scheduler.add_missing(self._buckets())
+                scheduler.add(self._buckets().stop, vote)
+
     def wait(self, flags: int = 0) -> Outcome:
-        """Wait for every mean. If one rank fails, all raise. The vote carries `flags` to all."""
+        """`close`, and wait for every mean. If one rank fails, all raise."""
         if self.ended:
             self.drain()
             raise RuntimeError("the compressor's state was replaced while this mean was in flight")
         assert not any(self._missing)
         try:
             with signals.deferred(), np.errstate(all="ignore"):
+                self.close(flags)
                 with self.meter.timing():
-                    outcome = self._conclude(self._receive(flags))
+                    outcome = self._conclude(self._receive())
                 if outcome is Outcome.NOT_FINITE and self._consensus.norm == math.inf:
                     clipping.confine_infinity(self._arenas.tensors.arrays["mean"])
-                self.meter.record(outcome, self._scheduler.wait_seconds, self._notes.errors)
+                seconds = self._scheduler.wait_seconds, self._scheduler.thread_seconds
+                self.meter.record(outcome, *seconds, self._notes.errors)
                 self.outcome = outcome
         finally:
             self._arenas.tensors.unbind("gradient", "mean")
@@ -214,9 +241,10 @@ class Work:
     def abort(self) -> None:
         """Leave nothing of this step's tensors in the state. It sends and awaits nothing."""
         if not self.ended:
-            self._undo(self._encoded_tensors())
-            self._scheduler.silence(self._buckets())
-            self._end()
+            with self._scheduler.lock:
+                self._undo(self._encoded_tensors())
+                self._scheduler.silence(self._buckets())
+                self._end()
 
     def earlier_residuals(self) -> dict[int, Array]:
         """What `abort` would put in the residuals, by their ids. The step goes on."""
@@ -240,10 +268,16 @@ class Work:
             self.withdrawn = True
             try:
                 with signals.deferred():
-                    self._scheduler.add_missing(self._buckets())
-                    self._receive(0)
+                    self.close()
+                    self._receive()
             finally:
                 self._group.release()
+
+    @contextlib.contextmanager
+    def _sending(self) -> Iterator[None]:
+        kernels = self.pipeline.kernels
+        with self.meter.timing(), self._scheduler.lock, self._group.aside(), _coding(kernels):
+            yield
 
     def _buckets(self) -> range:
         """The buckets' numbers in the scheduler."""
@@ -267,36 +301,25 @@ class Work:
         self._runtime.open_work.remove(self)
 
     def _call_roll(self, answer: Answer) -> Rounds[None]:
-        """Where collectives have names, buckets wait until all ranks have answered alike."""
-        self._scheduler.held = not self._group.ordered
+        """Horovod would hang in the buckets of ranks that differ, so they wait for the answers."""
+        self._scheduler.held = not (self._group.ordered or self._group.names_peers)
         yield from self._consensus.call_roll(answer)
         self._scheduler.held = self._scheduler.held and bool(self._consensus.objection)
 
-    def _receive(self, flags: int) -> bool:
+    def _receive(self) -> bool:
         """Run all rounds to their ends, and say whether the means are finite."""
-        scheduler, consensus, kernels = self._scheduler, self._consensus, self.pipeline.kernels
-        kernels.follow()
+        scheduler, consensus = self._scheduler, self._consensus
         finite: Finite = True
         means: list[Mean] = []
-        while True:
-            # Later rounds go first, so that the network works while earlier buckets are decoded.
-            scheduler.poll()
-            if scheduler.unstarted == 1 and not scheduler.held:
-                own = FAILED * bool(scheduler.failure) | WITHDRAWN * self.withdrawn
-                vote = consensus.vote(own | CLIENT_FLAG * flags, self._withdraws, self._revocable)
-                scheduler.add(self._buckets().stop, vote)
-                continue
-            while scheduler.arrived:
-                if mean := scheduler.arrived.popleft():
-                    means.append(mean)
+        self.pipeline.kernels.follow()
+        for mean in scheduler.results():
+            means += [mean] if mean else []
+            if consensus.unmatched:
+                scheduler.abandon()
             if self.ended or consensus.forbids_means:
                 means.clear()
-            if means and (consensus.voted or not self._revocable):
+            while means and (consensus.voted or not self._revocable):
                 finite = self._write(means.pop(0)) & finite
-            elif scheduler.in_flight:
-                scheduler.wait()
-            else:
-                break
         self._received = True
         with scheduler.waiting():
             known = consensus.read(finite)
@@ -304,14 +327,17 @@ class Work:
         return known
 
     def _write(self, mean: Mean) -> Finite:
-        self._arenas.tensors.veto = self._consensus.veto
-        try:
-            return mean()
-        except Exception as error:  # The remaining messages must still be sent and received.
-            self._scheduler.failure = self._scheduler.failure or error
-            return False
-        finally:
-            self._arenas.tensors.veto = None
+        with self._scheduler.lock:
+            self._scheduler.advance()  # The network works on later rounds while this is decoded.
+            self._arenas.tensors.veto = self._consensus.veto
+            try:
+                self.pipeline.kernels.follow()
+                return mean()
+            except Exception as error:  # The remaining messages must still be sent and received.
+                self._scheduler.failure = self._scheduler.failure or error
+                return False
+            finally:
+                self._arenas.tensors.veto = None
 
     def _meet_objection(self) -> None:
         """Do what lets the next roll call pass. A rank that only drains this step must too."""
@@ -343,10 +369,18 @@ class Work:
                 f"rank {failed[0]} failed within this step, so every rank has dropped it. See that "
                 "rank's error."
             )
-        if (votes & WITHDRAWN).any():
+        if self.any_withdrawn:
             return Outcome.WITHDRAWN
         self.flags, self._history.binding = (votes // CLIENT_FLAG).tolist(), False
         if finite and self._arenas.tensors.rows["decay"].any():
             self.pipeline.kernels.advance_decay(self.pipeline.whole)
             self._decayed = True
         return Outcome.FINITE if finite else Outcome.NOT_FINITE
+
+
+@contextlib.contextmanager
+def _coding(kernels: Kernels) -> Iterator[None]:
+    """For whichever thread runs a reducer. Values that are not finite are passed on in silence."""
+    kernels.follow()
+    with np.errstate(all="ignore"):
+        yield

@@ -53,6 +53,7 @@ def make_plan(
     ranks: int,
     reasons: Sequence[str | None],
     topology: Topology | None = None,
+    summed: bool = False,
 ) -> Plan:
     """`order` lists the tensors' indices in the order that their gradients are expected.
 
@@ -72,7 +73,7 @@ def make_plan(
         shards = deal(group, ranks) if kind == "sharded" else [group]
         return _lay_out(kind, codec, shards, specs, rank)
 
-    divider = Divider(topology, rank, flat) if topology.two_levels else None
+    divider = Divider(topology, rank, flat, specs, options, summed) if topology.two_levels else None
     if divider:  # Each part is as large as a flat bucket, since every round costs all ranks a hop.
         capacity = min(capacity * len(topology.columns), divider.capacity)
 
@@ -93,7 +94,12 @@ def make_plan(
         buckets = [bucket(exchange, codec, group) for group in groups]
     buckets += [bucket("allreduce", EXACT, g) for g in fill(tensors(exact=True), capacity, True)]
     place = {index: place for place, index in enumerate(order)}
-    buckets.sort(key=lambda bucket: place[bucket.pieces["tensor"][-1]])
+
+    def due(bucket: BucketPlan) -> tuple[int, int]:
+        indices = bucket.pieces["tensor"].tolist()
+        return max(specs[index].due for index in indices), place[indices[-1]]
+
+    buckets.sort(key=due)
     return Plan(codec, exchange, buckets, reasons, topology)
 
 

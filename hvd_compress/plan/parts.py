@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ..codecs import EXACT, Codec, PowerSGDCodec
-from ..kernels import make_pieces
+from ..codecs import EXACT, BF16Codec, Codec, FP16Codec, PowerSGDCodec
+from ..config.options import Options
+from ..kernels import WIDTHS, make_pieces
 from ..reducers import BucketPlan, TwoLevelPlan
+from ..reducers.flat import last_payloads
 from ..state import TensorSpec
 from ..transport.topology import Topology
 from .layout import Piece, deal
@@ -21,6 +24,7 @@ _MOST_MESSAGE_BYTES = (1 << 31) - (1 << 24)
 _MOST_COPIES, _HARMLESS_BYTES = 2, 1 << 28
 # Each piece starts on a cache line.
 _LINE_BYTES = 64
+_CASTS = {"float16": FP16Codec(), "bfloat16": BF16Codec()}
 
 
 def obstacle(codec: Codec, coded: Sequence[TensorSpec], sizes: Sequence[int]) -> str:
@@ -62,8 +66,19 @@ def drawback(
 class Divider:
     """Divides buckets among a host's ranks. Every rank finds the same parts."""
 
-    def __init__(self, topology: Topology, rank: int, lay_out: LayOut) -> None:
+    def __init__(
+        self,
+        topology: Topology,
+        rank: int,
+        lay_out: LayOut,
+        specs: Sequence[TensorSpec],
+        options: Options,
+        summed: bool,
+    ) -> None:
         self._topology, self._rank, self._lay_out = topology, rank, lay_out
+        self._specs, self._momentum = specs, options.momentum
+        #: Whether a mean is only rounded to its gradient's dtype, once it has been shared.
+        self._final = not (summed or options.weight_decay or len(set(map(len, topology.hosts))) > 1)
         #: The values that each column has been given whole.
         self._loads = [0] * len(topology.columns)
         #: The most values in a bucket, with room to spare for padding.
@@ -75,11 +90,17 @@ class Divider:
         for own, column in zip(self._divide(codec, pieces), topology.columns):
             place = column.index(rank) if rank in column else 0
             parts.append(self._lay_out(exchange, codec, own, place, len(column)) if own else None)
+        shared = 0
+        if codec.on_device and exchange != "low rank":  # These decode without their part's state.
+            hosts = len(topology.hosts)
+            shared = sum(math.prod(last_payloads(part, hosts)) for part in parts if part)
+            shared *= shared < 2 * sum(piece.size for piece in pieces)
+        cast = self._cast(pieces) if shared or self._final else EXACT
         rooms, tables = [_LINE_BYTES] * len(topology.host_of(rank)), []
         for place, part in enumerate(parts):
             if part:
                 floats = make_pieces(**{n: part.pieces[n] for n in ("tensor", "offset", "size")})
-                floats["length"] = 4 * floats["size"]
+                floats["length"] = WIDTHS[cast.wire_dtype] * floats["size"]
                 padded = -(-floats["length"] // _LINE_BYTES) * _LINE_BYTES
                 floats["start"] = sum(rooms[:place]) + np.cumsum(padded) - padded
                 rooms[place] = int(padded.sum())
@@ -87,8 +108,17 @@ class Divider:
         contexts = [ctx for part in parts if part for ctx in part.contexts]
         whole = np.concatenate(tables)
         return TwoLevelPlan(
-            "two levels", EXACT, whole, contexts, sum(rooms), topology, parts, rooms
+            "two levels", cast, whole, contexts, sum(rooms), topology, parts, rooms, shared
         )
+
+    def _cast(self, pieces: list[Piece]) -> Codec:
+        """The narrowest that holds these gradients exactly, with their momentum.
+
+        A shard's dtype is that of FSDP's own messages, and its gradient may be wider.
+        """
+        specs = [self._specs[piece.tensor] for piece in pieces]
+        dtype, *others = {"float32" if spec.whole_size else spec.dtype for spec in specs}
+        return EXACT if others or self._momentum else _CASTS.get(dtype, EXACT)
 
     def _divide(self, codec: Codec, pieces: list[Piece]) -> list[list[Piece]]:
         """Equal parts or, where the codec takes tensors whole, each to the least busy column."""

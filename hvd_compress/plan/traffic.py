@@ -1,8 +1,8 @@
 """What a step of one plan sends over the slow link, and what stays inside the host.
 
-A host's ranks share its link, so each counts an equal share of what leaves the host. An allgather
-and a dense allreduce are taken to be rings that leave each host once. On a single host, every
-rank's link counts as slow.
+A host's ranks share its link, so each counts an equal share of what leaves the host. A dense
+allreduce, and an allgather that is not relayed, are taken to be rings that leave each host once. On
+a single host, every rank's link counts as slow.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from ..reducers import BucketPlan, Reducer, TwoLevelPlan
 from ..state import TensorSpec
 from ..stats import Account, TensorStats
 from ..transport.group import Collective, Group
+from ..transport.relay import relays
 from ..transport.topology import Topology
 from .buckets import Plan
 
@@ -34,6 +35,9 @@ def make_account(
     """`frames` are the step's collectives that belong to no bucket."""
     account, ranks, sharers = Account(), group.size, link_sharers(plan.topology, group.rank)
     leaving = {"allgather": 1 / sharers, "alltoall": (ranks - sharers) / max(ranks - 1, 1)}
+    hosts = len(plan.topology.hosts)
+    if relays(group, plan.topology):
+        leaving["allgather"] = (hosts - 1) / (ranks - 1)
     wire, total, flat = np.zeros(len(specs)), 0.0, list(frames)
 
     def count(bucket: BucketPlan, copies: float) -> None:
@@ -42,13 +46,13 @@ def make_account(
     for bucket, reducer in zip(plan.buckets, reducers):
         account.messages += len(reducer.collectives)
         if isinstance(bucket, TwoLevelPlan):
-            hosts = len(plan.topology.hosts)
             copies = (hosts - 1) * (1 if bucket.between_hosts == "gather" else 2 / hosts) / sharers
             for part in filter(None, bucket.parts):
                 count(part, copies)
                 total += part.payload_bytes * copies
             # Each part goes to its rank from all others on the host, and comes back.
-            account.local_bytes += 2 * bucket.payload_bytes * (sharers - 1) / sharers
+            back = bucket.shared_bytes or bucket.payload_bytes
+            account.local_bytes += (bucket.payload_bytes + back) * (sharers - 1) / sharers
         else:
             gathers = bucket.exchange == "gather"
             share = leaving["allgather"] if gathers else sum(leaving.values()) / ranks

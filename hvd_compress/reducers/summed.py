@@ -7,6 +7,11 @@ from ..transport.group import Group, Rounds
 from .base import Mean, Reducer, StepNotes, message
 
 
+def shard_bytes(size: int, ranks: int) -> int:
+    """Equal shards of `size` bytes, each a multiple of 4."""
+    return 4 * -(-size // (4 * ranks))
+
+
 class Allreduce:
     """Averages `size` bytes of `dtype` values in `buffer`, in float32 and in rank order.
 
@@ -18,7 +23,7 @@ class Allreduce:
         if group.size <= 2:
             self.collectives = [message(group, kernels, "allgather", name, size)]
         else:
-            shard = 4 * -(-size // (4 * group.size))
+            shard = shard_bytes(size, group.size)
             first = message(group, kernels, "alltoall", f"{name}.shard", shard * group.size)
             self.collectives = [first, message(group, kernels, "allgather", f"{name}.mean", shard)]
         self.buffer = self.collectives[0].data

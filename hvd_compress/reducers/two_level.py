@@ -2,10 +2,11 @@
 
 Each of a host's ranks gets one part of the bucket from all of them, and averages it. Another
 reducer then runs on that part among its column, which is the rank with the same part on each host.
-Last, each rank gives the result to the others on its host.
+Last, each rank gives the result to the others on its host. Where it can, it gives them the payloads
+that it has received, which are far smaller, and all decode those.
 
 Every round is an alltoall of the whole group in which most splits are empty. So it needs no
-process sets, and takes its turn among other collectives as a flat exchange does.
+process sets, and a group that names its peers sends nothing to the other ranks.
 """
 
 from __future__ import annotations
@@ -15,12 +16,13 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ..kernels import Array, Kernels, Table, Tensors
+from ..codecs import Bucket
+from ..kernels import WIDTHS, Array, Finite, Kernels, Table, Tensors
 from ..state import Arenas
-from ..transport.group import Collective, Group, Rounds
+from ..transport.group import Collective, Group, Rounds, splits_of
 from ..transport.topology import Topology
 from .base import BucketPlan, Mean, Reducer, StepNotes
-from .flat import FLAT_REDUCERS, count_rounds
+from .flat import FLAT_REDUCERS, count_rounds, last_payloads
 
 # A rank with nothing to send gives itself this many bytes, since Horovod refuses empty tensors.
 _TOKEN_BYTES = 4
@@ -28,56 +30,45 @@ _TOKEN_BYTES = 4
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TwoLevelPlan(BucketPlan):
-    """Its own pieces are those of all parts, as the float32 values that move inside a host."""
+    """Its own pieces are those of all parts, as the plain values that move inside a host."""
 
     topology: Topology
     #: For each column, how its part is sent between hosts, or None if it has no values.
     parts: Sequence[BucketPlan | None]
     #: For each rank of this host, the bytes of the payload that it gets. None is empty.
     rooms: Sequence[int]
+    #: The size of the parts' last payloads, if the host's ranks get those and not values, or 0.
+    shared_bytes: int
 
     @property
     def between_hosts(self) -> str:
         return next(part.exchange for part in self.parts if part)
 
 
-class _Alltoall(Collective):
-    """An uneven alltoall whose buffers exist only from their first use until `run` ends.
+class _Scatter(Collective):
+    """Its buffers exist only from their first use until `run` ends.
 
-    Kept from step to step, those inside a host would take four times the gradients' memory.
+    Kept from step to step, they would take twice the gradients' memory.
     """
 
     def __init__(
-        self,
-        group: Group,
-        kernels: Kernels,
-        name: str,
-        sends: Mapping[int, int],
-        receives: Mapping[int, int],
+        self, group: Group, kernels: Kernels, name: str, splits: tuple[list[int], list[int]]
     ) -> None:
         self.group, self.kind, self.name, self._kernels = group, "alltoall", name, kernels
-        ranks = range(group.size)
-        self.splits = [sends.get(r, 0) for r in ranks], [receives.get(r, 0) for r in ranks]
-        self._size = sum(sends.values())
+        self.splits, self.lasting, self._size = splits, False, sum(splits[0])
         self._data: Array | None = None
 
     @property
     def data(self) -> Array:
-        if self._data is None:
-            self._data = self._kernels.zeros(self._size, "uint8")
+        if self._data is None:  # The padding between pieces is averaged, but never read.
+            self._data = self._kernels.empty(self._size, "uint8")
         return self._data
-
-    def repeat(self, message: Array) -> None:
-        """Fill the buffer with as many copies as fit."""
-        # A step that was dropped may have left the group a cache of the old buffer.
-        self._data, self.cache = self._kernels.empty(self._size, "uint8"), None
-        self._data.reshape(-1, len(message))[:] = message
 
     def run(self) -> Rounds[Array]:
         try:
             return (yield self)
         finally:
-            self._data = self.cache = None
+            self._data = None
 
 
 class _Column(Group):
@@ -147,66 +138,118 @@ class TwoLevelReducer(Reducer):
         host = topology.host_of(me)
         place = host.index(me)
         self._weight = len(host) / max(map(len, topology.hosts))
-        self._values = kernels.zeros(plan.rooms[place] // 4)
+        self._dtype = plan.codec.wire_dtype
+        self._values = kernels.zeros(plan.rooms[place] // WIDTHS[self._dtype])
+        rooms, own = dict(zip(host, plan.rooms)), dict.fromkeys(host, plan.rooms[place])
+        self._scatter = _Scatter(group, kernels, f"{name}.scatter", splits_of(group, rooms, own))
         self._part: _Part | None = None
-        sizes = [{me: _TOKEN_BYTES}] * count_rounds(plan.between_hosts, len(topology.hosts))
+        token = {me: _TOKEN_BYTES}
         if place < len(plan.parts) and (part := plan.parts[place]):
             column = _Column(topology.columns[place], me)
             self._part = _Part(part, self._views(plan, place), column, kernels, arenas)
             self.host_pieces, self.shard_pieces = self._part.host_pieces, self._part.shard_pieces
-            sizes = [
-                dict.fromkeys(
-                    column.ranks, len(c.data) // (1 if c.kind == "allgather" else column.size)
-                )
-                for c in self._part.reducer.collectives
+            self._between = [
+                self._across(f"{name}.between.{number}", column, inner)
+                for number, inner in enumerate(self._part.reducer.collectives)
             ]
-        rooms, own = dict(zip(host, plan.rooms)), dict.fromkeys(host, plan.rooms[place])
-        self._scatter = _Alltoall(group, kernels, f"{name}.scatter", rooms, own)
-        self._between = [
-            _Alltoall(group, kernels, f"{name}.between.{number}", size, size)
-            for number, size in enumerate(sizes)
-        ]
-        self._share = _Alltoall(group, kernels, f"{name}.share", own, rooms)
+        else:
+            self._between = [
+                self._to_each(f"{name}.between.{number}", token, token)
+                for number in range(count_rounds(plan.between_hosts, len(topology.hosts)))
+            ]
+        if plan.shared_bytes:
+            self._share = self._share_payloads(f"{name}.share", host)
+        else:
+            self._share = self._to_each(f"{name}.share", own, rooms)
+            self._share.lasting = False
+            if self._dtype == "float32":
+                self._share.data = kernels.bitcast(self._values, "uint8")
         self.collectives = [self._scatter, *self._between, self._share]
 
     def reduce(self, notes: StepNotes) -> Rounds[Mean]:
-        self._encode(notes, self._scatter.data)
+        self._codec.encode_bucket(self.bucket, self._scatter.data)
         self._average((yield from self._scatter.run()))
         if self._part:
             yield from self._reduce_part(self._part, notes)
         else:
             for collective in self._between:
-                yield from collective.run()
-        self._share.repeat(self._kernels.bitcast(self._values, "uint8"))
-        return self._mean(self.bucket, (yield from self._share.run()).reshape(1, -1))
+                _ = yield collective
+        shared = yield self._share
+        if self.plan.shared_bytes:
+            return lambda: self._decode_parts(shared)
+        return self._mean(self.bucket, shared.reshape(1, -1))
+
+    def _to_each(
+        self, name: str, sends: Mapping[int, int], receives: Mapping[int, int]
+    ) -> Collective:
+        """It sends the same bytes to each of its peers."""
+        data = self._kernels.zeros(max(sends.values()), "uint8")
+        splits = splits_of(self._group, sends, receives)
+        return Collective(self._group, "alltoall", name, data, splits, same=True)
+
+    def _across(self, name: str, column: _Column, inner: Collective) -> Collective:
+        """The column's collective, as one of the whole group."""
+        sizes = dict.fromkeys(column.ranks, inner.bytes_received // column.size)
+        splits, same = splits_of(self._group, sizes, sizes), inner.kind == "allgather"
+        return Collective(self._group, "alltoall", name, inner.data, splits, same)
+
+    def _share_payloads(self, name: str, host: Sequence[int]) -> Collective:
+        me, hosts = self._group.rank, len(self.plan.topology.hosts)
+        parts = {rank: part for rank, part in zip(host, self.plan.parts) if part}
+        shapes = {rank: last_payloads(part, hosts) for rank, part in parts.items()}
+        sizes = {rank: rows * length for rank, (rows, length) in shapes.items()}
+        sends = dict.fromkeys(host, sizes[me]) if me in parts else {me: _TOKEN_BYTES}
+        share = self._to_each(name, sends, {**sizes, me: sends[me]})
+        #: Each part, with the place and the rows of its payloads among those that are shared.
+        self._shared = []
+        for rank, part in parts.items():
+            table = Table(self._arenas.tensors, part.pieces, stage=int(part.exchange == "sharded"))
+            bucket = Bucket(self._kernels, table, part.contexts)
+            self._shared.append((part.codec, bucket, share.messages[1][rank], shapes[rank][0]))
+        return share
+
+    def _decode_parts(self, shared: Array) -> Finite:
+        finite: Finite = True
+        for codec, bucket, span, rows in self._shared:
+            bucket.finite = finite
+            codec.decode_bucket(bucket, shared[span].reshape(rows, -1))
+            finite = bucket.finite
+        return finite
 
     def _views(self, plan: TwoLevelPlan, place: int) -> list[Array]:
         """The values of each piece of this rank's part."""
         starts = plan.pieces["start"] - sum(plan.rooms[:place])
         rows = np.flatnonzero((starts >= 0) & (starts < plan.rooms[place]))
-        spans = zip((starts[rows] // 4).tolist(), plan.pieces["size"][rows].tolist())
+        spans = zip(
+            (starts[rows] // WIDTHS[self._dtype]).tolist(), plan.pieces["size"][rows].tolist()
+        )
         return [self._values[start : start + size] for start, size in spans]
 
     def _average(self, received: Array) -> None:
         """A smaller host counts for less. No weight is above 1, so none makes a value overflow."""
-        values = self._values
-        self._kernels.mean("float32", received.reshape(-1, 4 * len(values)), 0, values)
+        values, dtype = self._values, self._dtype
+        self._kernels.mean(dtype, received.reshape(-1, WIDTHS[dtype] * len(values)), 0, values)
         if self._weight != 1:
             values *= self._weight
 
     def _reduce_part(self, part: _Part, notes: StepNotes) -> Rounds[None]:
-        """Leave the mean over the hosts in the place of this host's own.
+        """Leave the mean over the hosts in the message to this host's ranks.
 
-        Whether it is finite shows in its values, which all ranks look at in the end.
+        Whether it is finite shows when they decode that.
         """
         part.open()
         own = StepNotes(errors=None if notes.errors is None else {})
         rounds = part.reducer.reduce(own)
         try:
-            message = next(rounds)
+            next(rounds)
             for collective in self._between:
-                collective.repeat(message.data)
-                message = rounds.send((yield from collective.run()))
+                rounds.send(received := (yield collective))
         except StopIteration as end:
-            end.value()
+            write = end.value
+        if self.plan.shared_bytes:
+            self._share.data = received
+        else:
+            write()
+            if self._dtype != "float32":
+                self._kernels.narrow(self._dtype, self._values, self._share.data)
         part.report(own, notes)

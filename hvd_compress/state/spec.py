@@ -19,6 +19,8 @@ class TensorSpec:
     whole_size: int = 0
     #: Whether another exchange averages a copy of it. They must stay equal, so it is not coded.
     copied: bool = False
+    #: Tensors with a larger number are ready later, wherever they are listed.
+    due: int = 0
 
     @property
     def size(self) -> int:

@@ -101,6 +101,7 @@ class _Averages:
         work = TensorWork(exchange, context)
         try:
             work.add(range(len(tensors)), list(tensors.values()))
+            work.attempt.close()
         except BaseException:
             exchange.drain()  # The other ranks must hear of it.
             raise

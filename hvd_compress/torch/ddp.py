@@ -3,6 +3,7 @@
 DDP compares a hook's annotations with its own types, so they must not be postponed here.
 """
 
+import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Sequence
@@ -77,8 +78,28 @@ def _hook(state: "_State", bucket: dist.GradBucket) -> torch.futures.Future[torc
     return (state.successor or state.reduce)(bucket)
 
 
+@dataclasses.dataclass
+class _Pass:
+    """What the hook has had and given in one backward pass."""
+
+    #: Whether this rank is out of data under DDP's join(), and so has no backward pass.
+    joined: bool
+    #: It is missing until the pass ends if starting it would wait for other ranks.
+    work: Optional[TensorWork]
+    seen: set[int] = dataclasses.field(default_factory=set)
+    unsent: list[tuple[list[int], list[torch.Tensor]]] = dataclasses.field(default_factory=list)
+    #: Each bucket's future and buffer, and the weight of one that goes around the exchange.
+    buckets: list[tuple[torch.futures.Future, torch.Tensor, Optional[torch.Tensor]]] = (
+        dataclasses.field(default_factory=list)
+    )
+
+
 class _State:
-    """DDP's buckets only deliver gradients. Ours are laid out by name, and outlast its rebuild."""
+    """DDP's buckets only deliver gradients. Ours are laid out by name, and outlast its rebuild.
+
+    Nothing waits for another rank before the backward pass has ended, since that rank may be
+    waiting for this one in a collective of the model's own.
+    """
 
     def __init__(
         self,
@@ -106,10 +127,7 @@ class _State:
         self._device, self._usage = model.device, None
         if model.find_unused_parameters:
             self._usage = Usage(self._coded, model.gradient_as_bucket_view)
-        #: The step of the backward pass that is running, and what the hook has had and given in it.
-        self._work: Optional[TensorWork] = None
-        self._seen: set[int] = set()
-        self._futures: list[tuple[torch.futures.Future, torch.Tensor]] = []
+        self._pass: Optional[_Pass] = None
         self.successor: Optional[Callable[[dist.GradBucket], Any]] = None
         if not runtime.provisional:  # That one may yet be replaced, so it waits for its first step.
             self._connect()
@@ -122,22 +140,26 @@ class _State:
         buffer, parameters = bucket.buffer(), bucket.parameters()
         identities = list(map(id, parameters))
         # The buckets' own numbers cannot be used: in a static graph's first pass they are all 0.
-        if (work := self._work) is None or identities[0] in self._seen:
-            self._work, self._seen, self._futures = None, set(), []
-            work = self._work = self._start()
-        self._seen.update(identities)
-        if identities[0] not in self._indices:
-            buffer = self._reduce_sparse(parameters[0], buffer)
-        else:
+        if (current := self._pass) is None or identities[0] in current.seen:
+            self._pass, exchange = None, self.loop.exchange
+            work = self._start() if exchange and not exchange.busy else None
+            current = self._pass = _Pass(torch._C._current_graph_task_id() < 0, work)
+        current.seen.update(identities)
+        if coded := identities[0] in self._indices:
             gradients = [buffer] if buffer.is_sparse else bucket.gradients()
             if not (buffer.is_sparse or all(map(torch.Tensor.is_contiguous, parameters))):
                 gradients = list(map(_in_layout_of, parameters, gradients))
-            work.add([self._indices[identity] for identity in identities], gradients)
+            given = [self._indices[identity] for identity in identities], gradients
+            current.work.add(*given) if current.work else current.unsent.append(given)
         devices: Any = None if buffer.is_cpu else [buffer.device]
         future: torch.futures.Future = torch.futures.Future(devices=devices)
-        self._futures.append((future, buffer))
-        if len(self._seen) == len(self._specs):
-            self._finish(work)
+        current.buckets.append((future, buffer, None if coded else parameters[0]))
+        if len(current.seen) == len(self._specs):
+            self._pass, finish = None, functools.partial(self._finish, current)
+            if torch._C._current_autograd_node() is None:  # DDP will wait as soon as we return.
+                finish()
+            else:  # DDP queues the callback in which it waits after this one.
+                torch.autograd.Variable._execution_engine.queue_callback(finish)
         return future
 
     def _connect(self) -> None:
@@ -151,10 +173,14 @@ class _State:
         frozen = [index for index, p in enumerate(self._coded) if not p.requires_grad]
         return self.loop.start(self.loop.context(frozen))
 
-    def _finish(self, work: TensorWork) -> None:
-        futures, self._work, self._futures = self._futures, None, []
-        # Under DDP's join(), a rank that is out of data calls the hook outside any backward pass.
-        joined, options = torch._C._current_graph_task_id() < 0, self._runtime.options
+    def _finish(self, current: _Pass) -> None:
+        work, joined, options = current.work or self._start(), current.joined, self._runtime.options
+        for given in current.unsent:
+            work.add(*given)
+        futures = [
+            (future, buffer if around is None else self._reduce_sparse(around, buffer))
+            for future, buffer, around in current.buckets
+        ]
         unused = self._usage.ask(self._group, self._device, joined) if self._usage else Unused
         self.loop.wait(work, int(joined), unused)
         flags, model = work.attempt.flags, self._model()

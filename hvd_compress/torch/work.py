@@ -26,6 +26,8 @@ class TensorWork:
     ) -> None:
         self.exchange, self.context, self._accumulated = exchange, context, accumulated or {}
         self._given: list[tuple[Sequence[int], Sequence[torch.Tensor]]] = []
+        #: Whether to try again when another rank has withdrawn.
+        self.outlasts_withdrawals = True
         self._start()
 
     def add(self, indices: Sequence[int], tensors: Sequence[torch.Tensor]) -> None:
@@ -51,7 +53,9 @@ class TensorWork:
                 raise ValueError(rules.ACCUMULATION_REFUSAL)
             if outcome.has_means:
                 self._copy_back()
-            if outcome.has_means or outcome is Outcome.RENEW or self.attempt.withdrawn:
+            attempt = self.attempt
+            withdrawn = attempt.withdrawn if self.outlasts_withdrawals else attempt.any_withdrawn
+            if outcome.has_means or outcome is Outcome.RENEW or withdrawn:
                 return outcome
             if outcome is Outcome.UNEVEN:
                 self._accumulated = {}

@@ -31,13 +31,17 @@ def require_equal(group: Group, facts: Mapping[str, object], fix: str = _SAME_JO
                 raise ValueError(f"ranks disagree on {name}: {found}. {fix}")
 
 
-def raise_together(group: Group, error: Exception | None) -> None:
-    """If any rank has an error, that rank raises it, and the others say what it was."""
+def raise_together(group: Group, error: Exception | None, rank: int | None = None) -> None:
+    """If any rank has an error, that rank raises it, and the others say what it was.
+
+    They call it `rank`, or else by its number in the group.
+    """
     own = error and [isinstance(error, ValueError), str(error) or repr(error)]
-    for rank, theirs in enumerate(group.gather_json(f"{_NAME}.error", own)):
+    said = own, group.rank if rank is None else rank
+    for theirs, number in group.gather_json(f"{_NAME}.error", said):
         if theirs:
             is_refusal, text = theirs
-            raise error or (ValueError if is_refusal else RuntimeError)(f"on rank {rank}: {text}")
+            raise error or (ValueError if is_refusal else RuntimeError)(f"on rank {number}: {text}")
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import queue
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent import futures
 from typing import Any
 
@@ -45,14 +45,8 @@ class HorovodGroup(Group):
         self._queue.put((collective, self._last))
         return self._last
 
-    def done(self, handle: futures.Future[np.ndarray]) -> bool:
-        return handle.done()
-
     def result(self, handle: futures.Future[np.ndarray]) -> np.ndarray:
         return handle.result()
-
-    def idle(self, handles: Sequence[futures.Future[np.ndarray]]) -> None:
-        futures.wait(handles, return_when=futures.FIRST_COMPLETED)
 
     def release(self) -> None:
         thread, last, self._thread, self._last = self._thread, self._last, None, None
@@ -73,7 +67,7 @@ class HorovodGroup(Group):
             return share(self.allgather(collective.data))
         if collective.splits:
             splits = np.array(collective.splits[0], np.int32)
-            return share(self._call(hvd.alltoall, collective.data, splits=splits)[0])
+            return share(self._call(hvd.alltoall, collective.spread(), splits=splits)[0])
         return share(self._call(hvd.alltoall, collective.data))
 
     def allgather(self, rows: np.ndarray | tf.Tensor) -> tf.Tensor:

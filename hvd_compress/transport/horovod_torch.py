@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import time
 from collections.abc import Callable
 from functools import partial
 
@@ -18,6 +19,8 @@ from .torch_buffers import HOST, Buffers
 
 #: Horovod's handle, and a function that gives the bytes received.
 _Handle = tuple[int, Callable[[], Array]]
+# A wait sleeps for this share of the time that it has taken so far, within these bounds.
+_SLEEP_SHARE, _LEAST_SLEEP, _MOST_SLEEP = 1 / 8, 1e-4, 2e-3
 
 
 def generation() -> object:
@@ -37,16 +40,15 @@ class HorovodGroup(Group):
     def start(self, collective: Collective) -> _Handle:
         if collective.roll_call:
             return self._start_as_sum(collective)
-        if collective.cache is None:
-            collective.cache = Buffers(collective, HOST if self.detour else None)
-        buffers, where = collective.cache, (collective.name, self._process_set)
+        buffers = Buffers.of(collective, HOST if self.detour else None)
+        sent, where = buffers.outgoing(collective.spread()), (collective.name, self._process_set)
         # The public calls would allocate, and so page in, a new output every step.
         if collective.kind == "allgather":
-            handle = mpi_ops._allgather_async(buffers.outgoing(), buffers.received, *where)
+            handle = mpi_ops._allgather_async(sent, buffers.received, *where)
             return handle, partial(_received, buffers)
         splits = collective.splits and collective.splits[0]
         outputs = buffers.received, torch.empty(self.size, dtype=torch.int32, device=HOST)
-        handle = mpi_ops._alltoall_async(buffers.outgoing(), splits, *outputs, *where)
+        handle = mpi_ops._alltoall_async(sent, splits, *outputs, *where)
         return handle, partial(_received, buffers)
 
     def _start_as_sum(self, collective: Collective) -> _Handle:
@@ -56,10 +58,11 @@ class HorovodGroup(Group):
         )
         return handle, rows.view(np.uint8).ravel
 
-    def done(self, handle: _Handle) -> bool:
-        return bool(hvd.poll(handle[0]))
-
     def result(self, handle: _Handle) -> Array:
+        began = time.perf_counter()
+        while not hvd.poll(handle[0]):  # Horovod's own wait spins on a core.
+            waited = time.perf_counter() - began
+            time.sleep(min(max(_SLEEP_SHARE * waited, _LEAST_SLEEP), _MOST_SLEEP))
         try:
             hvd.synchronize(handle[0])
         except hvd.HorovodInternalError as error:

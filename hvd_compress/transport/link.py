@@ -35,7 +35,5 @@ def measure(group: Group, kernels: Kernels, dense_bytes: int) -> float:
 def _slowest(collective: Collective, kernels: Kernels) -> float:
     group, started = collective.group, time.perf_counter()
     handle = group.start(collective)
-    while not group.done(handle):
-        group.idle([handle])
     kernels.fetch(True, group.result(handle)[-1:])
     return float(max(group.gather_json(f"{_NAME}.seconds", time.perf_counter() - started)))

@@ -13,29 +13,32 @@ HOST = torch.device("cpu")
 
 
 class Buffers:
-    """What to send and where to receive, on the device that the library wants them on."""
+    """Where a collective receives, on the device that the library wants its tensors on."""
+
+    @classmethod
+    def of(cls, collective: Collective, device: torch.device | None) -> Buffers:
+        """Without a `device`, that is where the collective's data are."""
+        buffers = collective.cache or cls(collective, device)
+        if collective.lasting:
+            collective.cache = buffers
+        return buffers
 
     @torch.inference_mode(False)  # They outlast the caller's mode.
     def __init__(self, collective: Collective, device: torch.device | None) -> None:
-        data = collective.data
+        data, size = collective.data, collective.bytes_received
         self._numpy = isinstance(data, np.ndarray)
-        # Horovod only reads this, but torch warns of a read-only array.
-        self._data: torch.Tensor = (
-            torch.from_numpy(np.require(data, requirements="W")) if self._numpy else data
-        )
-        self._device = device or self._data.device
-        if collective.splits:
-            size = sum(collective.splits[1])
-        else:
-            size = len(data) * (collective.group.size if collective.kind == "allgather" else 1)
+        self._home = HOST if self._numpy else data.device
+        self._device = device or self._home
         if str(self._device) == "cpu":  # NumPy asks for huge pages, which are quicker to fill.
             self.received = torch.from_numpy(Arrays().empty(size, "uint8"))
         else:
             self.received = torch.empty(size, dtype=torch.uint8, device=self._device)
 
-    def outgoing(self) -> torch.Tensor:
-        return self._data.to(self._device)
+    def outgoing(self, data: Array) -> torch.Tensor:
+        if self._numpy:  # The library only reads this, but torch warns of a read-only array.
+            data = torch.from_numpy(np.require(data, requirements="W"))
+        return data.to(self._device)
 
     def result(self) -> Array:
-        received = self.received.to(self._data.device)
+        received = self.received.to(self._home)
         return received.numpy() if self._numpy else received

@@ -1,24 +1,25 @@
-"""Collectives through `torch.distributed`, which matches them by their order."""
+"""Collectives through `torch.distributed`, which matches them by their order.
+
+Those of a step must not wait for their turn among the model's own, so `torch_peers` sends them.
+"""
 
 from __future__ import annotations
 
 import atexit
-import dataclasses
 import os
 import time
 import weakref
-from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
 from ..kernels import Array
 from .group import Collective, Group
 from .torch_buffers import HOST, Buffers
+from .torch_peers import BatchedPeers, TaggedPeers
 
-# A collective is waited for once this many later ones have started.
-_SLACK = 2
 # These claim to serve devices, but only with some collectives or in some builds.
 _HOST_BACKENDS = ("gloo", "mpi")
 # The host tensors that a backend's threads may still hold, by id.
@@ -44,27 +45,16 @@ def _await_release() -> None:
         time.sleep(0.02)
 
 
-@dataclasses.dataclass
-class _Handle:
-    work: dist.Work
-    buffers: Buffers
-    due: int
-
-
 class DistributedGroup(Group):
-    """`done` depends on the calls so far and never on the clock.
-
-    So each rank starts its second rounds at the same place among the group's other collectives,
-    such as those of SyncBatchNorm. With NCCL, waiting holds up the current stream and not the host.
-    """
-
     ordered = has_link = True
 
     def __init__(self, group: dist.ProcessGroup | None, device: torch.device | None) -> None:
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
         self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
-        self._group, self._started = group, 0
-        served = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+        self._group = group
+        self._backends = served = dict(
+            pair.split(":") for pair in dist.get_backend_config(group).split(",")
+        )
         self._direct = {kind for kind, name in served.items() if name not in _HOST_BACKENDS}
         if "cpu" in served:
             self._otherwise = HOST
@@ -76,38 +66,42 @@ class DistributedGroup(Group):
         if device is not None and device.type not in self._direct:
             self.detour = f"the process group's backend for it is {served.get(device.type)}"
 
-    def start(self, collective: Collective) -> _Handle:
-        if collective.cache is None:
-            data = collective.data
-            direct = isinstance(data, torch.Tensor) and data.device.type in self._direct
-            collective.cache = Buffers(collective, None if direct else self._otherwise)
-        buffers = collective.cache
+    def for_steps(self, data: Array) -> Group:
+        device, pg = self._device_for(data), self._group or dist.group.WORLD
+        assert pg is not None
+        if self._backends[device.type] == "gloo":
+            return TaggedPeers(pg, device)
+        direct = isinstance(data, torch.Tensor) and data.device == device
+        return BatchedPeers(pg, device, queues=direct and device.type == "cuda")
+
+    def run(self, collective: Collective) -> np.ndarray:
+        if collective.roll_call:  # It may meet the roll call of a rank that has begun a step.
+            return self.for_steps(collective.data).run(collective)
+        return super().run(collective)
+
+    def start(self, collective: Collective) -> tuple[dist.Work, Buffers]:
+        buffers = Buffers.of(collective, self._device_for(collective.data))
+        sent = lend(buffers.outgoing(collective.spread()))
         how: dict[str, Any] = {"group": self._group, "async_op": True}
         if collective.kind != "allgather":
             sends, receives = collective.splits or (None, None)
-            tensors = buffers.received, lend(buffers.outgoing())
-            work = dist.all_to_all_single(*tensors, receives, sends, **how)
+            work = dist.all_to_all_single(buffers.received, sent, receives, sends, **how)
         elif buffers.received.is_cpu:
-            rows = list(buffers.received.view(self.size, -1))
-            work = dist.all_gather(rows, lend(buffers.outgoing()), **how)
+            work = dist.all_gather(list(buffers.received.view(self.size, -1)), sent, **how)
         else:  # Given a list, NCCL would copy each rank's part once more.
             gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-            work = gather(buffers.received, lend(buffers.outgoing()), **how)
-        self._started += 1
+            work = gather(buffers.received, sent, **how)
         assert work is not None
-        return _Handle(work, buffers, self._started + _SLACK)
+        return work, buffers
 
-    def done(self, handle: _Handle) -> bool:
-        return handle.due <= self._started
+    def result(self, handle: tuple[dist.Work, Buffers]) -> Array:
+        work, buffers = handle
+        work.wait()
+        return buffers.result()
 
-    def result(self, handle: _Handle) -> Array:
-        handle.work.wait()
-        return handle.buffers.result()
-
-    def idle(self, handles: Sequence[_Handle]) -> None:
-        oldest = min(handles, key=lambda handle: handle.due)
-        oldest.work.wait()
-        oldest.due = 0
+    def _device_for(self, data: Array) -> torch.device:
+        direct = isinstance(data, torch.Tensor) and data.device.type in self._direct
+        return data.device if direct else self._otherwise
 
 
 def connect(group: dist.ProcessGroup | None = None, device: torch.device | None = None) -> Group:

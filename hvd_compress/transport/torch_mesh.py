@@ -43,9 +43,6 @@ class MeshGroup(Group):
         in_grid_order = list(itertools.chain(*arrived))
         return np.concatenate([in_grid_order[place] for place in np.argsort(grid, axis=None)])
 
-    def done(self, handle: np.ndarray) -> bool:
-        return True
-
     def result(self, handle: np.ndarray) -> np.ndarray:
         return handle
 

@@ -15,7 +15,7 @@ from hvd_compress.reducers import REDUCERS, StepNotes
 from hvd_compress.state import Arenas, TensorSpec
 from hvd_compress.torch.horovod.speculation import Speculation
 from hvd_compress.torch.work import TensorWork
-from hvd_compress.transport.group import complete
+from hvd_compress.transport.group import Progress, complete
 from tests.support import MAIN, assert_same_bits, make, normal
 
 from .job import SHAPES, Job, assert_same_means
@@ -217,12 +217,11 @@ def test_two_reducers_chain_into_the_mean_over_rows_and_then_columns():
 
 
 def count_calls(job, gradients, one_by_one=False):
-    """The calls that Python makes on rank 0 in a step after the first, with the polls apart."""
-    counts = {"calls": 0, "done": 0}
+    """The calls that Python makes on rank 0's own thread in a step after the first."""
+    counts = {"calls": 0}
 
     def note(frame, event, argument):
         counts["calls"] += event in ("call", "c_call")
-        counts["done"] += event == "call" and frame.f_code.co_name == "done"
 
     def run(rank, counting):
         own = [gradient.clone() for gradient in gradients]
@@ -250,7 +249,14 @@ def test_a_further_tensor_costs_the_core_no_python_call(name):
     assert calls(2100) - calls(100) < 1000
 
 
-def test_polls_grow_with_the_buckets_and_not_with_their_square():
-    shapes = {f"w{index}": (512,) for index in range(600)}
-    job = Job(lambda: make("onebit", bucket_bytes=2048, exchange="sharded"), 2, shapes)
-    assert count_calls(job, [torch.ones(512)] * 600, one_by_one=True)["done"] < 40 * 600
+def test_calls_grow_with_the_buckets_and_not_with_their_square():
+    def calls(count):
+        shapes = {f"w{index}": (512,) for index in range(count)}
+        options, world = (
+            {"bucket_bytes": 2048, "exchange": "sharded"},
+            World(2, progress=Progress.CALLER),
+        )
+        job = Job(lambda: make("onebit", **options), 2, shapes, world=world)
+        return count_calls(job, [torch.ones(512)] * count, one_by_one=True)["calls"]
+
+    assert calls(600) < 7 * calls(100)

@@ -1,6 +1,7 @@
-"""The front end for FSDP2: each shard is averaged among its replicas when a backward pass ends.
+"""The front end for FSDP2: each shard is averaged among its replicas.
 
-FSDP's streams have joined the caller's by then, and every gradient of the pass is final.
+When a backward pass ends, FSDP's streams have joined the caller's and every gradient is final. The
+mesh then agrees on what to send, unless it has a forecast of that and has begun already.
 """
 
 from __future__ import annotations
@@ -23,7 +24,11 @@ from ..loops.loop import Loop
 from ..loops.optimizers import require_own
 from ..work import TensorWork, dtype_name, local
 from .mesh import Mesh
+from .overlap import Attempt, Forecast
 from .seam import Shard, ShardedModel, installed_in
+
+# A flag in the vote: a gradient that the means are added to is not finite.
+_SPOILED = 1
 
 
 def attach_fsdp(
@@ -55,7 +60,7 @@ def attach_fsdp(
     averager = _Averager(loop, model, mesh, names)
     with mesh.together():
         averager.declare()
-    model.install(runtime, averager.after_backward)
+    model.install(runtime, averager)
     return loop
 
 
@@ -71,6 +76,8 @@ class _Averager:
         self._shards: list[Shard] = []
         self._overflowed = False
         self._sharding = Sharding(mesh.places(), ways=mesh.ways)
+        self._forecast = Forecast(self._runtime.ledger.notes)
+        self._attempt: Attempt | None = None
 
     def declare(self) -> None:
         """Announce the weights, so that their state can be loaded before the first step."""
@@ -83,38 +90,94 @@ class _Averager:
         runtime.note_names(itertools.chain(*self._names.values()))
         runtime.declare([self._describe(s) for s in self._names if s.parameter.requires_grad])
 
+    def before_reduction(self, shards: list[Shard]) -> None:
+        if self._attempt:
+            self._attempt.expect_more(shards)
+
+    def after_reduction(self, shards: list[Shard]) -> None:
+        if final := self._forecast.final(shards):
+            self._open_attempt().send(final)
+
     def after_backward(self, due: list[Shard]) -> None:
         self._loop.note_backward()
         if not due:
             return
         self._model.join_streams()
+        self._model.join_own_stream()
         try:
             with signals.deferred(), torch.no_grad():
-                for shard in due:
-                    shard.narrow()
-                self._average(set(due))
+                own = {shard for shard in due if shard.pending is not None}
+                if not (self._forecast.holds and self._finish_attempt(own)):
+                    for shard in due:
+                        shard.narrow()
+                    self._average(own)
         finally:
+            self._attempt = None
+            self._forecast.end_pass()
             for shard in due:
                 shard.pending = None
 
-    def _average(self, due: set[Shard]) -> None:
-        loop, shards, spoiled, error = self._loop, list(self._names), False, None
+    def _open_attempt(self) -> Attempt:
+        if self._attempt is None:
+            assert self._forecast.used is not None
+            what = self._shards, self._forecast.used, self._mesh.replicas.size
+            self._attempt = Attempt(self._loop, self._model, *what, self._check_forecast)
+        return self._attempt
+
+    def _check_forecast(self) -> None:
+        self._check(has_gradients=True)
+        if any(shard.parameter.requires_grad for shard in self._names.keys() - self._shards):
+            raise LookupError("a weight was thawed")
+
+    def _finish_attempt(self, own: set[Shard]) -> bool:
+        """False on all ranks if any has withdrawn. Only the exchange crosses the slow link."""
+        attempt, mesh = self._open_attempt(), self._mesh
+        attempt.send(own) if own == self._forecast.used else attempt.give_up()
+        work, error, finite = attempt.work, None, False
+        # A replica withdraws from the exchanges of all its shards, so that every rank hears of it.
+        (withdraws,) = mesh.any([attempt.given_up or not work or work.attempt.ended], None, False)
+        if withdraws or work is None:
+            attempt.withdraw()
+        else:
+            try:
+                finite = self._loop.wait(work, _SPOILED * self._is_spoiled()) is Outcome.FINITE
+            except Exception as failure:
+                error = failure
+            if not work.attempt.any_withdrawn:
+                spoiled = any(flags & _SPOILED for flags in work.attempt.flags)
+                self._conclude(work, own, finite, spoiled, error, across=False)
+                return True
+            attempt.give_up()
+        self._forecast.miss()
+        return False
+
+    def _check(self, has_gradients: bool) -> None:
+        loop = self._loop
         loop.parameters[:] = [s.parameter for s in self._shards]  # Loading may have replaced them.
+        if has_gradients:  # `autograd.grad` leaves none.
+            self._model.check_hooks()
+            if rules.moves_every_weight(self._runtime.options) and loop.updates.keeps_means():
+                raise ValueError(rules.ACCUMULATION_REFUSAL)
+
+    def _is_spoiled(self) -> bool:
+        return self._overflowed and not all(map(_has_finite_gradient, self._names))
+
+    def _average(self, own: set[Shard]) -> None:
+        """`own` has the shards that this rank has gradients for."""
+        loop, shards, spoiled, error = self._loop, list(self._names), False, None
         try:
-            if any(shard.pending is not None for shard in due):  # `autograd.grad` leaves none.
-                self._model.check_hooks()
-                if rules.moves_every_weight(self._runtime.options) and loop.updates.keeps_means():
-                    raise ValueError(rules.ACCUMULATION_REFUSAL)
-            spoiled = self._overflowed and not all(map(_has_finite_gradient, shards))
+            self._check(bool(own))
+            spoiled = self._is_spoiled()
         except Exception as refusal:
             error = refusal
         # Replicas may have used different weights, and must still send the same tensors.
-        flags = [shard in due and shard.pending is not None for shard in shards]
-        flags = self._mesh.any(flags + [shard.parameter.requires_grad for shard in shards], error)
-        used = set(itertools.compress(shards, flags))
+        flags = [[s in own, s not in own, s.parameter.requires_grad] for s in shards]
+        found = self._mesh.any(list(itertools.chain(*flags)), error)
+        used, unused, thawed = (set(itertools.compress(shards, found[n::3])) for n in range(3))
         if not used:
+            self._forecast.learn(used, alike=True)
             return
-        trained = used.union(itertools.compress(shards, flags[len(shards) :]))
+        trained = used | thawed
         context, gradients = self._prepare(trained, used)
 
         work, finite = None, False
@@ -124,8 +187,20 @@ class _Averager:
             finite = loop.wait(work) is Outcome.FINITE
         except Exception as failure:
             error = failure
+        self._conclude(work, used, finite, spoiled, error, across=True)
+        self._forecast.learn(used, alike=used.isdisjoint(unused))
+
+    def _conclude(
+        self,
+        work: TensorWork | None,
+        used: set[Shard],
+        finite: bool,
+        spoiled: bool,
+        error: Exception | None,
+        across: bool,
+    ) -> None:
         try:
-            (self._overflowed,) = self._mesh.any([spoiled or not finite], error)
+            (self._overflowed,) = self._mesh.any([spoiled or not finite], error, across)
         except Exception:
             if work:
                 work.attempt.abort()
@@ -197,7 +272,7 @@ class _Averager:
         spec = names.find(shard) or names.add(shard, name, shard.shape, dtype, alias)
         cut = self._sharding.weights[spec.key] = self._cut_of(shard)
         copied, size = self._mesh.ways > 1 and cut.split is None, shard.parameter.numel()
-        return dataclasses.replace(spec, dtype=dtype, whole_size=size, copied=copied)
+        return dataclasses.replace(spec, dtype=dtype, whole_size=size, copied=copied, due=shard.due)
 
     def _cut_of(self, shard: Shard) -> Cut:
         return Cut(shard.whole_shape, shard.dim, self._model.layout.split_of(shard.parameter))

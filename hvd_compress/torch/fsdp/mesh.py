@@ -41,11 +41,11 @@ class Mesh:
         self.shard = cut.rank * split.size + split.rank, cut.size * split.size
         #: Into how many parts tensor parallelism splits a weight.
         self.ways = split.size
+        self._replica = MeshGroup(cut, split) if split.size > 1 else cut
         if len(layout.ranks) * split.size == dist.get_world_size():
             self.everyone = connect(None, layout.device)
         else:
-            replica = MeshGroup(cut, split) if split.size > 1 else cut
-            self.everyone = MeshGroup(replica, self.replicas)
+            self.everyone = MeshGroup(self._replica, self.replicas)
         #: The ranks of this one's host, if each of several hosts is one replica.
         self._sharers = 0
         self._split = False
@@ -74,16 +74,21 @@ class Mesh:
         own = self.replicas.rank, self.shard[0]
         return [(r, s) for r, s in self.everyone.gather_json(f"{_NAME}.places", own)]
 
-    def any(self, flags: Sequence[bool], error: Exception | None) -> list[bool]:
-        """Whether any rank has set each flag. If any has an error, all raise."""
+    def any(
+        self, flags: Sequence[bool], error: Exception | None, across: bool = True
+    ) -> list[bool]:
+        """Whether any rank has set each flag. If any has an error, all raise.
+
+        Unless `across`, only the ranks of this replica take part.
+        """
         bits = np.packbits([error is not None, *flags])
-        for group in (*self._cuts, self.replicas):
+        for group in (*self._cuts, self.replicas) if across else self._cuts:
             if group.size > 1:
                 rows = group.run(Collective(group, "allgather", _NAME, bits))
                 bits = np.bitwise_or.reduce(rows.reshape(group.size, -1))
         failed, *found = np.unpackbits(bits, count=1 + len(flags)).astype(bool).tolist()
         if failed:
-            raise_together(self.everyone, error)
+            raise_together(self.everyone if across else self._replica, error, self.everyone.rank)
         return found
 
     def norm(self, own: float) -> float:

@@ -3,16 +3,17 @@
 FSDP's `set_all_reduce_hook` runs after its dense allreduce between the replicas, so it cannot save
 it. `set_custom_all_reduce` must finish each group's mean before it returns, sees no names, and
 is new in torch 2.16. So the seam hides the replicas from each parameter group of one model. FSDP
-then only averages within a replica, on its own streams, and the result is kept aside until the
-backward pass ends.
+then only averages within a replica, on its own streams, and the result is kept aside from the
+loop until the replicas have averaged it.
 """
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -40,6 +41,8 @@ class Shard:
 
     _parameter: Any
     _group: Any
+    #: Shards with a larger number get their gradients later.
+    due: int
     #: The mean within this replica of the gradients that have not been exchanged yet.
     pending: torch.Tensor | None = None
     #: The part of that sum from passes that were held back, if FSDP would keep it in a wider dtype.
@@ -111,16 +114,29 @@ class Shard:
         self._wide = own.to(self.reduce_dtype) if self._wide is None else self._wide.add_(own)
         own.zero_()
 
-    def narrow(self) -> None:
-        """Put the whole sum in `pending`."""
+    def narrow(self) -> torch.Tensor | None:
+        """Put the whole sum in `pending`, and give the part that was added to it."""
         wide, self._wide = self._wide, None
         if wide is not None and self.pending is not None:
             local(self.pending).add_(wide)
+        return wide
 
     def swap(self) -> None:
         """Let the pending gradient and the one that the loop sees change places."""
         parameter = self.parameter
         parameter.grad, self.pending = self.pending, parameter.grad
+
+
+class Listener(Protocol):
+    """What averages the gradients among the replicas."""
+
+    def before_reduction(self, shards: list[Shard]) -> None:
+        """FSDP is about to average these within the replica, and add that to their `pending`."""
+
+    def after_reduction(self, shards: list[Shard]) -> None:
+        """It has queued that work, in a pass that is to reach the other replicas."""
+
+    def after_backward(self, due: list[Shard]) -> None: ...
 
 
 class ShardedModel:
@@ -139,11 +155,14 @@ class ShardedModel:
             raise ValueError("the model has no sharded weights, so there is nothing to compress")
         for group in self._groups:
             _check_group(group)
-        self.shards = [Shard(p, group) for group in self._groups for p in group.fsdp_params]
+        # A module's backward pass ends after those of the modules within it and behind it.
+        numbered = enumerate(self._groups)
+        self.shards = [Shard(p, group, -n) for n, group in numbered for p in group.fsdp_params]
         parameters = [shard.parameter for shard in self.shards]
         self.layout = Layout([group.mesh_info for group in self._groups], parameters)
         #: That of the compressor which averages the gradients, once one does.
         self.runtime: Runtime | None = None
+        self._stream: torch.cuda.Stream | None = None
         self.check_hooks()
 
     def check_hooks(self) -> None:
@@ -164,9 +183,9 @@ class ShardedModel:
             "it, and do its work after backward()."
         )
 
-    def install(self, runtime: Runtime, after_backward: Callable[[list[Shard]], None]) -> None:
-        """From now on gradients gather in `Shard.pending`. `after_backward` averages those due."""
-        earlier, self.runtime, self._after_backward = self.runtime, runtime, after_backward
+    def install(self, runtime: Runtime, listener: Listener) -> None:
+        """From now on gradients gather in `Shard.pending`."""
+        earlier, self.runtime, self._listener = self.runtime, runtime, listener
         if earlier:
             earlier.displaced = True
             return
@@ -185,7 +204,7 @@ class ShardedModel:
                 self.join_streams()
                 for shard in narrow:
                     shard.widen()
-            self._after_backward([] if manual else self._due())
+            self._listener.after_backward([] if manual else self._due())
 
         # Whichever module's backward pass starts first queues the callback that ends it for all.
         for state in self._states:
@@ -208,13 +227,30 @@ class ShardedModel:
         def wait_and_average(*args: object, **kwargs: object) -> None:
             wait(*args, **kwargs)
             due, self._finalized = self._finalized, []
-            self._after_backward(due)
+            self._listener.after_backward(due)
 
         root.finalize_backward = finalize_backward
         root.wait_for_gradient_reduction = wait_and_average
 
     def _due(self) -> list[Shard]:
         return [shard for shard in self.shards if shard.syncs]
+
+    @contextlib.contextmanager
+    def behind_reduction(self, shard: Shard) -> Iterator[None]:
+        """Queue work behind this shard's reduction, and let the backward pass go on."""
+        if self.layout.device.type != "cuda":
+            yield
+            return
+        stream = self._stream = self._stream or torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        if (reduced := shard._group._post_reduce_event) is not None:
+            stream.wait_event(reduced)
+        with torch.cuda.stream(stream):
+            yield
+
+    def join_own_stream(self) -> None:
+        if self._stream is not None:
+            torch.cuda.current_stream().wait_stream(self._stream)
 
     def join_streams(self) -> None:
         """Make the current stream wait for FSDP's. FSDP does so only in a last backward pass."""
@@ -245,7 +281,7 @@ def exchange_pending(root: Any) -> None:
     assert model is not None
     due = model._due()
     if any(shard.pending is not None for shard in due):
-        model._after_backward(due)
+        model._listener.after_backward(due)
 
 
 @functools.cache
@@ -262,6 +298,7 @@ def _without_replicas(base: type) -> type:
         def post_backward(self, *unused: object) -> None:
             model, shards = self._hvd_compress
             model._check_pass()
+            model._listener.before_reduction(shards)
             for shard in shards:
                 shard.swap()
             try:
@@ -269,6 +306,13 @@ def _without_replicas(base: type) -> type:
             finally:
                 for shard in shards:
                     shard.swap()
+            # FSDP's own streams are followed only on CUDA, and its copies to the host not at all.
+            kind = model.layout.device.type
+            followed = kind in ("cpu", "cuda")
+            if ready := [
+                s for s in shards if followed and s.syncs and s.parameter.device.type == kind
+            ]:
+                model._listener.after_reduction(ready)
 
         def _reset_iter_state(self) -> None:
             super()._reset_iter_state()

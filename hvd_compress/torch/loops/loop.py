@@ -30,7 +30,9 @@ _HAS_OWN_CLIP = 1 << 8
 
 def describe(runtime: Runtime, name: str, alias: str, parameter: torch.Tensor) -> TensorSpec:
     """`name` is the user's own, and `alias` the one that wrappers have made of it."""
-    shape, dtype = tuple(parameter.shape), dtype_name(parameter.dtype)
+    # A weight whose `grad_dtype` is None takes gradients of any dtype.
+    of_gradient = getattr(parameter, "grad_dtype", parameter.dtype) or torch.float32
+    shape, dtype = tuple(parameter.shape), dtype_name(of_gradient)
     spec = runtime.names.find(parameter) or runtime.names.add(parameter, name, shape, dtype, alias)
     if shape != spec.shape:
         raise ValueError(f"{name} changed its shape from {spec.shape}; make a new compressor")
