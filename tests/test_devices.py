@@ -1,5 +1,6 @@
 """The choices that depend on a GPU, made here for devices that are only said to exist."""
 
+import contextlib
 import sys
 import types
 
@@ -16,7 +17,8 @@ from hvd_compress.kernels.triton import TritonKernels, checks
 from hvd_compress.torch import back_ends
 from hvd_compress.torch.work import staged
 from hvd_compress.transport import torch_distributed
-from hvd_compress.transport.group import Collective
+from hvd_compress.transport.group import Collective, Progress
+from hvd_compress.transport.torch_peers import BatchedPeers
 from tests.kernels.on_device import DEVICE
 
 CUDA, META = torch.device("cuda", 0), torch.device("meta")
@@ -138,13 +140,45 @@ def test_data_go_where_the_process_group_serves_them(config, device_data, host_d
     for name in ("all_gather", "all_gather_single"):
         monkeypatch.setattr(dist, name, record(name))
     # A meta tensor has no values to copy to the host.
-    monkeypatch.setattr(torch_distributed.Buffers, "outgoing", lambda self: self.received)
+    monkeypatch.setattr(torch_distributed.Buffers, "outgoing", lambda self, data: self.received)
     group = torch_distributed.connect(None, META)
     for data in (torch.empty(8, dtype=torch.uint8, device=META), np.zeros(8, np.uint8)):
         group.start(Collective(group, "allgather", "name", data))
     calls = {"cpu": "all_gather", "meta": "all_gather_single"}
     assert sent == [(calls[kind], kind) for kind in (device_data, host_data)]
     assert bool(group.detour) == (device_data == "cpu")
+
+
+def test_on_nccl_a_step_is_queued_on_a_stream_of_its_own_behind_the_callers(monkeypatch):
+    def stream(name):
+        return types.SimpleNamespace(
+            name=name, wait_stream=lambda other: log.append((name, other.name))
+        )
+
+    @contextlib.contextmanager
+    def enter(inner):
+        current.append(inner)
+        yield
+        current.pop()
+
+    log, current, group = [], [stream("caller")], type("Group", (), {})()
+    monkeypatch.setattr(torch.cuda, "Stream", lambda device, priority: stream("own"))
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: current[-1])
+    monkeypatch.setattr(torch.cuda, "stream", enter)
+    for name, answer in {
+        "get_rank": 0,
+        "get_world_size": 2,
+        "get_process_group_ranks": [0, 1],
+    }.items():
+        monkeypatch.setattr(dist, name, lambda group, answer=answer: answer)
+    peers, kernels = BatchedPeers(group, CUDA, queues=True), TorchKernels(META)
+    kernels.device = CUDA
+    for _ in range(2):
+        with peers.aside():
+            kernels.follow()
+    assert peers.progress is Progress.QUEUE and log == [("own", "caller")] * 2
+    kernels.follow()
+    assert log[2:] == [("caller", "own")]
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")

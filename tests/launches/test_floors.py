@@ -10,7 +10,8 @@ from .stacks import stack
 TRAINERS = "lossless or logs_and_resumes or evaluate or format_1"
 FSDP = (
     "lossless or mixed_precision or accumulation or streams or overflow or different_weights or "
-    "divide_factor or reset or hooks_that or unknown_fsdp or two_ranks or stages"
+    "divide_factor or reset or hooks_that or unknown_fsdp or two_ranks or stages or "
+    "only_the_exchange or in_the_backward_pass or (batches and QUEUE)"
 )
 
 
@@ -21,7 +22,7 @@ def test_the_trainers(tmp_path):
 
 def test_fsdp(tmp_path):
     launch = functools.partial(on_hosts, "2x2", launcher="torch", **stack("floors"))
-    run_cases(launch, 4, ["--noconftest", *cases("fsdp dcp"), "-k", FSDP], tmp_path)
+    run_cases(launch, 4, ["--noconftest", *cases("fsdp dcp overlap"), "-k", FSDP], tmp_path)
 
 
 def test_lightning_on_the_oldest_torch(tmp_path):

@@ -19,7 +19,7 @@ def env(tmp_path):
 def test_cases(env, tmp_path):
     env["TRITON_INTERPRET"] = 1  # The mesh is on the CPU, even where there is a GPU.
     launch = functools.partial(on_hosts, "2x2", launcher="torch", **env)
-    run_cases(launch, 4, ["--noconftest", *cases("fsdp fsdp_loops meshes dcp")], tmp_path)
+    run_cases(launch, 4, ["--noconftest", *cases("fsdp fsdp_loops meshes dcp overlap")], tmp_path)
 
 
 def test_the_example_learns_the_digits(env):

@@ -1,0 +1,260 @@
+"""What travels during the backward pass under DDP and FSDP2, on 2 hosts of 2."""
+
+import contextlib
+import math
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.nn.functional import all_to_all_single
+from torch.nn.parallel import DistributedDataParallel
+
+import hvd_compress as hc
+from hvd_compress.config.options import Options
+from hvd_compress.torch import attach
+from hvd_compress.torch.fsdp import overlap
+from hvd_compress.transport import torch_distributed
+from hvd_compress.transport.group import Progress
+from hvd_compress.transport.torch_peers import BatchedPeers
+from tests.support import make, normal
+
+from .fsdp_world import (
+    RANK,
+    Network,
+    assert_close,
+    assert_identical,
+    job,
+    loss,
+    mesh,
+    train,
+    weights,
+)
+
+LAYERS, PATIENCE_SECONDS = 6, 30
+
+
+@pytest.fixture
+def sends(monkeypatch):
+    """The receiver of each message that this rank has sent."""
+    peers, isend = [], dist.isend
+    monkeypatch.setattr(dist, "isend", lambda *given: peers.append(given[1]) or isend(*given))
+    return peers
+
+
+@contextlib.contextmanager
+def in_turns(progress):
+    """Send as on NCCL, but through Gloo."""
+
+    def connect(group, device):
+        peers = BatchedPeers(group, device, queues=False)
+        peers.progress = progress
+        return peers
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch_distributed, "TaggedPeers", connect)
+        yield
+
+
+def stack(compression):
+    """Each layer is a bucket both of DDP's and of the compressor's."""
+    torch.manual_seed(0)
+    layers = nn.Sequential(*(nn.Linear(48, 48, bias=False) for _ in range(LAYERS)))
+    model = DistributedDataParallel(layers, bucket_cap_mb=0.005)
+    optimizer = torch.optim.SGD(model.parameters(), 0.05)
+    attach(compression, model, optimizer)
+    return model, optimizer
+
+
+def one_layer_a_bucket(hierarchical, **options):
+    size = 10240 // (1 + hierarchical)
+    return hc.OneBit(hierarchical=hierarchical, bucket_bytes=size, min_bytes=0, **options)
+
+
+@pytest.mark.parametrize("hierarchical", [True, False])
+def test_ddp_sends_every_round_of_the_earlier_buckets_before_the_last_gradient(hierarchical, sends):
+    model, optimizer = stack(one_layer_a_bucket(hierarchical, exchange="sharded"))
+    train(model, optimizer, range(2))
+    # The roll call and the vote each cross once, and are passed on once.
+    a_bucket, began = 4 if hierarchical else 5, len(sends)
+
+    def wait_for_rounds(gradient):
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while len(sends) - began < 2 + a_bucket * (LAYERS - 2):
+            assert time.monotonic() < deadline
+            time.sleep(0.001)
+
+    model.module[0].weight.register_hook(wait_for_rounds)
+    train(model, optimizer, [2])
+    assert len(sends) - began == 4 + a_bucket * LAYERS
+    if hierarchical:  # Its host's other rank, and its column's.
+        assert set(sends) == {RANK ^ 1, RANK ^ 2}
+
+
+@pytest.mark.parametrize("progress", [Progress.QUEUE, Progress.CALLER], ids=lambda p: p.name)
+@pytest.mark.parametrize("front_end", ["flat", "two levels", "fsdp"])
+def test_batches_in_turns_give_the_bits_of_tagged_messages(front_end, progress):
+    def run():
+        compression = one_layer_a_bucket(front_end == "two levels", exchange="sharded")
+        return train(*(job if front_end == "fsdp" else stack)(compression), range(4))
+
+    with in_turns(progress):
+        got = run()
+    assert_identical(got, run())
+
+
+@pytest.mark.parametrize("late_handshake", [False, True])
+def test_a_collective_in_the_backward_pass_may_follow_one_ranks_last_bucket(late_handshake):
+    class Mixture(nn.Module):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            self.images, self.head = nn.Linear(48, 48), nn.Linear(48, 1)
+
+        def forward(self, x, table):
+            seen = self.images(x) if RANK else 0
+            return self.head(all_to_all_single(torch.empty(16, 48), table * x, group=tables) + seen)
+
+    def run(compression):
+        model = DistributedDataParallel(Mixture(), find_unused_parameters=True)
+        optimizer = torch.optim.SGD(model.parameters(), 0.05)
+        if compression:
+            compression._runtime.provisional = late_handshake
+            attach(compression, model, optimizer)
+        table = torch.ones(48, requires_grad=True)
+        return train(model, optimizer, range(2), lambda m, s: loss(m, s, table=table).backward())
+
+    tables = dist.new_group()
+    assert_close(run(make("none")), run(None))
+
+
+def test_waiting_for_a_slow_rank_is_not_booked_as_coding():
+    model, optimizer = stack(compression := hc.OneBit())
+    train(model, optimizer, range(2))
+    dist.barrier()
+    before = compression.stats()
+    time.sleep(RANK == 3)
+    train(model, optimizer, [2])
+    stats = compression.stats(since=before)
+    assert RANK == 3 or stats.codec_seconds < stats.wait_seconds
+
+
+def test_ranks_on_both_sides_of_the_warm_up_raise():
+    model, optimizer = stack(hc.OneBit(warmup_steps=1))
+    loss(model, 0).backward()
+    if RANK == 1:
+        optimizer.zero_grad()
+    optimizer.step()
+    with pytest.raises(ValueError, match=r"at steps \[1, 0, 1, 1\]"):
+        train(model, optimizer, [1])
+
+
+def test_fsdp_sends_during_the_backward_pass_and_only_the_exchange_crosses(sends, monkeypatch):
+    model, optimizer = job(one_layer_a_bucket(False))
+    train(model, optimizer, range(2))
+    began, early = len(sends), []
+    model.first.register_forward_hook(
+        lambda module, *_: module.weight.register_hook(lambda _: early.append(len(sends))) and None
+    )
+    groups, gather = [], dist.all_gather
+    monkeypatch.setattr(dist, "all_gather", lambda *a, **k: groups.append(k) or gather(*a, **k))
+    loss(model, 2).backward()
+    assert early[0] > began + 1
+    assert {how["group"] for how in groups} == {mesh().get_group("shard")}
+
+
+def thaw(model):
+    model.first.bias.requires_grad_(True)
+    loss(model, 3).backward()
+
+
+def reduce_twice(model):
+    second = model.second
+    x = torch.from_numpy(normal((16, 65), RANK)).requires_grad_()
+    again = torch.utils.checkpoint.checkpoint(second, x, use_reentrant=True)
+    (loss(model, 3) + again.square().mean()).backward()
+
+
+def differentiate_the_input(model):
+    loss(model, 3).backward()
+    x = torch.ones(2, 48, requires_grad=True)
+    torch.autograd.grad(model(x).sum(), x)
+
+
+def fail_and_reset(model):
+    def fail(module, inputs, output):
+        output.register_hook(lambda gradient: 1 / 0)
+
+    with model.first.register_forward_hook(fail), pytest.raises(ZeroDivisionError):
+        loss(model, 9).backward()
+    model.reset_iter_state()
+    model.zero_grad()
+    loss(model, 3).backward()
+
+
+def accumulate(model):
+    model.set_requires_all_reduce(False)
+    loss(model, 8).backward()
+    model.set_requires_all_reduce(True)
+    loss(model, 3).backward()
+
+
+SURPRISES = {
+    "none": (lambda model: loss(model, 3).backward(), False),
+    "accumulation": (accumulate, False),
+    "an overflow": (
+        lambda model: (loss(model, 3) * (math.inf if RANK == 3 else 1)).backward(),
+        False,
+    ),
+    "another head": (lambda model: loss(model, 3, spare=True).backward(), True),
+    "another head on one replica": (lambda model: loss(model, 3, spare=RANK > 1).backward(), True),
+    "a thawed weight": (thaw, True),
+    "a second reduction": (reduce_twice, True),
+    "a gradient of the input": (differentiate_the_input, True),
+    "an error": (fail_and_reset, True),
+}
+
+
+@pytest.mark.parametrize("summed", [False, True])
+@pytest.mark.parametrize("surprise", SURPRISES)
+def test_fsdps_forecast_never_changes_a_bit(surprise, summed, monkeypatch):
+    def backward(model, step):
+        unusual(model) if step == 3 else loss(model, step).backward()
+        if not all(
+            p.grad is None or p.grad.full_tensor().isfinite().all() for p in model.parameters()
+        ):
+            model.zero_grad()
+
+    def run():
+        network, compression = Network(), one_layer_a_bucket(False)
+        network.first.bias.requires_grad_(False)
+        model, optimizer = job(compression, network)
+        for module in (model.first, model.second, model) if summed else ():
+            module.set_gradient_divide_factor(4)
+            module.set_force_sum_reduction_for_comms(True)
+        train(model, optimizer, range(5), backward)
+        return weights(model), "passes differ" in str(compression.stats())
+
+    unusual, misses = SURPRISES[surprise]
+    got, paused = run()
+    monkeypatch.setattr(overlap.Forecast, "holds", False)
+    assert_identical(got, run()[0])
+    assert paused == misses
+
+
+@pytest.mark.parametrize("where", ["the codec", "the context"])
+def test_an_error_on_one_rank_under_a_forecast_raises_on_all(where, monkeypatch):
+    def fail(*arguments):
+        raise MemoryError("no room")
+
+    model, optimizer = job(compression := make("fp16"))
+    train(model, optimizer, range(3))
+    errors = pytest.raises((MemoryError, RuntimeError), match=r"no room|failed within")
+    with monkeypatch.context() as patch, errors:
+        if RANK == 1 and where == "the codec":
+            patch.setattr(type(compression.codec), "encode_bucket", fail)
+        elif RANK == 1:
+            patch.setattr(Options, "current_scale", fail)
+        train(model, optimizer, [9])
+    assert_identical(train(model, optimizer, [3, 4]), train(*job(make("fp16")), range(5)))
