@@ -69,6 +69,8 @@ class _Member(Group):
 
     def start(self, collective: Collective) -> Any:
         world, name = self._world, "" if self.ordered else collective.name
+        if collective.roll_call and self.names_peers and not self.ordered:
+            name = "roll call"
         self._uses[name] += 1
         slot, data = (name, self._uses[name]), to_host(collective.spread()).copy()
         copies = 1 if collective.kind == "allgather" else 1 / self.size
@@ -97,7 +99,7 @@ class _Member(Group):
             if not world.changed.wait_for(lambda: handle.keys() >= set(peers), _PATIENCE_SECONDS):
                 raise TimeoutError(f"rank {self.rank} waits for {list(world.posted)}")
         for collective, data in map(handle.get, peers):
-            if collective.name != own.name:
+            if collective.name != own.name and not (collective.roll_call and own.roll_call):
                 raise RuntimeError(f"{collective.name} met {own.name}")
             if own.kind == "alltoall":
                 cuts = np.cumsum(collective.splits[0])[:-1] if own.splits else self.size

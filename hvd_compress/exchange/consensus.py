@@ -16,8 +16,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..kernels import Array, Finite
-from ..transport.group import JOIN_REFUSAL, Collective, Group, Rounds
+from ..kernels import Array, Finite, Kernels
+from ..transport.group import JOIN_REFUSAL, Collective, Group, Rounds, complete
+from ..transport.relay import Routes
+from ..transport.topology import Topology
 from .context import Outcome
 from .handshake import STATE_DIFFERS
 from .pipeline import Pipeline
@@ -27,7 +29,7 @@ WITHDRAWN, FAILED, CLIENT_FLAG = 1, 2, 4
 # An answer as it travels: twice the step plus 1 if it is binding, and the other fields in turn.
 _WIRE = struct.Struct("<IHHII")
 # These stand in the place of an exchange's number. Horovod sends zeros for a rank that has joined.
-_JOINED, _RENEW, _AT_CHECKPOINT = range(3)
+_JOINED, _RENEW, _AT_CHECKPOINT, _ABSTAINS, _FIRST_SERIAL = range(5)
 #: What `save` and `load` ask of a script.
 ON_ALL_RANKS = (
     "Call it on all ranks, after the same step: not under `if rank == 0`, and not in a signal "
@@ -46,9 +48,13 @@ class Answer(NamedTuple):
     binding: bool = True
     accumulated_digest: int = 0
     frozen_digest: int = 0
+    #: Whether this rank sends the step's messages with nothing in them, and tells nothing else.
+    abstains: bool = False
 
     def pack(self) -> np.ndarray:
-        exchange = _RENEW if self.serial is None else 3 + self.serial % (2**16 - 3)
+        exchange = _ABSTAINS if self.abstains else _RENEW
+        if self.serial is not None:
+            exchange = _FIRST_SERIAL + self.serial % (2**16 - _FIRST_SERIAL)
         count = (2 * self.step + self.binding) % 2**32
         digests = self.accumulated_digest % (2**32 - 5), self.frozen_digest
         return np.frombuffer(bytearray(_WIRE.pack(count, exchange, self.codec, *digests)), np.uint8)
@@ -69,7 +75,10 @@ def check_at_checkpoint(group: Group) -> None:
 
 
 def _call_roll(group: Group, own: np.ndarray) -> np.ndarray:
-    return group.run(Collective(group, "allgather", "hvd_compress.roll", own, roll_call=True))
+    roll = Collective(group.for_steps(own), "allgather", "hvd_compress.roll", own, roll_call=True)
+    routes = Routes(roll.group, Kernels(), group.topology or Topology(()))
+    routes.add([roll])
+    return complete(routes.run(roll))
 
 
 def _absence(received: np.ndarray) -> RuntimeError | None:
@@ -95,6 +104,8 @@ def _judge(received: np.ndarray) -> Exception | Outcome | None:
     )
     if not exchanges.isdisjoint((_JOINED, _AT_CHECKPOINT)):
         return _absence(received)
+    if _ABSTAINS in exchanges:
+        return Outcome.WITHDRAWN
     if _RENEW in exchanges or len(exchanges) > 1:
         return Outcome.RENEW
     apart, binding = max(counts) // 2 - min(counts) // 2, any(count % 2 for count in counts)
@@ -119,7 +130,7 @@ class Consensus:
         #: Why the roll call ends the step, and whether this rank has counted fewer than another.
         self.objection: Exception | Outcome | None = None
         self.behind = self.frozen_differ = False
-        #: Whether the ranks use different codecs, so that their other messages will never meet.
+        #: Whether a rank is elsewhere or has another codec, so that its messages will never come.
         self.unmatched = False
         #: Each rank's flags, once they have been read.
         self.votes: np.ndarray | None = None
@@ -189,8 +200,9 @@ class Consensus:
         else:
             self.frozen_differ = (objection := _judge(received)) is Outcome.FROZEN
             self.objection = None if self.frozen_differ and not self._strict else objection
-            codecs = {codec for _, _, codec, *_ in _WIRE.iter_unpack(received.data)}
-            self.unmatched = isinstance(objection, Exception) and len(codecs - {0}) > 1
+            if isinstance(objection, Exception) and collective.group.names_peers:
+                codecs = {codec for _, _, codec, *_ in _WIRE.iter_unpack(received.data)}
+                self.unmatched = len(codecs - {0}) > 1 or bool(_absence(received))
             if objection is Outcome.RECOUNTED:
                 self.behind = (steps := _steps(received))[collective.group.rank] < max(steps)
         return True

@@ -26,7 +26,7 @@ from .context import StepContext
 from .meter import Meter
 from .pipeline import Pipeline
 from .runtime import Runtime
-from .work import History, Work
+from .work import History, Work, abstain
 
 
 class Exchange:
@@ -63,6 +63,7 @@ class Exchange:
         #: The index of each tensor, by its key.
         self.keys = {spec.key: index for index, spec in enumerate(specs)}
         self._order, self._topology = [self.keys[key] for key in order], self._arrange(hosts)
+        group.topology = self._topology
         levels = self._topology.levels
         self._arenas = Arenas(runtime.store, specs, self.kernels, options.momentum, levels)
         gain = levels.gain(group.size) if levels else 1
@@ -95,6 +96,11 @@ class Exchange:
     def tuning(self) -> bool:
         """Whether `Auto` is still timing its codecs."""
         return self._tuner is not None and "choice" not in self._tuner.decision
+
+    @property
+    def settled(self) -> bool:
+        """Whether later steps will have the codec of the last one."""
+        return not self.tuning and self._arenas.tensors.step >= self.runtime.options.warmup_steps
 
     def noise(self, steps: int = 1) -> tuple[list[int], float]:
         """The tensors that the last step coded, and the noise inflation in a sum of its means."""
@@ -174,6 +180,13 @@ class Exchange:
         meter = Meter(runtime.ledger, pipeline, self._tuner)
         self._work = Work(runtime, pipeline, self._history, meter, roll, context.revocable)
         return self._work
+
+    def abstain(self) -> None:
+        """Make the other ranks' step end as withdrawn. This rank's last one may stay open.
+
+        The codec must be `settled`, or whether that step counts could change the messages.
+        """
+        abstain(self._choose_pipeline(self._arenas.progress(self.group.rank, self.group.size)[0]))
 
     def retire(self) -> None:
         """Tell the other ranks, in their next step, that this one needs a new exchange."""

@@ -378,6 +378,19 @@ class Work:
         return Outcome.FINITE if finite else Outcome.NOT_FINITE
 
 
+def abstain(pipeline: Pipeline) -> None:
+    """Send all messages of a step, marked as withdrawn, without looking at the state."""
+    coding = functools.partial(_coding, pipeline.kernels)
+    scheduler = Scheduler(pipeline.collectives, pipeline.turns, coding)
+    consensus, vote = Consensus(pipeline, strict=False), len(pipeline.collectives) - 1
+    with signals.deferred():
+        with scheduler.lock, coding():
+            scheduler.open(consensus.call_roll(Answer(abstains=True)), pipeline.plan.codec.name)
+            scheduler.add_missing(range(1, vote))
+            scheduler.add(vote, consensus.vote(lambda: WITHDRAWN, None, revocable=False))
+        list(scheduler.results())
+
+
 @contextlib.contextmanager
 def _coding(kernels: Kernels) -> Iterator[None]:
     """For whichever thread runs a reducer. Values that are not finite are passed on in silence."""

@@ -21,7 +21,7 @@ import numpy as np
 
 from ..kernels import Array
 from ..kernels.arrays import to_host
-from .topology import host_name
+from .topology import Topology, host_name
 
 T = TypeVar("T")
 #: Each kind of group has its own kind of handle.
@@ -148,6 +148,8 @@ class Group:
     detour = ""
     #: The number of this rank's fast group, if the front end has found those among more ranks.
     fast_group: int | None = None
+    #: That of the last exchange made. A roll call goes by it, to meet one that is in a step.
+    topology: Topology | None = None
 
     def host(self) -> str:
         """A name that the ranks of one host share."""

@@ -90,10 +90,10 @@ class _Relay:
                 (np if on_host else kernels).zeros(size, "uint8"),
                 f"{gather.name}.{number}",
             )
-            self.collectives.append(Collective(group, "alltoall", name, data, splits, same=True))
+            how = {"same": True, "roll_call": gather.roll_call}
+            self.collectives.append(Collective(group, "alltoall", name, data, splits, **how))
             self._places.append(held.index(me))
             held = [rank for source in sorted(sources) for rank in sources[source]]
-        self.collectives[0].roll_call = gather.roll_call
         self._order = np.argsort(held) if on_host else kernels.adopt(np.argsort(held))
 
     def run(self, fill: Callable[[], None]) -> Rounds[Array]:

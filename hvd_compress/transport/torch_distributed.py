@@ -9,14 +9,14 @@ import atexit
 import os
 import time
 import weakref
-from typing import Any
+from typing import Any, cast
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
 from ..kernels import Array
 from .group import Collective, Group
+from .topology import Topology
 from .torch_buffers import HOST, Buffers
 from .torch_peers import BatchedPeers, TaggedPeers
 
@@ -24,6 +24,8 @@ from .torch_peers import BatchedPeers, TaggedPeers
 _HOST_BACKENDS = ("gloo", "mpi")
 # The host tensors that a backend's threads may still hold, by id.
 _lent: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+_topologies: weakref.WeakKeyDictionary[dist.ProcessGroup, Topology | None]
+_topologies = weakref.WeakKeyDictionary()
 
 
 def lend(tensor: torch.Tensor) -> torch.Tensor:
@@ -51,7 +53,7 @@ class DistributedGroup(Group):
     def __init__(self, group: dist.ProcessGroup | None, device: torch.device | None) -> None:
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
         self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
-        self._group = group
+        self._group = group = group or cast(dist.ProcessGroup, dist.group.WORLD)
         self._backends = served = dict(
             pair.split(":") for pair in dist.get_backend_config(group).split(",")
         )
@@ -61,23 +63,25 @@ class DistributedGroup(Group):
         elif device is not None and device.type in served:
             self._otherwise = device
         else:  # Without an index, this is the current device.
-            bound = getattr(group or dist.group.WORLD, "bound_device_id", None)
+            bound = getattr(group, "bound_device_id", None)
             self._otherwise = bound or torch.device(next(iter(served)))
         if device is not None and device.type not in self._direct:
             self.detour = f"the process group's backend for it is {served.get(device.type)}"
 
-    def for_steps(self, data: Array) -> Group:
-        device, pg = self._device_for(data), self._group or dist.group.WORLD
-        assert pg is not None
-        if self._backends[device.type] == "gloo":
-            return TaggedPeers(pg, device)
-        direct = isinstance(data, torch.Tensor) and data.device == device
-        return BatchedPeers(pg, device, queues=direct and device.type == "cuda")
+    @property
+    def topology(self) -> Topology | None:
+        return _topologies.get(self._group)
 
-    def run(self, collective: Collective) -> np.ndarray:
-        if collective.roll_call:  # It may meet the roll call of a rank that has begun a step.
-            return self.for_steps(collective.data).run(collective)
-        return super().run(collective)
+    @topology.setter
+    def topology(self, topology: Topology | None) -> None:
+        _topologies[self._group] = topology
+
+    def for_steps(self, data: Array) -> Group:
+        device = self._device_for(data)
+        if self._backends[device.type] == "gloo":
+            return TaggedPeers(self._group, device)
+        direct = isinstance(data, torch.Tensor) and data.device == device
+        return BatchedPeers(self._group, device, queues=direct and device.type == "cuda")
 
     def start(self, collective: Collective) -> tuple[dist.Work, Buffers]:
         buffers = Buffers.of(collective, self._device_for(collective.data))

@@ -19,7 +19,7 @@ from ..kernels import Array
 from .group import Collective, Group, Progress
 from .torch_buffers import Buffers
 
-# Our tags lie above that of the roll call, and so far from the small ones that scripts use.
+# All roll calls have one tag. Our others lie above it, far from the small ones that scripts use.
 _ROLL_TAG, _TAGS, _TAGS_A_STEP = 2**30 - 1, 2**30, 2**18
 #: How many steps each process group has begun.
 _steps: weakref.WeakKeyDictionary[dist.ProcessGroup, int] = weakref.WeakKeyDictionary()

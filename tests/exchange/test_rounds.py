@@ -164,6 +164,21 @@ def test_inside_a_host_narrow_gradients_move_narrow_and_keep_their_bits(layout, 
     assert inside < dense * (0.6 if name == "onebit" else 1.02)
 
 
+@pytest.mark.parametrize("layout", ["3x1", "2x2", "2+3"])
+def test_a_save_on_one_rank_meets_the_others_roll_call_and_all_raise(layout, tmp_path):
+    job = on("gloo", layout, lambda: make("onebit"))
+
+    def go_on_or_save(rank):
+        with pytest.raises(RuntimeError, match=r"rank 0 called hvd_compress\.save or load"):
+            if rank == 0:
+                hc.save(job.compressors[0], tmp_path / "state")
+            work = job.cluster.exchanges[rank].start(StepContext())
+            work.add(EVERYONE, flat(job, 0, rank))
+            work.wait()
+
+    job.cluster.world.each(go_on_or_save)
+
+
 def test_ranks_with_different_codecs_raise_and_do_not_wait_for_messages_that_never_match():
     job = on("gloo", "2x1", lambda: make("onebit", warmup_steps=1))
 

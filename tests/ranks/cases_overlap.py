@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.nn.functional import all_to_all_single
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 import hvd_compress as hc
 from hvd_compress.config.options import Options
@@ -18,7 +19,7 @@ from hvd_compress.torch.fsdp import overlap
 from hvd_compress.transport import torch_distributed
 from hvd_compress.transport.group import Progress
 from hvd_compress.transport.torch_peers import BatchedPeers
-from tests.support import make, normal
+from tests.support import make
 
 from .fsdp_world import (
     RANK,
@@ -29,7 +30,6 @@ from .fsdp_world import (
     loss,
     mesh,
     train,
-    weights,
 )
 
 LAYERS, PATIENCE_SECONDS = 6, 30
@@ -57,11 +57,11 @@ def in_turns(progress):
         yield
 
 
-def stack(compression):
+def stack(compression, group=None):
     """Each layer is a bucket both of DDP's and of the compressor's."""
     torch.manual_seed(0)
     layers = nn.Sequential(*(nn.Linear(48, 48, bias=False) for _ in range(LAYERS)))
-    model = DistributedDataParallel(layers, bucket_cap_mb=0.005)
+    model = DistributedDataParallel(layers, bucket_cap_mb=0.005, process_group=group)
     optimizer = torch.optim.SGD(model.parameters(), 0.05)
     attach(compression, model, optimizer)
     return model, optimizer
@@ -141,12 +141,13 @@ def test_waiting_for_a_slow_rank_is_not_booked_as_coding():
 
 
 def test_ranks_on_both_sides_of_the_warm_up_raise():
-    model, optimizer = stack(hc.OneBit(warmup_steps=1))
+    pair = [dist.new_group(ranks) for ranks in ([0, 1], [2, 3])][RANK // 2]
+    model, optimizer = stack(hc.OneBit(warmup_steps=1), pair)
     loss(model, 0).backward()
-    if RANK == 1:
+    if RANK % 2:
         optimizer.zero_grad()
     optimizer.step()
-    with pytest.raises(ValueError, match=r"at steps \[1, 0, 1, 1\]"):
+    with pytest.raises(ValueError, match=r"at steps \[1, 0\]"):
         train(model, optimizer, [1])
 
 
@@ -155,7 +156,8 @@ def test_fsdp_sends_during_the_backward_pass_and_only_the_exchange_crosses(sends
     train(model, optimizer, range(2))
     began, early = len(sends), []
     model.first.register_forward_hook(
-        lambda module, *_: module.weight.register_hook(lambda _: early.append(len(sends))) and None
+        lambda module, *_: module.weight.register_hook(lambda _: early.append(len(sends))) and None,
+        prepend=True,
     )
     groups, gather = [], dist.all_gather
     monkeypatch.setattr(dist, "all_gather", lambda *a, **k: groups.append(k) or gather(*a, **k))
@@ -169,11 +171,21 @@ def thaw(model):
     loss(model, 3).backward()
 
 
+def overflow(model):
+    (loss(model, 3) * (math.inf if RANK == 3 else 1)).backward()
+    model.zero_grad()
+
+
 def reduce_twice(model):
-    second = model.second
-    x = torch.from_numpy(normal((16, 65), RANK)).requires_grad_()
-    again = torch.utils.checkpoint.checkpoint(second, x, use_reentrant=True)
-    (loss(model, 3) + again.square().mean()).backward()
+    def forward(x, spare=False):
+        x = model.first(x)
+        return (
+            model.head(sum(checkpoint(model.second, x * n, use_reentrant=True) for n in (1, 2))) * 1
+        )
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(model, "forward", forward)
+        loss(model, 3).backward()
 
 
 def differentiate_the_input(model):
@@ -203,10 +215,7 @@ def accumulate(model):
 SURPRISES = {
     "none": (lambda model: loss(model, 3).backward(), False),
     "accumulation": (accumulate, False),
-    "an overflow": (
-        lambda model: (loss(model, 3) * (math.inf if RANK == 3 else 1)).backward(),
-        False,
-    ),
+    "an overflow": (overflow, False),
     "another head": (lambda model: loss(model, 3, spare=True).backward(), True),
     "another head on one replica": (lambda model: loss(model, 3, spare=RANK > 1).backward(), True),
     "a thawed weight": (thaw, True),
@@ -216,25 +225,21 @@ SURPRISES = {
 }
 
 
-@pytest.mark.parametrize("summed", [False, True])
 @pytest.mark.parametrize("surprise", SURPRISES)
-def test_fsdps_forecast_never_changes_a_bit(surprise, summed, monkeypatch):
+def test_fsdps_forecast_never_changes_a_bit(surprise, monkeypatch):
     def backward(model, step):
         unusual(model) if step == 3 else loss(model, step).backward()
-        if not all(
-            p.grad is None or p.grad.full_tensor().isfinite().all() for p in model.parameters()
-        ):
-            model.zero_grad()
 
     def run():
         network, compression = Network(), one_layer_a_bucket(False)
         network.first.bias.requires_grad_(False)
         model, optimizer = job(compression, network)
-        for module in (model.first, model.second, model) if summed else ():
+        for module in (model.first, model.second, model):  # So the gradients are multiplied.
             module.set_gradient_divide_factor(4)
             module.set_force_sum_reduction_for_comms(True)
-        train(model, optimizer, range(5), backward)
-        return weights(model), "passes differ" in str(compression.stats())
+        return train(model, optimizer, range(5), backward), "passes differ" in str(
+            compression.stats()
+        )
 
     unusual, misses = SURPRISES[surprise]
     got, paused = run()

@@ -187,8 +187,8 @@ class _Averager:
             finite = loop.wait(work) is Outcome.FINITE
         except Exception as failure:
             error = failure
-        self._conclude(work, used, finite, spoiled, error, across=True)
-        self._forecast.learn(used, alike=used.isdisjoint(unused))
+        settled = self._conclude(work, used, finite, spoiled, error, across=True)
+        self._forecast.learn(used, used.isdisjoint(unused), settled)
 
     def _conclude(
         self,
@@ -198,15 +198,18 @@ class _Averager:
         spoiled: bool,
         error: Exception | None,
         across: bool,
-    ) -> None:
+    ) -> bool:
+        """Deliver the means or raise, as the other ranks do. Say if their codecs are settled."""
+        flags = [spoiled or not finite, not (work and work.exchange.settled)]
         try:
-            (self._overflowed,) = self._mesh.any([spoiled or not finite], error, across)
+            self._overflowed, unsettled = self._mesh.any(flags, error, across)
         except Exception:
             if work:
                 work.attempt.abort()
             raise
         assert work is not None
         self._deliver(work, used, finite)
+        return not unsettled
 
     def _deliver(self, work: TensorWork, used: set[Shard], finite: bool) -> None:
         if idle := [work.exchange.specs[index].key for index in work.context.frozen]:

@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
-from ...exchange import StepContext
 from ..loops.loop import Loop
 from ..work import TensorWork, local
 from .seam import Shard, ShardedModel
@@ -38,12 +37,15 @@ class Forecast:
     def holds(self) -> bool:
         return bool(self.used) and not self._pause
 
-    def learn(self, used: set[Shard], alike: bool) -> None:
-        """`used` is what any rank has used in a pass. If `alike`, each has used all of it."""
+    def learn(self, used: set[Shard], alike: bool, settled: bool = True) -> None:
+        """`used` is what any rank has used in a pass. If `alike`, each has used all of it.
+
+        No forecast is made until the codec is `settled` on all ranks.
+        """
         if not alike or self.used not in (None, used):
             self.miss()
         elif self.used is not None:
-            self._pause = max(self._pause - 1, 0)
+            self._pause = max(self._pause - 1, not settled)
         self.used = used
         if self.holds:
             self._notes.pop("overlap", None)
@@ -123,20 +125,15 @@ class Attempt:
         self.give_up()
         exchange = self._loop.exchange
         assert exchange is not None
-        if self.work is None:
-            self._loop.updates.conclude()
-            exchange.start(StepContext(frozen=self._frozen()))
-        exchange.drain()
-
-    def _frozen(self) -> list[int]:
-        return list(map(self._indices.__getitem__, self._idle))
+        exchange.drain() if self.work else exchange.abstain()
 
     def _start(self) -> TensorWork:
         self._check()
         self._loop.updates.before_addition()
-        work = self.work = self._loop.start(self._loop.context(self._frozen(), revocable=True))
+        idle = list(map(self._indices.__getitem__, self._idle))
+        work = self.work = self._loop.start(self._loop.context(idle, revocable=True))
         work.outlasts_withdrawals = False
-        work.add(self._frozen(), [local(shard.zeros()) for shard in self._idle])
+        work.add(idle, [local(shard.zeros()) for shard in self._idle])
         return work
 
     def _offer(self, shard: Shard) -> torch.Tensor:
