@@ -10,7 +10,6 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.nn.functional import all_to_all_single
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.checkpoint import checkpoint
 
 import hvd_compress as hc
 from hvd_compress.config.options import Options
@@ -177,15 +176,7 @@ def overflow(model):
 
 
 def reduce_twice(model):
-    def forward(x, spare=False):
-        x = model.first(x)
-        return (
-            model.head(sum(checkpoint(model.second, x * n, use_reentrant=True) for n in (1, 2))) * 1
-        )
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(model, "forward", forward)
-        loss(model, 3).backward()
+    (loss(model, 3) + loss(model, 8)).backward()
 
 
 def differentiate_the_input(model):
