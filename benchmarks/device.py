@@ -1,4 +1,4 @@
-"""Counts what a step asks of a device: operations, launches, waits and bytes. It needs no GPU.
+"""Counts what a step asks of a device, and times the Python that asks for it. It needs no GPU.
 
 TRITON_INTERPRET=1 python -m benchmarks.device
 """
@@ -8,6 +8,8 @@ from __future__ import annotations
 import collections
 import contextlib
 import os
+import statistics
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
@@ -20,6 +22,7 @@ from triton.runtime.interpreter import InterpreterBuilder
 
 from hvd_compress import Compressor, OneBit
 from hvd_compress.cli.bench.torch_models import gpt2
+from hvd_compress.config.options import DEFAULT_BUCKET_BYTES
 from hvd_compress.exchange import Outcome
 from hvd_compress.kernels.torch import TorchKernels
 from hvd_compress.kernels.triton import TritonKernels
@@ -35,6 +38,9 @@ _WAITS = {"cpu", "item", "tolist", "equal", "nonzero", "__bool__", "__int__", "_
 _FREE = {"empty", "detach", "lift_fresh", "_unsafe_view"}
 # The values that come in one call: DDP's buckets of 25 MiB, and the batches of Horovod's hooks.
 _BATCH_VALUES = {"ddp": 25 << 18, "horovod": 1 << 20}
+# Shorter messages may be a roll call or a vote, which the host reads.
+_PAYLOAD_BYTES = 4096
+_TIMED_STEPS = 31
 
 
 class Counts(collections.Counter):
@@ -101,6 +107,15 @@ class Echo(Group):
         return handle
 
 
+class InstantEcho(Echo):
+    """Copies a payload only the first time, since a network's work takes none of Python's time."""
+
+    def start(self, collective: Collective) -> Any:
+        if collective.cache is None or len(collective.data) < _PAYLOAD_BYTES:
+            collective.cache = super().start(collective)
+        return collective.cache
+
+
 @contextlib.contextmanager
 def accesses(note: Callable[[str, int, np.ndarray, int], None]) -> Iterator[None]:
     """Give `note` the kind, program, addresses and width of each interpreted access to memory."""
@@ -121,36 +136,23 @@ def accesses(note: Callable[[str, int, np.ndarray, int], None]) -> Iterator[None
         yield
 
 
-def count_step(
-    compression: Compressor,
-    shapes: Sequence[Sequence[int]],
-    ranks: int,
-    front_end: str,
-    run_kernels: bool = False,
-) -> Counts:
-    """The third step, with gradients at new addresses. Bytes are whole only if the kernels run."""
-    counts, runtime, launch = Counts(), compression._runtime, TritonKernels._launch
+def _stepper(
+    compression: Compressor, shapes: Sequence[Sequence[int]], group: Group, front_end: str
+) -> Callable[[list[torch.Tensor]], None]:
+    """What takes gradients through a step as this front end does."""
+    runtime = compression._runtime
     weights = [torch.empty(shape) for shape in shapes]
     specs = [describe(runtime, f"w{i}", f"w{i}", weight) for i, weight in enumerate(weights)]
     with mock.patch.dict(os.environ, HVD_COMPRESS_BACKEND="triton"):
-        group = Echo(ranks, front_end == "ddp", counts)
         loop = Loop(compression, [optimizer := torch.optim.SGD(weights)], warn=False)
         loop.connect(weights, specs, group, back_ends.choose(runtime, {weights[0].device}))
-    batches = np.cumsum([weight.numel() for weight in weights]) // _BATCH_VALUES[front_end]
-
-    def counted_launch(*arguments: Any) -> None:
-        counts["launches"] += 1
-        if run_kernels:
-            launch(*arguments)
-
-    def note(kind: str, program: int, addresses: np.ndarray, width: int) -> None:
-        counts["bytes"] += len(np.unique(addresses)) * width
+    numbers = np.cumsum([weight.numel() for weight in weights]) // _BATCH_VALUES[front_end]
+    batches = [np.flatnonzero(numbers == number).tolist() for number in np.unique(numbers)]
 
     def step(gradients: list[torch.Tensor]) -> None:
         work = loop.start(loop.context([], revocable=front_end == "horovod"))
         early = Speculation(work) if front_end == "horovod" else None
-        for batch in np.unique(batches):
-            indices = np.flatnonzero(batches == batch).tolist()
+        for indices in batches:
             (early or work).add(indices, [gradients[i] for i in indices])
         if early:
             work.add(range(len(gradients)), gradients)
@@ -159,6 +161,28 @@ def count_step(
         assert outcome is Outcome.FINITE
         loop.deliver(work, finite=True, applied_next=bool(early))
         loop.after_step(optimizer)
+
+    return step
+
+
+def count_step(
+    compression: Compressor,
+    shapes: Sequence[Sequence[int]],
+    ranks: int,
+    front_end: str,
+    run_kernels: bool = False,
+) -> Counts:
+    """The third step, with gradients at new addresses. Bytes are whole only if the kernels run."""
+    counts, launch = Counts(), TritonKernels._launch
+    step = _stepper(compression, shapes, Echo(ranks, front_end == "ddp", counts), front_end)
+
+    def counted_launch(*arguments: Any) -> None:
+        counts["launches"] += 1
+        if run_kernels:
+            launch(*arguments)
+
+    def note(kind: str, program: int, addresses: np.ndarray, width: int) -> None:
+        counts["bytes"] += len(np.unique(addresses)) * width
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(TritonKernels, "_launch", counted_launch))
@@ -173,6 +197,37 @@ def count_step(
         with counts.taken(), accesses(note):
             step(gradients)
     return counts
+
+
+def time_step(
+    compression: Compressor, shapes: Sequence[Sequence[int]], ranks: int, front_end: str
+) -> float:
+    """The median seconds of a step whose launches and messages return at once.
+
+    Nothing touches the gradients or the state, so the system gives them no memory. Horovod's
+    gradients move in every step, while DDP's stay in its buckets.
+    """
+
+    def untouched(kernels: TorchKernels, size: int, dtype: str = "float32") -> torch.Tensor:
+        return torch.from_numpy(np.zeros(size, dtype))
+
+    idle = {"_launch": lambda *_: None, "_flags": lambda *_: (True, []), "zeros": untouched}
+    with mock.patch.multiple(TritonKernels, **idle):
+        group = InstantEcho(ranks, front_end == "ddp", Counts())
+        step, seconds = _stepper(compression, shapes, group, front_end), []
+        places = [list(map(torch.empty, shapes)) for _ in range(1 if front_end == "ddp" else 2)]
+        for number in range(_TIMED_STEPS):
+            started = time.perf_counter()
+            step(places[number % len(places)])
+            seconds.append(time.perf_counter() - started)
+    return statistics.median(seconds)
+
+
+def billion_shapes() -> list[tuple[int, ...]]:
+    """A transformer of 20 layers of width 2048, which has 1.007B weights in 240 tensors."""
+    matrices = [(2048, 8192), (8192, 2048), (2048, 2048), (6144, 2048)]
+    layer = [shape for matrix in matrices for shape in (matrix[:1], matrix)] + [(2048,)] * 4
+    return layer * 20
 
 
 def gpt2_shapes() -> list[torch.Size]:
@@ -191,6 +246,13 @@ def main() -> None:
             figures = ranks, step.operations, step["launches"], step["messages"], step["waits"]
             rows.append((front_end, *map(str, figures), f"{moved / 4 / 256**2:.1f}"))
     print(format_table(rows))
+    times = [("1B weights", "ranks", "Python ms", "with buckets of 16 MiB")]
+    for front_end in _BATCH_VALUES:
+        for ranks in (2, 16):
+            both = (OneBit(bucket_bytes=size) for size in ("auto", DEFAULT_BUCKET_BYTES))
+            seconds = [time_step(each, billion_shapes(), ranks, front_end) for each in both]
+            times.append((front_end, str(ranks), *(f"{1e3 * own:.1f}" for own in seconds)))
+    print(f"\n{format_table(times)}")
 
 
 if __name__ == "__main__":

@@ -153,6 +153,10 @@ def test_any_key_may_be_left_empty_and_a_huge_number_is_refused_by_name(name):
 def test_a_config_holds_resolved_defaults():
     config = hc.OneBit().get_config()
     assert (config["rotate"], config["ef"], config["min_bytes"]) == (True, "vanilla", "auto")
+    assert config["bucket_bytes"] == "auto"
+    assert (
+        from_config({**config, "bucket_bytes": 16 << 20}).get_config()["bucket_bytes"] == 16 << 20
+    )
     assert (hc.FP16().get_config()["ef"], hc.FP16().get_config()["min_bytes"]) == (False, 0)
 
 

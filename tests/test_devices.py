@@ -14,7 +14,7 @@ from examples.custom_codec import Ternary
 from hvd_compress.codecs import formats_of
 from hvd_compress.kernels.torch import TorchKernels
 from hvd_compress.kernels.triton import TritonKernels, checks
-from hvd_compress.torch import back_ends
+from hvd_compress.torch import attach, average, back_ends
 from hvd_compress.torch.work import staged
 from hvd_compress.transport import torch_distributed
 from hvd_compress.transport.group import Collective, Progress
@@ -117,6 +117,39 @@ def test_work_on_another_stream_waits_for_the_last_one(monkeypatch):
     for _ in range(5):
         kernels.follow()
     assert waits == [first, second]
+
+
+def test_a_cuda_graph_may_hold_the_optimizers_step_but_no_exchange(monkeypatch, tmp_path):
+    def capturing(answer):
+        monkeypatch.setattr(torch.cuda, "is_initialized", lambda: answer)
+        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: answer)
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+        optimizer, compression = torch.optim.Adam(model.parameters()), hc.OneBit()
+        attach(compression, model, optimizer)
+        model(torch.ones(4)).backward()
+        capturing(True)
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.Tensor, "cpu", lambda _: pytest.fail("a graph cannot be read"))
+            optimizer.step()
+        capturing(False)
+        assert compression.state_dict()["tensors"]["weight"]["step"] == 1
+        optimizer.zero_grad()
+        model(torch.ones(4)).backward()
+        optimizer.step()
+        loss = model(torch.ones(4))
+        capturing(True)
+        for exchange in (loss.backward, lambda: average(hc.OneBit(), {"x": torch.ones(4)})):
+            with pytest.raises(RuntimeError, match="cannot be captured in a CUDA graph"):
+                exchange()
+        assert not compression._runtime.open_work
+        assert compression.state_dict()["tensors"]["weight"]["step"] == 2
+    finally:
+        dist.destroy_process_group()
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,9 @@ _REINSTALL = "pip install --force-reinstall --no-deps --no-cache-dir ."
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-self-test", action="store_true", help="start no ranks")
     parser.add_argument(
-        "--gpu", action="store_true", help="check and time the GPU kernels; needs no Horovod"
+        "--gpu",
+        action="store_true",
+        help="check and time the GPU kernels, and try NCCL; needs no Horovod",
     )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 
 import torch
@@ -43,7 +44,7 @@ def findings(self_test: bool) -> Iterator[Finding]:
     sound: list[str] = []
     yield from _compare(kernels, sound)
     if self_test:
-        yield _train(kernels.device)
+        yield from _train(kernels.device.type)
     if sound:
         yield _time(kernels, sound, _INTERPRETED_VALUES if interpreted else _TIMED_VALUES)
 
@@ -68,21 +69,48 @@ def _compare(kernels: TorchKernels, sound: list[str]) -> Iterator[Finding]:
             yield Finding("ok", f"{method}: the kernels agree with the C library")
 
 
-def _train(device: torch.device) -> Finding:
-    command = [sys.executable, "-m", selftest_gpu.__name__, device.type]
-    fix = f"see why in the output of `python {' '.join(command[1:])}`"
-    with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    ) as process:
-        try:
-            lines = process.communicate(timeout=_TRAINING_SECONDS)[0].strip().splitlines()
+def _train(kind: str) -> Iterator[Finding]:
+    """Where NCCL cannot share the GPU, Gloo still shows whether the kernels train."""
+    if kind == "cuda":
+        yield (finding := _train_on(kind, "nccl"))
+        if finding.level != "note":
+            return
+    yield _train_on(kind, "gloo")
+
+
+def _train_on(kind: str, backend: str) -> Finding:
+    arguments = ["-m", selftest_gpu.__name__, kind, backend]
+    fix = f"see why in the output of `{'NCCL_DEBUG=INFO ' * (backend == 'nccl')}python "
+    fix += f"{' '.join(arguments)}`"
+    lines, failure = _run(arguments)
+
+    def after(mark: str) -> list[str]:
+        return [line.partition(mark)[2] for line in lines if mark in line]
+
+    if wrong := after(selftest_gpu.WRONG):
+        return Finding("FAIL", f"a wrong result on {backend}: {wrong[0]}", "report this output")
+    if not failure and (passed := after(selftest_gpu.PASSED)):
+        return Finding("ok", selftest_gpu.PASSED + passed[0])
+    stage = ["starting the ranks", *after(selftest_gpu.STAGE)][-1]
+    if backend == "nccl" and stage == selftest_gpu.BARE:
+        text = f"NCCL cannot run {selftest_gpu.RANKS} ranks here, even without this package"
+        return Finding("note", f"{text}, so nothing is checked on NCCL: {failure}", fix)
+    return Finding("FAIL", f"training on {backend}: {stage}: {failure or 'no result'}", fix)
+
+
+def _run(arguments: list[str]) -> tuple[list[str], str]:
+    """The lines that Python prints with these arguments, and why it failed if it did."""
+    with tempfile.TemporaryFile("w+", errors="replace") as output:
+        try:  # At the time limit it is killed, and PyTorch has made its ranks end with it.
+            command, how = [sys.executable, *arguments], subprocess.STDOUT
+            done = subprocess.run(command, stdout=output, stderr=how, timeout=_TRAINING_SECONDS)
         except subprocess.TimeoutExpired:
-            process.kill()  # PyTorch has made its ranks end with it.
-            return Finding("FAIL", f"training: no result in {_TRAINING_SECONDS} s", fix)
-    passed = [line for line in lines if line.startswith(selftest_gpu.PASSED)]
-    if passed and not process.returncode:
-        return Finding("ok", passed[0])
-    return Finding("FAIL", f"training: {lines[-1] if lines else 'no output'}", fix)
+            done = None
+        output.seek(0)
+        lines = output.read().strip().splitlines() or ["no output"]
+    if done is None:
+        return lines, f"no result in {_TRAINING_SECONDS} s"
+    return lines, lines[-1] if done.returncode else ""
 
 
 def _time(kernels: TorchKernels, sound: list[str], size: int) -> Finding:

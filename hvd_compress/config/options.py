@@ -16,6 +16,7 @@ from ..kernels import BLOCK
 from . import validation
 
 CONFIG_VERSION = 1
+#: What `bucket_bytes="auto"` comes to on the host.
 DEFAULT_BUCKET_BYTES = 16 << 20
 #: `min_bytes="auto"` never comes to more than this.
 SMALL_BYTES = 65536
@@ -37,6 +38,8 @@ class Options:
     seed: int
     threads: int | None
     loss_scale: Any
+    #: Whether `bucket_bytes` was "auto", so that a device may join buckets. It is no option.
+    joins_buckets: bool
 
     def current_scale(self) -> float:
         source = self.loss_scale
@@ -45,10 +48,11 @@ class Options:
     def config(self) -> dict[str, Any]:
         """All but `loss_scale`, which is a live object, in JSON's types."""
         values = {name: getattr(self, name) for name in NAMES if name != "loss_scale"}
-        return {**values, "exclude": list(self.exclude)}
+        bucket_bytes = "auto" if self.joins_buckets else self.bucket_bytes
+        return {**values, "exclude": list(self.exclude), "bucket_bytes": bucket_bytes}
 
 
-NAMES = tuple(field.name for field in dataclasses.fields(Options))
+NAMES = tuple(field.name for field in dataclasses.fields(Options) if field.name != "joins_buckets")
 
 
 def from_stored(stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -80,21 +84,22 @@ def resolve(codec: Codec, given: Mapping[str, Any]) -> Options:
     threads, loss_scale = get("threads", own("threads", None)), given.get("loss_scale")
     if not (loss_scale is None or callable(getattr(loss_scale, "get_scale", loss_scale))):
         raise TypeError(f"loss_scale must be a GradScaler or a callable, not {loss_scale!r}")
-    bucket_bytes = validation.integer("bucket_bytes", get("bucket_bytes", DEFAULT_BUCKET_BYTES), 1)
-    if bucket_bytes < 4 * BLOCK:
+    bucket_bytes = _bytes("bucket_bytes", get("bucket_bytes", "auto"), 1)
+    if bucket_bytes and bucket_bytes < 4 * BLOCK:
         warnings.warn(
             f"bucket_bytes={bucket_bytes} is in bytes, so every {BLOCK} values will be a message "
             "of their own, which is very slow. For megabytes, write "
             f"bucket_bytes={bucket_bytes} * 2**20.",
             stacklevel=4,
         )
+    min_bytes = _bytes("min_bytes", get("min_bytes", codec.default_min_bytes), 0)
     return Options(
         ef="vanilla" if ef is True else ef,
         momentum=validation.number("momentum", get("momentum", 0), below=1),
         weight_decay=validation.number("weight_decay", get("weight_decay", 0)),
         adam_correction=validation.choice("adam_correction", correction, (True, False)),
         warmup_steps=validation.integer("warmup_steps", get("warmup_steps", 0)),
-        min_bytes=_min_bytes(get("min_bytes", codec.default_min_bytes)),
+        min_bytes="auto" if min_bytes is None else min_bytes,
         exclude=_patterns(get("exclude", ())),
         wire_dtype=validation.choice(
             f"wire_dtype of {codec.name}", get("wire_dtype", codec.wire_dtype), codec.wire_dtypes
@@ -105,10 +110,11 @@ def resolve(codec: Codec, given: Mapping[str, Any]) -> Options:
             ("auto", "fewest_bytes", *exchanges_of(codec)),
         ),
         hierarchical=_hierarchy(get("hierarchical", "auto")),
-        bucket_bytes=bucket_bytes,
+        bucket_bytes=bucket_bytes or DEFAULT_BUCKET_BYTES,
         seed=validation.integer("seed", get("seed", own("seed", 0))),
         threads=None if threads is None else validation.integer("threads", threads, 1, 4097),
         loss_scale=loss_scale,
+        joins_buckets=bucket_bytes is None,
     )
 
 
@@ -135,10 +141,11 @@ def exchanges_of(codec: Codec) -> tuple[str, ...]:
     return usable
 
 
-def _min_bytes(value: Any) -> int | str:
+def _bytes(name: str, value: Any, least: int) -> int | None:
+    """None stands for "auto"."""
     if isinstance(value, str) and value.strip().lower() == "auto":
-        return "auto"
-    return validation.integer("min_bytes", value)
+        return None
+    return validation.integer(name, value, least)
 
 
 def _hierarchy(typed: Any) -> bool | int | str:

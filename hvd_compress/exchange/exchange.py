@@ -229,7 +229,7 @@ class Exchange:
         if pipeline is None or pipeline.plan.codec is not codec:
             pipeline = self._pipeline = None  # Free its buffers first.
             place = group.rank, group.size, [why or reason for reason in self._reasons]
-            how = self._topology, self.summed
+            how = self._topology, self.kernels.place != Native.place, self.summed
             plan = make_plan(self.specs, self._order, options, codec, *place, *how)
             wire, name = group if group.size > 1 else Solo(), f"hvd_compress.{self._serial}"
             pipeline = Pipeline(plan, self.specs, wire, self.kernels, self._arenas, name)

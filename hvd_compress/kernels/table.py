@@ -142,6 +142,8 @@ class Table:
         if not np.all([inside, pieces["size"] > 0, *signs]):
             raise ValueError("a piece is empty or lies outside its tensor")
         self.payload_bytes = int((pieces["start"] + pieces["length"]).max(initial=0))
+        #: The largest number that divides the start of every piece's payload.
+        self.alignment = int(np.gcd.reduce(pieces["start"]))
         #: If this is set, kernels that read gradients add each piece's checksum to it.
         self.checksums: Array | None = None
         self.second_residuals: list[Array | None] = [None] * len(pieces)

@@ -7,6 +7,24 @@ import torch
 
 from . import Array, Finite, Kernels
 
+_CAPTURE_REFUSAL = (
+    "a compressed exchange cannot be captured in a CUDA graph, since the host must take part in "
+    "every step. Run the backward pass and the exchange outside the graph. The optimizer's step "
+    "may have a graph of its own; under Horovod, call synchronize() before it and capture it "
+    "within skip_synchronize()."
+)
+
+
+def is_capturing() -> bool:
+    """Whether a CUDA graph is recording what this thread queues."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def refuse_capture() -> None:
+    """Call it before a step reads from the device, changes any state or sends anything."""
+    if is_capturing():
+        raise RuntimeError(_CAPTURE_REFUSAL)
+
 
 class TorchKernels(Kernels):
     """Keeps every array on `device`, and waits for it only in `fetch`."""

@@ -6,12 +6,14 @@ It is plain data, made by a pure function that needs neither ranks nor kernels.
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from ..codecs import EXACT, Codec, Context, PowerSGDCodec, table_pieces
 from ..config.options import Options, exchanges_of
+from ..kernels import SparseFormat
 from ..reducers import BucketPlan
 from ..state import TensorSpec
 from ..transport.topology import Topology
@@ -21,6 +23,8 @@ from .parts import Divider
 _MOST_RANKS_TO_GATHER = 4
 # Horovod counts an allgather's bytes in a C int. A payload is at most twice its dense bytes.
 _MOST_GATHERED_BYTES = 1 << 29
+# A device codes a bucket of the host's size in less time than Python takes to launch it.
+_MOST_DEVICE_BUCKETS = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +57,7 @@ def make_plan(
     ranks: int,
     reasons: Sequence[str | None],
     topology: Topology | None = None,
+    on_device: bool = False,
     summed: bool = False,
 ) -> Plan:
     """`order` lists the tensors' indices in the order that their gradients are expected.
@@ -64,7 +69,8 @@ def make_plan(
     coders = len(topology.hosts) if topology.two_levels else ranks
     exchange = choose_exchange(codec, options.exchange, ranks, coders)
     gathering = coders if exchange == "gather" else 2
-    capacity = min(options.bucket_bytes, _MOST_GATHERED_BYTES // gathering) // 4
+    most = _MOST_GATHERED_BYTES // gathering // 4
+    capacity = min(options.bucket_bytes // 4, most)
 
     def tensors(exact: bool) -> list[Piece]:
         return [Piece(i, 0, specs[i].size) for i in order if bool(reasons[i]) == exact]
@@ -75,7 +81,16 @@ def make_plan(
 
     divider = Divider(topology, rank, flat, specs, options, summed) if topology.two_levels else None
     if divider:  # Each part is as large as a flat bucket, since every round costs all ranks a hop.
-        capacity = min(capacity * len(topology.columns), divider.capacity)
+        capacity, most = (
+            min(n * len(topology.columns), divider.capacity) for n in (capacity, most)
+        )
+
+    def grouped(codec: Codec, pieces: list[Piece]) -> list[list[Piece]]:
+        groups = fill(pieces, capacity, codec.splittable)
+        # Choosing values takes several times a bucket's memory.
+        fused = codec.splittable and not isinstance(codec.traits.format, SparseFormat)
+        joins = on_device and options.joins_buckets and fused
+        return _joined(groups, most // capacity) if joins else groups
 
     def bucket(kind: str, codec: Codec, group: list[Piece]) -> BucketPlan:
         if divider:
@@ -90,9 +105,9 @@ def make_plan(
         ]
         buckets = [bucket("low rank", codec, group) for group in groups]
     else:
-        groups = fill(tensors(exact=False), capacity, codec.splittable)
+        groups = grouped(codec, tensors(exact=False))
         buckets = [bucket(exchange, codec, group) for group in groups]
-    buckets += [bucket("allreduce", EXACT, g) for g in fill(tensors(exact=True), capacity, True)]
+    buckets += [bucket("allreduce", EXACT, g) for g in grouped(EXACT, tensors(exact=True))]
     place = {index: place for place, index in enumerate(order)}
 
     def due(bucket: BucketPlan) -> tuple[int, int]:
@@ -101,6 +116,12 @@ def make_plan(
 
     buckets.sort(key=due)
     return Plan(codec, exchange, buckets, reasons, topology)
+
+
+def _joined(groups: list[list[Piece]], longest: int) -> list[list[Piece]]:
+    """Runs of up to `longest` groups as one each. The pieces stay those of the host."""
+    run = max(1, min(-(-len(groups) // _MOST_DEVICE_BUCKETS), longest))
+    return [list(itertools.chain(*groups[at : at + run])) for at in range(0, len(groups), run)]
 
 
 def _factored(

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from ..compressors import Compressor, require_compressor
 from ..exchange import Exchange, ExchangePool, Runtime, StepContext
+from ..kernels.torch import refuse_capture
 from ..policies import rules
 from ..state import TensorSpec, check_dtype
 from ..transport import signals, torch_distributed
@@ -51,6 +52,7 @@ def average(
     take part if that is initialised, and otherwise all of Horovod's.
     """
     require_compressor(compression)
+    refuse_capture()
     if not isinstance(tensors, Mapping):
         raise TypeError(f"tensors must map names to tensors, not be a {type(tensors).__name__}")
     runtime, names = compression._runtime, sorted(tensors, key=str)

@@ -19,6 +19,8 @@ def test_kernels(tmp_path, capsys):
     rows = json.loads(path.read_text())["kernels"]
     assert {row["back_end"] for row in rows} == {*instruction_sets(), "torch"}
     assert "x copy_" in capsys.readouterr().out
+    seconds = sum(rows[0][f"{part}_seconds"] for part in ("encode", "decode", "python"))
+    assert rows[0]["break_even_gbit"] == pytest.approx(16 * rows[0]["size"] / seconds / 1e9, 0.01)
     assert path.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
 
 

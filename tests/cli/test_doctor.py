@@ -1,6 +1,8 @@
+import os
+
 import pytest
 
-from hvd_compress.cli import environment, main
+from hvd_compress.cli import doctor_gpu, environment, main, selftest_gpu
 from hvd_compress.cli.bench import methods
 from hvd_compress.cli.environment import HorovodProbe
 from tests.support import run
@@ -43,8 +45,46 @@ def test_the_gpu_check_needs_no_horovod(tmp_path):
     (tmp_path / "horovod.py").write_text("raise ImportError('there is no Horovod')")
     output = run(["hvd-compress", "doctor", "--gpu"], 900, PYTHONPATH=tmp_path).stdout
     assert output.count("the kernels agree with the C library") == len(methods.KERNELS)
-    assert "to the same bits as with the C library" in output
+    assert "on gloo (gather, sharded, two levels, FSDP2), to the same bits" in output
     assert output.count("Gbit/s") == len(methods.KERNELS) and "x add_" in output
+
+
+BARE, STUCK = f"print('trying: {selftest_gpu.BARE}')", "import time; time.sleep(60)"
+
+
+@pytest.mark.parametrize(
+    ("on_nccl", "levels", "said"),
+    [
+        ([BARE, "print('4 ranks trained on nccl')"], ["ok"], "trained on nccl"),
+        (
+            [BARE, "raise SystemExit('Duplicate GPU')"],
+            ["note", "ok"],
+            "checked on NCCL: Duplicate GPU",
+        ),
+        ([BARE, STUCK], ["note", "ok"], "checked on NCCL: no result in 1 s"),
+        ([BARE, "print('trying: FSDP2')", STUCK], ["FAIL"], "on nccl: FSDP2: no result in 1 s"),
+        ([BARE, "print('wrong: step 3')", "1 / 0"], ["FAIL"], "a wrong result on nccl: step 3"),
+        (["raise SystemExit('no torch')"], ["FAIL"], "starting the ranks: no torch"),
+    ],
+)
+def test_an_nccl_that_cannot_run_is_told_from_a_fault_of_ours(on_nccl, levels, said, monkeypatch):
+    real, jobs = doctor_gpu._run, {"nccl": "; ".join(on_nccl), "gloo": "print('4 ranks trained')"}
+    monkeypatch.setattr(doctor_gpu, "_run", lambda job: real(["-Suc", jobs[job[-1]]]))
+    monkeypatch.setattr(doctor_gpu, "_TRAINING_SECONDS", 1 if STUCK in on_nccl else 60)
+    findings = list(doctor_gpu._train("cuda"))
+    assert [finding.level for finding in findings] == levels and said in findings[0].text
+
+
+def test_each_rank_is_a_host_to_nccl_and_keeps_off_the_clusters_network(monkeypatch):
+    given = {"NCCL_COMM_ID": "localhost:1", "NCCL_NET": "IB", "NCCL_DEBUG": "INFO"}
+    first, second = dict(given), dict(given)
+    for rank, own in enumerate((first, second)):
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "environ", own)
+            selftest_gpu._confine(rank)
+    assert first["NCCL_HOSTID"] != second["NCCL_HOSTID"] and "NCCL_COMM_ID" not in first
+    kept = [first[f"NCCL_{name}"] for name in ("NET", "SOCKET_IFNAME", "DEBUG")]
+    assert kept == ["Socket", "lo", "INFO"]
 
 
 @pytest.mark.slow

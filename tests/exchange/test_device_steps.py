@@ -4,14 +4,17 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.device import count_step, gpt2_shapes
+from benchmarks.device import billion_shapes, count_step, gpt2_shapes
 from benchmarks.inprocess import World
-from hvd_compress import OneBit
+from hvd_compress import OneBit, from_config
 from hvd_compress.exchange import Exchange, Outcome, StepContext
 from hvd_compress.kernels.torch import TorchKernels
 from hvd_compress.kernels.triton import INTERPRETED
+from hvd_compress.plan.buckets import make_plan
+from hvd_compress.state import TensorSpec
 from hvd_compress.torch.horovod.speculation import Speculation
 from hvd_compress.torch.work import TensorWork
+from hvd_compress.transport.topology import arrange
 from tests.kernels.on_device import DEVICE, TRITON, on_host
 from tests.support import MAIN, assert_same_bits, make
 
@@ -108,9 +111,47 @@ def test_a_roll_call_that_is_read_last_still_leaves_the_gradients_alone(objectio
 @counted
 @front_ends
 @pytest.mark.parametrize("ranks", [2, 16])
-def test_a_step_of_gpt2_takes_at_most_300_operations_and_one_wait(ranks, front_end):
+def test_a_step_of_gpt2_takes_at_most_120_operations_and_one_wait(ranks, front_end):
     counts = count_step(OneBit(ef=True), gpt2_shapes(), ranks, front_end)
-    assert counts["launches"] > 60 and counts.operations <= 300 and counts["waits"] == 1
+    assert counts["launches"] > 20 and counts.operations <= 120 and counts["waits"] == 1
+
+
+@pytest.mark.parametrize(
+    ("config", "hosts", "most"),
+    [
+        ({}, "aa", 16),
+        ({"bucket_bytes": " Auto"}, "aabb", 16),
+        ({"exchange": "gather"}, "aaaa", 33),  # Horovod's limit on a gather's bytes comes first.
+        ({"bucket_bytes": 16 << 20}, "aa", None),
+        ({"compressor": "topk", "k": 0.01}, "aa", None),
+        ({"compressor": "powersgd", "batched": True}, "aa", None),
+    ],
+)
+def test_by_default_a_device_joins_the_hosts_buckets(config, hosts, most):
+    runtime = from_config({"compressor": "onebit", **config})._runtime
+    specs = [TensorSpec(str(i), shape) for i, shape in enumerate(billion_shapes()[1::2])]
+    specs = [spec for spec in specs if len(spec.shape) == 2]
+    given = specs, range(len(specs)), runtime.options, runtime.codec, 0, len(hosts)
+    where = [None] * len(specs), arrange(hosts, "auto", False)
+    host, device = (make_plan(*given, *where, on_device).buckets for on_device in (False, True))
+    assert len(host) > 64
+    assert most / 2 < len(device) <= most if most else len(device) == len(host)
+    assert sum(bucket.pieces["size"].sum() for bucket in device) == sum(s.size for s in specs)
+
+
+@pytest.mark.parametrize("exchange", ["gather", "sharded"])
+def test_joined_buckets_take_the_hosts_state_and_give_its_means(exchange, monkeypatch, tmp_path):
+    monkeypatch.setattr("hvd_compress.config.options.DEFAULT_BUCKET_BYTES", 2048)
+    shapes, kernels = {**SHAPES, "matrix": (100, 90)}, TorchKernels(DEVICE)
+    host = Job(lambda: make("onebit", exchange=exchange, bucket_bytes=2048), 3, shapes)
+    device = Job(lambda: make("onebit", exchange=exchange), 3, shapes, kernels=kernels)
+    if exchange == "gather":  # Shards' residuals would be folded into those of whole tensors.
+        host.train([0])
+        host.save(tmp_path / "state")
+        device.load(tmp_path / "state")
+    assert_same_means(device.train([1, 2]), host.train([1, 2]))
+    few, many = (len(job.cluster.exchanges[0]._pipeline.plan.buckets) for job in (device, host))
+    assert few < many
 
 
 @counted
@@ -145,7 +186,6 @@ def test_no_codec_waits_twice_or_works_more_with_more_ranks(name):
 @pytest.mark.parametrize("name", MAIN)
 def test_on_a_gpu_nothing_waits_before_the_end_of_a_step(name):
     from benchmarks.device import Counts, Echo
-    from hvd_compress.state import TensorSpec
 
     specs = [TensorSpec("w", (300, 300))]
     exchange = Exchange(make(name)._runtime, specs, Echo(4, True, Counts()), TRITON)

@@ -9,7 +9,9 @@ import torch
 import hvd_compress as hc
 from hvd_compress.kernels import Native
 from hvd_compress.kernels.torch import TorchKernels
+from hvd_compress.torch.loops import adam
 from hvd_compress.torch.loops.adam import remove_noise
+from tests.kernels.on_device import DEVICE, TRITON
 from tests.support import FIXTURES, assert_same_bits, make, normal
 
 from .job import Job, mean_of
@@ -73,6 +75,24 @@ def test_a_cuda_graph_gets_one_factor(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     np.testing.assert_allclose(after_one_step(uneven(1024)), with_one_factor(uneven(1024)), 1e-5)
+
+
+def test_the_table_is_sent_again_only_when_something_has_moved(monkeypatch):
+    uploads, upload = [], TRITON.upload
+    monkeypatch.setattr(TRITON, "upload", lambda values: uploads.append(1) or upload(values))
+    weight = torch.zeros(700, device=DEVICE, requires_grad=True)
+    optimizer = torch.optim.Adam([weight], betas=(0.9, 0.9))
+    moment = optimizer.state[weight]["exp_avg_sq"] = torch.empty(700, device=DEVICE)
+    first, second = uneven(700).to(DEVICE), uneven(700).flip(0).to(DEVICE)
+    for gradient, inflation, sent in ((first, 3, 2), (first, 3, 0), (second, 3, 1), (first, 2, 2)):
+        weight.grad = gradient
+        moment.copy_(0.9 + 0.1 * gradient**2)
+        uploads.clear()
+        remove_noise(optimizer, [weight], inflation, TRITON)
+        assert len(uploads) == sent
+        np.testing.assert_allclose(moment.cpu(), after_one_step(gradient.cpu(), inflation), 1e-4)
+    tensors = adam._kept[optimizer](((700, 1 - 0.9),), 2).table.tensors
+    assert not any(array is not None for arrays in tensors.arrays.values() for array in arrays)
 
 
 def test_blocks_follow_the_order_of_the_values_and_not_of_their_memory():

@@ -14,16 +14,34 @@ import torch
 
 from ...codecs import Context, PowerSGDCodec, bucket_of
 from ...codecs.kernel import KernelCodec
-from ...compressors import Compressor
+from ...compressors import Compressor, from_config
 from ...config.options import DEFAULT_BUCKET_BYTES
+from ...exchange import Exchange, StepContext
 from ...kernels import Array, Kernels, Native, default_threads, instruction_sets
 from ...kernels.torch import TorchKernels
+from ...plan.buckets import make_plan
+from ...state import TensorSpec
 from ...stats import break_even_gbit
 from ...torch.back_ends import triton_kernels
+from ...transport.group import Collective, Solo
 from . import methods
 
 _SECONDS, _MOST_REPEATS, _RUN = 0.4, 200, 4
 _PIECE = DEFAULT_BUCKET_BYTES // 4
+# A matrix of this side takes next to no time to code, and is still worth factoring.
+_SIDE = 64
+
+
+class _Twins(Solo):
+    """One of two ranks that send the same."""
+
+    size, ordered = 2, True
+
+    def start(self, collective: Collective) -> Any:
+        data = collective.data
+        if collective.kind != "allgather":
+            return data
+        return np.tile(data, 2) if isinstance(data, np.ndarray) else data.repeat(2)
 
 
 def measure(chosen: Sequence[str], sizes: Sequence[int], device: str) -> list[dict[str, Any]]:
@@ -79,14 +97,16 @@ def _time(
     arrays = [kernels.adopt(array) for array in (x, residual.zero_(), out)]
     sent, *passes = _passes(compression, kernels, piece, *arrays)
     functions: list[Callable[[], Any]] = [limit, *passes, functools.partial(out.copy_, x)]
-    limit_seconds, encode, decode, copy = _medians(functions, x.device)
+    functions.append(_bare_step(compression, kernels, len(x)))
+    limit_seconds, encode, decode, copy, python = _medians(functions, x.device)
     return {
         "encode_seconds": encode,
         "decode_seconds": decode,
+        "python_seconds": python,
         "limit": peer,
         "limit_seconds": limit_seconds,
         "copy_seconds": copy,
-        "break_even_gbit": break_even_gbit(x.nbytes, sent, encode + decode),
+        "break_even_gbit": break_even_gbit(x.nbytes, sent, encode + decode + python),
     }
 
 
@@ -116,6 +136,30 @@ def _passes(
             codec.decode_bucket(bucket, payload[None])
 
     return sum(len(payload) for _, payload in buckets), encode, decode
+
+
+def _bare_step(compression: Compressor, kernels: Kernels, size: int) -> Callable[[], None]:
+    """A whole step with as many buckets as `size` values make, but with next to nothing in them."""
+    runtime, on_device = compression._runtime, isinstance(kernels, TorchKernels)
+    shapes = [(_SIDE, -(-min(_PIECE, size - at) // _SIDE)) for at in range(0, size, _PIECE)]
+    specs = [TensorSpec(str(number), shape) for number, shape in enumerate(shapes)]
+    order, place = range(len(specs)), (0, _Twins.size, [None] * len(specs), None, on_device)
+    count = len(make_plan(specs, order, runtime.options, runtime.codec, *place).buckets)
+    options = {"bucket_bytes": 4 * _SIDE**2, "min_bytes": 0, "warmup_steps": 0, "exclude": []}
+    small = from_config({**compression.get_config(), **options})
+    specs = [TensorSpec(str(number), (_SIDE, _SIDE)) for number in range(count)]
+    exchange = Exchange(small._runtime, specs, _Twins(), kernels)
+    gradients = [kernels.zeros(spec.size) for spec in specs]
+
+    def step() -> None:
+        work = exchange.start(StepContext(rates=[1.0] * count))
+        for index, gradient in enumerate(gradients):
+            work.add([index], [gradient])
+        work.wait()
+        work.commit()
+
+    step()  # The first makes the plan.
+    return step
 
 
 def _medians(functions: Sequence[Callable[[], Any]], device: torch.device) -> list[float]:

@@ -97,12 +97,13 @@ def _step_table(rows: Rows) -> str:
 
 
 def _kernel_table(rows: Rows) -> str:
-    head = "codec", "back end", "values", "threads", "encode ms", "decode ms"
+    head = "codec", "back end", "values", "threads", "encode ms", "decode ms", "Python ms"
     lines = [
         (
             *(str(row[name]) for name in ("method", "back_end", "size", "threads")),
             f"{row['encode_seconds'] * 1e3:.3f}",
             f"{row['decode_seconds'] * 1e3:.3f}",
+            f"{row['python_seconds'] * 1e3:.3f}",
             f"{row['encode_seconds'] / row['limit_seconds']:.2f} x {row['limit']:<5}",
             f"{row['decode_seconds'] / row['copy_seconds']:.2f} x copy_",
             f"{row['break_even_gbit']:.1f} Gbit/s",

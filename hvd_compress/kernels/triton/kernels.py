@@ -196,7 +196,7 @@ class TritonKernels(TorchKernels):
     def _launch(self, kernel: Any, count: int, *arguments: Any) -> None:
         # Triton launches on the current device, which need not be the model's. Its interpreter
         # computes in NumPy, which would warn of lanes whose results are dropped.
-        with np.errstate(all="ignore") if INTERPRETED else torch.cuda.device(self.device):
+        with np.errstate(all="ignore") if INTERPRETED else torch.cuda.device(self.device.index):
             kernel[(count,)](*arguments, **self._options)
 
     def _new_flags(self, table: Table) -> torch.Tensor:
@@ -208,7 +208,7 @@ class TritonKernels(TorchKernels):
 
     def _payloads(self, form: Format, table: Table, rows: Array) -> tuple[int, int, int]:
         alignment = WIDTHS[form.dtype] if isinstance(form, CastFormat) else 4
-        if (table.pieces["start"] % alignment).any():
+        if table.alignment % alignment:
             raise ValueError(f"each piece's payload must start on a multiple of {alignment} bytes")
         return self._rows(rows, table.payload_bytes, alignment)
 

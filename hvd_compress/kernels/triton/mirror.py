@@ -49,11 +49,11 @@ class Mirror:
         return self._current(tensors, rows, needed)
 
     def second_residuals(self, table: Table) -> int:
-        return self._current(table, table.second_addresses.view(np.int64), slice(None))
+        return self._current(table, table.second_addresses.view(np.int64), np.arange(len(table)))
 
-    def _current(self, owner: Table | Tensors, rows: np.ndarray, needed: np.ndarray | slice) -> int:
+    def _current(self, owner: Table | Tensors, rows: np.ndarray, needed: np.ndarray) -> int:
         kept = self._rows.get(owner)
-        if kept is None or kept[0][needed].tobytes() != rows[needed].tobytes():
+        if kept is None or kept[0].take(needed, 0).tobytes() != rows.take(needed, 0).tobytes():
             self.retired.extend(kept[1:] if kept else ())
             kept = self._rows[owner] = rows.copy(), self._kernels.upload(rows)
         return kept[1].data_ptr()

@@ -8,14 +8,16 @@ known share of the squares in each block of a mean, so Adam's last addition of i
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable, Iterator, Sequence
+import functools
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from ...kernels import BLOCK, Kernels, Table, Tensors, make_pieces
-from ...kernels.torch import TorchKernels
+from ...kernels.torch import TorchKernels, is_capturing
 from ...policies import noise
 from ..work import device_of, local, staged
 
@@ -26,6 +28,20 @@ class _Update(NamedTuple):
     mean: torch.Tensor
     moment: torch.Tensor
     newest: float
+
+
+class _Correction(NamedTuple):
+    """A moment's partial block has other factors than its whole ones, and so a row of its own."""
+
+    table: Table
+    #: For each row, the number of its moment.
+    moments: list[int]
+
+
+#: For each optimizer, its latest corrections. A device keeps its copy of a table while that lives.
+_kept: weakref.WeakKeyDictionary[torch.optim.Optimizer, Callable[..., _Correction]]
+_kept = weakref.WeakKeyDictionary()
+_MOST_KEPT = 8
 
 
 @torch.no_grad()
@@ -39,8 +55,8 @@ def remove_noise(
     # A GradScaler may have had a fused step skipped.
     if inflation == 1 or getattr(optimizer, "found_inf", False):
         return False
-    # A CUDA graph would replay the kernel with a table that has been freed.
-    capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    # A CUDA graph would replay the kernel with a table that may have been freed.
+    capturing = is_capturing()
     others, by_device = [], collections.defaultdict(list)
     for update in _updates(optimizer, set(map(id, coded))):
         # In 16 bits, a step's noise is about as large as the moment's rounding.
@@ -48,10 +64,13 @@ def remove_noise(
             by_device[update.moment.device].append(update)
         else:
             others.append(update)
+    if optimizer not in _kept:
+        _kept[optimizer] = functools.lru_cache(_MOST_KEPT)(_correction)
     for device, updates in by_device.items():
         # The gradients may have been coded on the host, but the moments need not go there.
         here = kernels if device == device_of(kernels) else TorchKernels(device)
-        _subtract(updates, inflation, here)
+        facts = tuple((update.moment.numel(), update.newest) for update in updates)
+        _subtract(updates, _kept[optimizer](facts, inflation), here)
     if others:
         _shrink(others, inflation)
     return bool(by_device or others)
@@ -77,23 +96,32 @@ def _updates(optimizer: torch.optim.Optimizer, ids: set[int]) -> Iterator[_Updat
                 yield _Update(local(weight.grad), local(state["exp_avg_sq"]), newest)
 
 
-def _subtract(updates: Sequence[_Update], inflation: float, kernels: Kernels) -> None:
-    """Take the same amount from each value of a block, since its noise is even."""
-    means, moments, newest = zip(*updates)
-    sizes = np.array(list(map(torch.Tensor.numel, moments)))
-    tensors, lent = Tensors(sizes.tolist()), staged(moments, kernels)
-    tensors.bind("gradient", range(len(sizes)), staged(means, kernels))
-    tensors.bind("residual", range(len(sizes)), list(map(kernels.flat, lent)))
+def _correction(facts: Sequence[tuple[int, float]], inflation: float) -> _Correction:
+    """For moments of these sizes, each with Adam's factor for its newest squares."""
+    sizes, newest = map(np.array, zip(*facts))
     tails = sizes % BLOCK
-    # A tensor's partial block has other factors than its whole ones, and so a call of its own.
-    for offsets, lengths in ((0 * sizes, sizes - tails), (sizes - tails, tails)):
-        if len(rows := np.flatnonzero(lengths)):
-            filled = lengths.clip(1, BLOCK)
-            share, floor = noise.in_block(inflation, filled)
-            tensors.rows["residual_scale"] = share * newest / filled
-            tensors.rows["momentum_scale"] = floor / filled
-            pieces = make_pieces(tensor=rows, offset=offsets[rows], size=lengths[rows])
-            kernels.denoise(Table(tensors, pieces))
+    offsets, lengths = np.stack([0 * sizes, sizes - tails]), np.stack([sizes - tails, tails])
+    used = lengths > 0
+    moments, filled = used.nonzero()[1], lengths[used].clip(max=BLOCK)
+    tensors = Tensors(sizes[moments].tolist())
+    share, floor = noise.in_block(inflation, filled)
+    tensors.rows["residual_scale"] = share * newest[moments] / filled
+    tensors.rows["momentum_scale"] = floor / filled
+    pieces = make_pieces(tensor=range(len(moments)), offset=offsets[used], size=lengths[used])
+    return _Correction(Table(tensors, pieces), moments.tolist())
+
+
+def _subtract(updates: Sequence[_Update], correction: _Correction, kernels: Kernels) -> None:
+    """Take the same amount from each value of a block, since its noise is even."""
+    means, moments, _ = zip(*updates)
+    lent, tensors = staged(moments, kernels), correction.table.tensors
+    columns = {"gradient": staged(means, kernels), "residual": list(map(kernels.flat, lent))}
+    try:
+        for column, arrays in columns.items():
+            tensors.bind(column, range(len(tensors.sizes)), [arrays[i] for i in correction.moments])
+        kernels.denoise(correction.table)
+    finally:  # The table must not keep the gradients alive.
+        tensors.unbind("gradient", "mean", "residual")
     for moment, copy in zip(moments, lent):
         if copy is not moment:
             moment.copy_(copy)

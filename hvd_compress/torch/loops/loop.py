@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from ...compressors import Compressor
 from ...exchange import Exchange, Outcome, Runtime, StepContext
 from ...kernels import Kernels
+from ...kernels.torch import is_capturing, refuse_capture
 from ...policies import clipping, noise, rules
 from ...state import TensorSpec, check_dtype
 from ...transport.group import Group
@@ -95,6 +96,7 @@ class Loop:
 
     def note_backward(self) -> None:
         """Call it within each backward pass, unless `context` is called there."""
+        refuse_capture()
         if torch._C._current_graph_task_id() >= 0:
             self.scaler = scalers.running()
 
@@ -170,7 +172,7 @@ class Loop:
             self._noise = norms.Noise(self.parameters, inflation, bound, delivery.sample, holds)
 
     def before_step(self, optimizer: Optimizer) -> None:
-        if (delivery := self.updates.delivery) is None or not self.updates.fresh:
+        if (delivery := self.updates.delivery) is None or not self.updates.fresh or is_capturing():
             return
         indices = self._indices_of(optimizer)
         if indices or optimizer in self.optimizers:
@@ -191,13 +193,15 @@ class Loop:
         """A step on other gradients, such as this rank's own, is no concern of this loop."""
         if not self.updates.fresh:
             return
-        if self._indices_of(optimizer):
-            self._restores.note_update(self.parameters)
-        elif optimizer not in self.optimizers:
+        if not ((indices := self._indices_of(optimizer)) or optimizer in self.optimizers):
             return
         self.optimizers.add(optimizer, self._warn, stepped=True)
-        others = (other for other in self.optimizers if other is not optimizer)
-        self.updates.stepped(set().union(*map(self._indices_of, others)))
+        # A CUDA graph's steps come when it is replayed, and only the weights show them.
+        if not is_capturing():
+            if indices:
+                self._restores.note_update(self.parameters)
+            others = (other for other in self.optimizers if other is not optimizer)
+            self.updates.stepped(set().union(*map(self._indices_of, others)))
         # A subclass's step may announce itself once more through its base class.
         if self.exchange and self._means_summed and id(optimizer) not in self._corrected:
             self._corrected.add(id(optimizer))
