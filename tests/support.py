@@ -157,10 +157,10 @@ def assert_learns_digits(ranks, example, least_accuracy, **how):
     assert float(accuracy) > least_accuracy and float(ratio) > 25
 
 
-def on_hosts(layout, *arguments, launcher="horovodrun", python=sys.executable, **how):
+def on_hosts(layout, *arguments, launcher="horovodrun", python=sys.executable, rtt=0, **how):
     """Run `python arguments` on ranks laid out as hosts, such as "2x2". See `hosts.command`."""
     try:
-        command = hosts.command(hosts.Layout.parse(layout), arguments, launcher, python=python)
+        command = hosts.command(hosts.Layout.parse(layout), arguments, launcher, 0, python, rtt)
     except CommandError as error:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
     return run(command, python=python, **{"PYTHONPATH": ROOT, **how})

@@ -19,6 +19,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from . import delay
 from .errors import CommandError
 
 DEVICE = "eth0"
@@ -68,6 +69,13 @@ class Layout:
         """Whether each host's ranks follow one another, as `horovodrun` numbers them."""
         return list(self.hosts) == sorted(self.hosts)
 
+    def mesh(self) -> list[list[int]]:
+        """Each host's ranks, as the rows of a device mesh."""
+        if len(set(self.sizes)) > 1:
+            raise CommandError(f"FSDP2 needs hosts of one size, such as 2x4, and not {self}")
+        ranks = range(len(self.hosts))
+        return [[r for r in ranks if self.hosts[r] == host] for host in range(len(self.sizes))]
+
 
 def command(
     layout: Layout,
@@ -75,12 +83,14 @@ def command(
     launcher: str = "horovodrun",
     bits_a_second: int = 0,
     python: object = sys.executable,
+    rtt: float = 0,
 ) -> list[str]:
     """A command that runs `python arguments` on each rank, and fails if one of them does.
 
     "horovodrun" uses Gloo, "mpirun" is the MPICH beside `python`, and "torch" gives each rank the
     variables that `torchrun` does. With "none", `arguments` is a launcher's whole command. Each
-    host sends at most `bits_a_second`, unless that is 0.
+    host sends at most `bits_a_second`, unless that is 0. A round trip between two hosts takes `rtt`
+    seconds.
     """
     if launcher not in LAUNCHERS:
         raise ValueError(f"the launcher must be one of {', '.join(LAUNCHERS)}, not {launcher!r}")
@@ -89,18 +99,20 @@ def command(
     user = ["--map-root-user"] if os.geteuid() else []
     prefix = ["setpriv", "--pdeathsig", "KILL"]  # The hosts end if their caller is killed.
     prefix += ["unshare", *user, "--net", "--pid", "--mount-proc", "--kill-child"]
-    trial = [*prefix, "ip", "link", "add", DEVICE, "type", "bridge"]
+    trial = f"ip link add {DEVICE} type bridge" + (" && ip tuntap add mode tap" if rtt else "")
     try:
-        done = subprocess.run(trial, env=_with_path(), capture_output=True, text=True)
+        done = subprocess.run(
+            [*prefix, "sh", "-c", trial], env=_with_path(), capture_output=True, text=True
+        )
         fault = done.stderr.strip() or "no message" if done.returncode else ""
     except OSError as error:
         fault = str(error)
     if fault:
         raise CommandError(
-            f"cannot make hosts of namespaces ({fault}). That needs root, and the packages "
-            "iproute2 and util-linux. Or run under horovodrun on real hosts."
+            f"cannot make hosts of namespaces ({fault}). That needs root, the packages iproute2 "
+            "and util-linux, and for latency /dev/net/tun. Or run under horovodrun on real hosts."
         )
-    job = [layout.hosts, list(map(str, arguments)), launcher, bits_a_second, str(python)]
+    job = [layout.hosts, list(map(str, arguments)), launcher, bits_a_second, rtt, str(python)]
     return [*prefix, sys.executable, "-c", f"import {__name__} as h; h._main()", json.dumps(job)]
 
 
@@ -120,16 +132,22 @@ def _shell(*lines: str, prefix: Sequence[str] = ()) -> None:
     subprocess.run([*prefix, "sh", "-ec", "\n".join(lines)], env=_with_path(), check=True)
 
 
-def _make_host(number: int, bits_a_second: int) -> list[str]:
+def _make_host(number: int, bits_a_second: int, rtt: float) -> list[str]:
     """Gives the prefix that runs a command on the new host."""
     keeper = ["unshare", "--net", "--uts", "--mount", "sh", "-c", "echo; exec sleep infinity"]
     process = subprocess.Popen(keeper, stdout=subprocess.PIPE)
     assert process.stdout is not None
     process.stdout.readline()  # The namespaces exist from here on.
     enter = ["nsenter", f"--target={process.pid}", "--net", "--uts", "--mount", "--wd"]
+    port = f"port{number}"
+    if rtt:
+        delay.connect("new", port, rtt / 2)
+        _shell(*(f"ip link set {end} txqueuelen 10000" for end in ("new", port)))
+    else:
+        _shell(f"ip link add {port} type veth peer name new")
     _shell(
-        f"ip link add port{number} type veth peer name {DEVICE} netns {process.pid}",
-        f"ip link set port{number} master {DEVICE} up",
+        f"ip link set new netns {process.pid} name {DEVICE}",
+        f"ip link set {port} master {DEVICE} up",
     )
     shaping = f"tc qdisc add dev {DEVICE} root tbf rate {bits_a_second}bit"
     _shell(
@@ -138,13 +156,13 @@ def _make_host(number: int, bits_a_second: int) -> list[str]:
         "ip link set lo up",
         f"ip address add {_NETWORK}.{number + 1}/24 dev {DEVICE}",
         f"ip link set {DEVICE} up",
-        f"{shaping} burst 512kb latency 200ms" if bits_a_second else "",
+        f"{shaping} burst 256kb latency 400ms" if bits_a_second else "",
         prefix=enter,
     )
     return enter
 
 
-def _make_hosts(count: int, bits_a_second: int, folder: Path) -> list[list[str]]:
+def _make_hosts(count: int, bits_a_second: int, rtt: float, folder: Path) -> list[list[str]]:
     """Gives each host's prefix, and puts an `ssh` that uses them in `folder`."""
     names = [f"{_NETWORK}.{number + 1} host{number}" for number in range(count)]
     bridge = f"{_NETWORK}.254"
@@ -158,7 +176,7 @@ def _make_hosts(count: int, bits_a_second: int, folder: Path) -> list[list[str]]
         f"ip address add {bridge}/24 dev {DEVICE}",
         f"ip link set {DEVICE} up",
     )
-    prefixes = [_make_host(number, bits_a_second) for number in range(count)]
+    prefixes = [_make_host(number, bits_a_second, rtt) for number in range(count)]
     # Options may stand on either side of the host's name. The first other word begins the command.
     script = [
         "#!/bin/sh",
@@ -198,12 +216,17 @@ def _wait(processes: Sequence[subprocess.Popen[bytes]]) -> int:
 
 
 def _launch(
-    hosts: Sequence[int], arguments: list[str], launcher: str, bits_a_second: int, python: str
+    hosts: Sequence[int],
+    arguments: list[str],
+    launcher: str,
+    bits_a_second: int,
+    rtt: float,
+    python: str,
 ) -> int:
     """This is the first process of its namespace, so all others end with it."""
     layout, tools = Layout(tuple(hosts)), Path(python).parent
     with tempfile.TemporaryDirectory(prefix="hvd-compress-hosts-") as name:
-        prefixes = _make_hosts(len(layout.sizes), bits_a_second, Path(name))
+        prefixes = _make_hosts(len(layout.sizes), bits_a_second, rtt, Path(name))
         env = {**_with_path(name, tools), "GLOO_SOCKET_IFNAME": DEVICE}
         program = [python, *arguments]
         if launcher == "torch":

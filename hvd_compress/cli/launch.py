@@ -38,9 +38,10 @@ def run_ranks(
     link: str | None = None,
     timeout: float | None = None,
     horovod: bool = True,
+    rtt: float = 0,
     **how: Any,
 ) -> subprocess.CompletedProcess[str]:
-    """Run `python arguments` on each rank. `how` is for `Popen`."""
+    """Run `python arguments` on each rank. `rtt` is for hosts, and `how` for `Popen`."""
     path = os.pathsep.join(
         [str(Path(sys.executable).parent), os.environ.get("PATH", ""), "/usr/sbin", "/sbin"]
     )
@@ -50,7 +51,9 @@ def run_ranks(
     if isinstance(ranks, hosts.Layout):
         launcher = "horovodrun" if horovod else "torch"
         rate = links.bits_a_second(link or "loopback")
-        command = hosts.command(ranks, arguments, launcher, rate)
+        command = hosts.command(ranks, arguments, launcher, rate, rtt=rtt)
+        # Each host would take all the machine's cores for its own.
+        env.setdefault("OMP_NUM_THREADS", str(default_threads(len(ranks.hosts))))
     else:
         command = ["horovodrun", "-np", str(ranks), "--start-timeout", "300", sys.executable]
         if not horovod:

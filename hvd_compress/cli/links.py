@@ -1,4 +1,4 @@
-"""Links of a chosen speed, for ranks on this machine."""
+"""Links of a chosen speed and latency, for ranks on this machine."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from .errors import CommandError
 
 LOOPBACK = "loopback"
 _UNITS = {"k": 10**3, "m": 10**6, "g": 10**9}
+_IN_A_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "µs": 10**6, "μs": 10**6}
+_LONGEST_RTT = 2  # Seconds. The kernel gives up looking for a neighbour after three.
 
 
 def name_of(typed: str) -> str:
@@ -28,6 +30,19 @@ def name_of(typed: str) -> str:
 def bits_a_second(link: str) -> int:
     """For each rank or, if they are laid out as hosts, for each host. It is 0 for no limit."""
     return 0 if link == LOOPBACK else round(float(link[:-4]) * _UNITS[link[-4]])
+
+
+def rtt_seconds(typed: str) -> float:
+    """A round trip such as `50ms`, `50 msec`, `0.05s` or `200us`. Only 0 needs no unit."""
+    text = re.sub(r"(ec(ond)?s?)$", "", re.sub(r"\s", "", typed).lower())
+    match = re.fullmatch(rf"(\d+\.?\d*|\.\d+)({'|'.join(_IN_A_SECOND)})?", text)
+    if match and (match[2] or not float(match[1])):
+        seconds = float(match[1]) / _IN_A_SECOND[match[2] or "s"]
+        if seconds <= _LONGEST_RTT:
+            return seconds
+    raise ValueError(
+        f"{typed!r} is not a time of at most {_LONGEST_RTT}s with its unit, such as 50ms or 200us"
+    )
 
 
 def prefix_for(link: str | None, ranks: int, env: dict[str, str]) -> list[str]:

@@ -2,10 +2,12 @@
 
 import json
 import os
+import types
 
 import pytest
 
-from hvd_compress.cli import main
+from hvd_compress.cli import links, main
+from hvd_compress.cli.bench import report, turns
 from hvd_compress.kernels import instruction_sets
 from tests.support import horovodrun, require_program, run
 
@@ -48,14 +50,60 @@ def test_on_hosts_it_counts_what_leaves_each_host(tmp_path):
     if os.geteuid() and run(["unshare", "-rn", "true"], check=False).returncode:
         pytest.skip("a network namespace needs root")
     flat = "onebit,hierarchical=false,exchange=gather"
-    methods = "--methods", "hvd-none", "onebit", "ddp:onebit", flat
-    done = run(["hvd-compress", "bench", *SHORT, *methods, "--hosts", "2x2"], cwd=tmp_path)
-    dense, *ours = json.loads((tmp_path / "bench.json").read_text())["steps"]
-    assert dense["hosts"] == "2x2" and "hosts 2x2" in done.stdout
-    for row, ratio in zip(ours, (41, 41, 14.5)):
-        assert dense["counted_bytes"] == pytest.approx(row["dense_bytes"], rel=0.05)
+    methods = "--methods", "hvd-none", "onebit", "ddp:onebit", flat, "fsdp:onebit", "fsdp-alone"
+    where = "--hosts", "2x2", "--rtt", "200us"
+    done = run(["hvd-compress", "bench", *SHORT, *methods, *where], cwd=tmp_path)
+    dense, *ours, alone = json.loads((tmp_path / "bench.json").read_text())["steps"]
+    assert dense["hosts"] == "2x2" and "hosts 2x2, loopback, round trip 0.2 ms" in done.stdout
+    assert alone["counted_bytes"] < 3e5
+    for row, ratio in zip(ours, (41, 41, 14.5, 27.5)):
+        share = 2 / 3 if row["method"] == "fsdp:onebit" else 1  # Its dense ring has only two ranks.
+        assert share * dense["counted_bytes"] == pytest.approx(row["dense_bytes"], rel=0.05)
         assert row["dense_bytes"] / row["wire_bytes"] == pytest.approx(ratio, rel=0.03)
         assert 0 <= row["counted_bytes"] - row["wire_bytes"] < 0.1 * row["wire_bytes"] + 3e5
+
+
+@pytest.mark.parametrize("typed", ["50ms", "50 MS", "50 msec", ".05s", "0.05 seconds", "50000µs"])
+def test_a_round_trip_is_read_as_people_type_it(typed):
+    assert (links.rtt_seconds(typed), links.rtt_seconds("0")) == (0.05, 0)
+
+
+@pytest.mark.parametrize("typed", ["50", "-5ms", "50s", "50mbit", "ms", ""])
+def test_a_round_trip_that_could_be_misread_is_refused(typed):
+    with pytest.raises(ValueError, match="such as 50ms"):
+        links.rtt_seconds(typed)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "steps", "calls"),
+    [
+        (0.1, None, [1, 2, 5, 5, 5, 5]),
+        (1.6, None, [1, 2, 5, 5, 2]),
+        (6.0, None, [1, 3]),
+        (60.0, None, [1, 1]),
+        (60.0, 2, [1, 2, 3, 3, 3, 3]),
+    ],
+)
+def test_a_slow_method_takes_fewer_steps_unless_they_are_given(seconds, steps, calls):
+    asked = []
+
+    def train(count):
+        asked.append(count)
+        return [seconds] * count
+
+    one_rank = types.SimpleNamespace(rank=lambda: 0, allgather_object=lambda value: [value])
+    job = {"framework": "torch", "link": "loopback", "rtt": 0, "rounds": None, "steps": steps}
+    (row,) = turns.take_turns(one_rank, job, "wide", {"ddp": turns.Contender(train, steady=True)})
+    assert (asked, row["step_seconds"]) == (calls, seconds)
+
+
+def test_fsdp_is_compared_with_its_own_peers():
+    case = {"framework": "torch", "model": "wide", "ranks": 2, "link": "1gbit", "counted_bytes": 0}
+    steps = {"alone": 1, "ddp": 9, "ddp-fp16": 3, "fsdp-alone": 2, "fsdp": 8}
+    rows = [{**case, "method": method, "step_seconds": step} for method, step in steps.items()]
+    lines = [line.split()[:4] for line in report.table("steps", rows).splitlines()]
+    assert ["ddp-fp16", "3000", "3.00", "3.00"] in lines
+    assert ["fsdp", "8000", "4.00", "1.00"] in lines
 
 
 @pytest.mark.parametrize("layout", ["4", "1x4", "0,1,0,1"])
@@ -81,6 +129,9 @@ def test_under_horovodrun_it_uses_those_ranks(tmp_path):
         ("--methods topk,0.01", "key=value"),
         ("--methods topk", "needs the key 'k'"),
         ("--frameworks keras --models gpt2", "keras has no model gpt2"),
+        ("--methods FSDP:onebti", "nearest is 'onebit'"),
+        ("--methods fsdp --hosts 3+1", "hosts of one size"),
+        ("--rtt 0 50ms", "--rtt is between hosts"),
         ("--json missing/out.json", "cannot write"),
     ],
 )

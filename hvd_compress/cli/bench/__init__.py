@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import itertools
 import json
 import os
 import platform
@@ -17,10 +18,10 @@ from ...kernels import Native
 from .. import environment, launch, links
 from ..errors import CommandError
 from ..hosts import Layout
-from . import methods, report
+from . import methods, report, turns
 
 _MODELS = {
-    "torch": ["wide", "deep", "resnet50", "gpt2", "small"],
+    "torch": ["wide", "deep", "resnet50", "gpt2", "small", "waiting"],
     "keras": ["wide", "deep", "small"],
 }
 _MODELS_HELP = (
@@ -48,8 +49,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--links", nargs="+", type=_link, help="such as 100mbit or 2.5gbit; default: loopback")
     add("--ranks", nargs="+", type=_count, help="on one host, each with a link; default: 2")
     add("--hosts", nargs="+", type=_layout, help="such as 2x4 or 3+1, each host with a link")
-    add("--rounds", type=_count, default=4, help="turns of each method; default: 4")
-    add("--steps", type=_count, default=4, help="timed steps in a turn; default: 4")
+    add("--rtt", nargs="+", type=_rtt, help="round trips between --hosts, such as 50ms; default: 0")
+    add("--rounds", type=_count, help=f"turns of each method; default: {turns.ROUNDS}")
+    add(
+        "--steps",
+        type=_count,
+        help=f"timed steps in a turn; default: {turns.STEPS}. Without this and --rounds, a slow "
+        f"method takes fewer, so that its turns last about {turns.SECONDS} s in all",
+    )
     add = parser.add_argument_group("kernels").add_argument
     sizes = [16_384, 10**6, 25_600_000, 10**8]
     add("--sizes", nargs="+", type=_count, default=sizes, help="default: 16384 1M 25.6M 100M")
@@ -70,12 +77,12 @@ def run(args: argparse.Namespace) -> int:
     elif launch.is_a_rank():
         rows = _timer(args.frameworks[0]).measure(_job(args, args.frameworks[0], "own network"))
     else:
+        places = [*(args.ranks or ()), *(args.hosts or ())] or [2]
+        cases = places, args.links or ["loopback"], args.rtt or [0], args.frameworks
         rows = [
             row
-            for ranks in [*(args.ranks or ()), *(args.hosts or ())] or [2]
-            for link in args.links or ["loopback"]
-            for framework in args.frameworks
-            for row in _launch(ranks, _job(args, framework, link))
+            for ranks, link, rtt, framework in itertools.product(*cases)
+            for row in _launch(ranks, _job(args, framework, link, rtt))
         ]
     if rows:  # Only rank 0 has any.
         print(report.table(args.what, rows))
@@ -101,18 +108,30 @@ def _check(args: argparse.Namespace) -> None:
     if not args.horovod and (unmet := [w for w in wanted if w == "keras" or w.startswith("hvd-")]):
         fix = "start it with horovodrun" if environment.has_horovod() else "run install-horovod"
         raise CommandError(f"{unmet[0]} needs Horovod; {fix}, or leave it out")
+    if any(method.startswith(methods.FSDP) for method in wanted):
+        _check_fsdp(args)
     if launch.is_a_rank():
-        placed = args.links or args.ranks or args.hosts
+        placed = args.links or args.ranks or args.hosts or args.rtt
         if placed or len(args.frameworks) > 1 or args.what == "kernels":
             raise CommandError(
                 "under a launcher this times the steps of one framework, on those ranks and their "
-                "network; run it directly for kernels, --links, --ranks, --hosts or several "
-                "frameworks"
+                "network; run it directly for kernels, --links, --ranks, --hosts, --rtt or "
+                "several frameworks"
             )
         return
+    if any(args.rtt or ()) and (args.ranks or not args.hosts):
+        raise CommandError("--rtt is between hosts; give a layout such as --hosts 2x1, not --ranks")
     for path in (args.json, args.plot):
         if path.is_dir() or not os.access(path.parent, os.W_OK):
             raise CommandError(f"cannot write {path}; give a file in a folder that exists")
+
+
+def _check_fsdp(args: argparse.Namespace) -> None:
+    version = environment.frameworks().get("torch", "0.0")
+    if tuple(map(int, version.split(".")[:2])) < (2, 13):
+        raise CommandError("FSDP2's methods need torch 2.13 or later: run `pip install -U torch`")
+    for layout in args.hosts or ():
+        layout.mesh()
 
 
 def _check_gpus(args: argparse.Namespace, package: str) -> None:
@@ -139,15 +158,17 @@ def _default_framework(what: str) -> str:
     return "keras" if only_tensorflow and what == "steps" else "torch"
 
 
-def _job(args: argparse.Namespace, framework: str, link: str) -> dict[str, Any]:
-    chosen = {
-        name: getattr(args, name) for name in ("models", "rounds", "steps", "device", "horovod")
-    }
+def _job(args: argparse.Namespace, framework: str, link: str, rtt: float = 0) -> dict[str, Any]:
+    timed = args.methods or (methods.STEPS if args.horovod else methods.WITHOUT_HOROVOD)
+    # An idle Horovod still polls its peers, which would take from the others' cores and link.
+    idle = framework == "torch" and all(map(methods.is_distributed, set(timed) - {methods.ALONE}))
     return {
         "framework": framework,
         "link": link,
-        "methods": args.methods or (methods.STEPS if args.horovod else methods.WITHOUT_HOROVOD),
-        **chosen,
+        "rtt": rtt,
+        "methods": timed,
+        "horovod": args.horovod and (launch.is_a_rank() or not idle),
+        **{name: getattr(args, name) for name in ("models", "rounds", "steps", "device")},
     }
 
 
@@ -159,7 +180,8 @@ def _launch(ranks: int | Layout, job: dict[str, Any]) -> list[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as scratch:
         result = Path(scratch, "rows.json")
         arguments = ["-m", f"{__name__}.rank", json.dumps(job), str(result)]
-        if launch.run_ranks(ranks, arguments, job["link"], horovod=job["horovod"]).returncode:
+        how = {name: job[name] for name in ("link", "rtt", "horovod")}
+        if launch.run_ranks(ranks, arguments, **how).returncode:
             raise CommandError("a rank failed; see its message above, and `hvd-compress doctor`")
         rows: list[dict[str, Any]] = json.loads(result.read_text())
         return rows
@@ -184,6 +206,13 @@ def _machine(args: argparse.Namespace) -> dict[str, Any]:
 def _link(text: str) -> str:
     try:
         return links.name_of(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _rtt(text: str) -> float:
+    try:
+        return links.rtt_seconds(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
 

@@ -30,7 +30,9 @@ def measure(job: Mapping[str, Any]) -> list[dict[str, Any]]:
         raise CommandError(f"--device cuda needs a GPU for each of {hvd.local_size()} local ranks")
     tf.config.set_visible_devices(gpus[hvd.local_rank() :][:1], "GPU")
     keras_3 = hasattr(tf.keras, "ops")
-    usable = [m for m in job["methods"] if not (m.startswith("ddp") or (keras_3 and m in _STOCK))]
+    usable = [
+        m for m in job["methods"] if not (methods.is_distributed(m) or (keras_3 and m in _STOCK))
+    ]
     if keras_3 and hvd.rank() == 0 and set(job["methods"]) & set(_STOCK):
         print("Stock Horovod reduces nothing on Keras 3. To time it, set TF_USE_LEGACY_KERAS=1.")
     rows = []

@@ -10,10 +10,13 @@ from ...config.registry import REGISTRY
 from ..errors import CommandError
 
 ALONE, DENSE = "alone", "hvd-none"
-PEERS = (ALONE, DENSE, "hvd-fp16", "ddp", "ddp-fp16", "ddp-powersgd")
-#: Ahead of a codec, sends it through `ddp_hook` in place of Horovod.
-HOOK = "ddp:"
-STEPS = [*PEERS, "onebit", "quantize", "fp16", "powersgd", "topk,k=0.01"]
+#: The first shards the model within each host, and exchanges nothing between hosts.
+FSDP_ALONE, FSDP = "fsdp-alone", "fsdp"
+_REPLICATED = (ALONE, DENSE, "hvd-fp16", "ddp", "ddp-fp16", "ddp-powersgd")
+PEERS = (*_REPLICATED, FSDP_ALONE, FSDP)
+#: Ahead of a codec, sends it through DDP or FSDP2 in place of Horovod.
+_FRONT_END = re.compile(r"(?i)^(ddp|fsdp): *")
+STEPS = [*_REPLICATED, "onebit", "quantize", "fp16", "powersgd", "topk,k=0.01"]
 WITHOUT_HOROVOD = [method for method in STEPS if not method.startswith("hvd-")]
 KERNELS = [
     *("fp16", "bf16", "onebit,rotate=false", "onebit", "sketch"),
@@ -24,19 +27,25 @@ KERNELS = [
 STACKS = {"wide": (6, 2048), "deep": (150, 256), "small": (4, 1024)}
 HELP = (
     "a codec with its options, such as onebit or topk,k=0.01,momentum=0.9; for steps also "
-    f"{HOOK}CODEC and the peers {', '.join(PEERS)} ({ALONE} exchanges nothing)"
+    f"ddp:CODEC, fsdp:CODEC and the peers {', '.join(PEERS)} ({ALONE} exchanges nothing, and "
+    f"{FSDP_ALONE} nothing between hosts)"
 )
 
 
 def plain(typed: str) -> str:
-    """A peer's name, or the prefix for DDP, in any letter case and with either kind of dash."""
+    """A peer's name, or a front end's prefix, in any letter case and with either kind of dash."""
     if (name := typed.strip().lower().replace("_", "-")) in PEERS:
         return name
-    return re.sub(rf"(?i)^{HOOK} *", HOOK, typed.strip())
+    return _FRONT_END.sub(lambda match: f"{match[1].lower()}:", typed.strip())
+
+
+def is_distributed(method: str) -> bool:
+    """Whether it always goes through `torch.distributed`."""
+    return method.startswith(("ddp", FSDP))
 
 
 def compressor(method: str) -> Compressor:
-    return named(method.removeprefix(HOOK))
+    return named(_FRONT_END.sub("", method))
 
 
 def check(method: str, what: str) -> None:
@@ -48,6 +57,6 @@ def check(method: str, what: str) -> None:
         compressor(method)
     except (OSError, TypeError, ValueError) as error:
         cause = str(error)
-        if nearest in PEERS and not method.startswith(HOOK):
+        if nearest in PEERS and not _FRONT_END.match(method):
             cause = f"the nearest is the peer {nearest!r}, which is for steps and takes no options"
         raise CommandError(f"--methods {method}: {cause}. A method is {HELP}.") from error

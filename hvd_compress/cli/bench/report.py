@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from ...stats import format_bytes, format_table
-from .methods import ALONE, DENSE, PEERS
+from .methods import ALONE, DENSE, FSDP, FSDP_ALONE, PEERS
 
 Rows = Sequence[Mapping[str, Any]]
 
 _LEGEND = (
     f"'x {ALONE}' is the step over one with no exchange, and 'speed-up' is against {DENSE},\n"
-    "or where that was not timed, against ddp.\n"
+    "or where that was not timed, against ddp. "
+    f"FSDP2's are against {FSDP_ALONE} and {FSDP}.\n"
     "Bytes are for one rank and step, as the operating system and as stats() counted them.\n"
     "On several hosts they are what leaves one host.\n"
     "On a link faster than 'break-even', coding takes longer than the bytes it saves."
@@ -23,7 +24,8 @@ _LEGEND = (
 
 def title(row: Mapping[str, Any]) -> str:
     ranks = f"hosts {row['hosts']}" if "hosts" in row else f"{row['ranks']} ranks"
-    return f"{row['framework']} {row['model']}, {ranks}, {row['link']}"
+    rtt = f", round trip {row['rtt_seconds'] * 1e3:g} ms" if "rtt_seconds" in row else ""
+    return f"{row['framework']} {row['model']}, {ranks}, {row['link']}{rtt}"
 
 
 def table(what: str, rows: Rows) -> str:
@@ -70,7 +72,6 @@ def _cases(rows: Rows) -> dict[str, list[Mapping[str, Any]]]:
 
 def _step_table(rows: Rows) -> str:
     steps = {row["method"]: row["step_seconds"] for row in rows}
-    dense = steps.get(DENSE) or steps.get("ddp")
     lines = [
         (
             *("method", "step ms", f"x {ALONE}", "speed-up", "bytes", "stats()", "messages"),
@@ -79,11 +80,15 @@ def _step_table(rows: Rows) -> str:
     ]
     for row in rows:
         step, ours = row["step_seconds"], "wire_bytes" in row
+        if row["method"].startswith(FSDP):
+            alone, dense = steps.get(FSDP_ALONE), steps.get(FSDP)
+        else:
+            alone, dense = steps.get(ALONE), steps.get(DENSE) or steps.get("ddp")
         lines.append(
             (
                 row["method"],
                 f"{step * 1e3:.0f}",
-                f"{step / steps[ALONE]:.2f}" if ALONE in steps else "",
+                f"{step / alone:.2f}" if alone else "",
                 f"{dense / step:.2f}" if dense else "",
                 format_bytes(row["counted_bytes"]),
                 format_bytes(row["wire_bytes"]) if ours else "",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import time
 from collections.abc import Callable
 
 import torch
@@ -14,6 +15,27 @@ from .methods import STACKS
 def stack(layers: int, width: int) -> tuple[nn.Module, torch.Tensor]:
     parts = [p for _ in range(layers) for p in (nn.Linear(width, width), nn.LayerNorm(width))]
     return nn.Sequential(*parts), torch.randn(32, width)
+
+
+class _Waiting(nn.Linear):
+    """Most of its time is spent asleep, as a core's is while its GPU computes."""
+
+    def __init__(self, width: int, seconds: float) -> None:
+        super().__init__(width, width)
+        self.seconds = seconds
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        output = nn.functional.layer_norm(super().forward(input), [self.out_features])
+        time.sleep(self.seconds / 3)
+        output.register_hook(lambda _: time.sleep(self.seconds * 2 / 3))
+        return output
+
+
+def waiting() -> tuple[nn.Module, torch.Tensor]:
+    """25.2M parameters. A step waits for a second, two thirds of it in the backward pass."""
+    layers, width = STACKS["wide"]
+    parts = (_Waiting(width, 1 / layers) for _ in range(layers))
+    return nn.Sequential(*parts), torch.randn(4, width)
 
 
 def _convolution(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Module:
@@ -62,4 +84,5 @@ MODELS: dict[str, Callable[[], tuple[nn.Module, torch.Tensor]]] = {
     **{name: functools.partial(stack, *sides) for name, sides in STACKS.items()},
     "resnet50": resnet50,
     "gpt2": gpt2,
+    "waiting": waiting,
 }
