@@ -78,8 +78,8 @@ def test_a_round_trip_that_could_be_misread_is_refused(typed):
     ("seconds", "steps", "calls"),
     [
         (0.1, None, [1, 2, 5, 5, 5, 5]),
-        (1.6, None, [1, 2, 5, 5, 2]),
-        (6.0, None, [1, 3]),
+        (1.6, None, [1, 2, 5, 4]),
+        (6.0, None, [1, 2]),
         (60.0, None, [1, 1]),
         (60.0, 2, [1, 2, 3, 3, 3, 3]),
     ],

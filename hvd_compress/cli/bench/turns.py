@@ -16,7 +16,7 @@ from ..links import bytes_sent
 from .report import title
 
 #: Unless the job counts its own, a method gets these turns of these steps, or what fits the time.
-ROUNDS, STEPS, SECONDS = 4, 4, 20
+ROUNDS, STEPS, SECONDS = 4, 4, 15
 _WARM_UP_STEPS, _AUTO_STEPS = 3, 50
 _BYTES = ("wire_bytes", "dense_bytes", "local_bytes")
 _COUNTERS = (*_BYTES, "messages", "codec_seconds", "wait_seconds")
@@ -79,8 +79,10 @@ def take_turns(
         steps = _AUTO_STEPS if isinstance(contender.compression, Auto) else _WARM_UP_STEPS
         return slowest(min(contender.train(steps - 1)))
 
-    say("warming up")
-    pace = {method: warm_up(contender) for method, contender in contenders.items()}
+    pace = {}
+    for method, contender in contenders.items():
+        say(f"warming up {method}")
+        pace[method] = warm_up(contender)
     before = {method: contender.counters() for method, contender in contenders.items()}
     times: dict[str, list[float]] = {method: [] for method in contenders}
     sent, taken = dict.fromkeys(contenders, 0), dict.fromkeys(contenders, 0)
