@@ -19,6 +19,7 @@ HOROVOD = "0.28.1"
 #: The newest release of each package that the tests run on.
 TESTED = {
     "torch": "2.16",
+    "tensorflow": "2.22",
     "keras": "3.16",
     "tf_keras": "2.22",
     "transformers": "5.27",
@@ -130,6 +131,7 @@ NEEDS: dict[str, tuple[Has, ...]] = {
         Has("Fabric", "_models_setup"),
         Has("wrappers._FabricModule", "_forward_module _strategy"),
     ),
+    "graph order": (Has("Operation", "_add_control_input _control_outputs"),),
     "keras 3": (
         *_KERAS,
         Has("optimizers.Optimizer", "_trainable_variables _trainable_variables_indices"),

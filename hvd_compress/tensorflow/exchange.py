@@ -15,11 +15,10 @@ from tensorflow.python.eager import record
 
 from ..codecs import CastCodec
 from ..compressors import Compressor
-from ..plan.layout import Piece, fill
 from ..policies import rules
 from ..transport import signals
 from ..transport.group import is_elastic
-from . import norms, updates
+from . import norms, order, updates
 from .gradients import DENSE, SPARSE, Gradient, conform, divide, kind_of
 from .keys import underlying
 from .operations import Operations
@@ -173,9 +172,8 @@ class GradientExchange:
             step.submit(*first)
 
         # An operation for each bucket's worth, so that coding overlaps the backward pass.
-        pieces = [Piece(position, 0, max(1, specs[position].size)) for position in dense]
-        groups = fill(pieces, self._runtime.options.bucket_bytes // 4, split=False) or [[]]
-        inputs = [[_codable(gradients[piece.tensor]) for piece in group] for group in groups]
+        groups = order.portions(specs, dense, self._runtime.options.bucket_bytes // 4)
+        inputs = [[_codable(gradients[position]) for position in group] for group in groups]
         held = [
             part
             for slices in (gradients[position] for position in sparse)
@@ -186,6 +184,7 @@ class GradientExchange:
         updated = None if eager else tf.group([v.value() for v in step.sampled().values()])
         last = _operation(begin, [_float32(scale), _float32(rate), *inputs[0]], updated)
         for group in inputs[1:]:
+            order.compute_after(last, group)
             last = _operation(step.submit, group, last)
         if held:
             last = _operation(step.hold, held, last)

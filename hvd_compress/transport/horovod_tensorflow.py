@@ -16,6 +16,7 @@ import numpy as np
 import tensorflow as tf
 from horovod.common.exceptions import HorovodInternalError
 
+from .batches import Batches
 from .group import JOIN_REFUSAL, Collective, Group, is_elastic
 
 
@@ -31,6 +32,7 @@ class HorovodGroup(Group):
         self.rank, self.size = process_set.rank(), process_set.size()
         self.local_size, self.elastic = hvd.local_size(), is_elastic()
         self._process_set = process_set
+        self._batches = Batches(self.size, lambda data: share(self.allgather(data)))
         self._thread: threading.Thread | None = None
         self._last: futures.Future[np.ndarray] | None = None
 
@@ -88,15 +90,28 @@ class HorovodGroup(Group):
             raise HorovodInternalError(f"HorovodAllgather failed: {error.message}") from error
 
     def _serve(self, work: queue.SimpleQueue[Any]) -> None:
+        unfinished: list[tuple[Collective, futures.Future[np.ndarray]]] = []
+        released = False
         failure: BaseException | None = None
-        for collective, future in iter(work.get, None):
-            try:
-                if failure is None:
-                    future.set_result(self.run(collective))
-                    continue
-            except Exception as error:
-                failure = error
-            future.set_exception(failure)
+        while unfinished or not released:
+            if not (unfinished and work.empty()):
+                started = work.get()
+                released = started is None
+                unfinished += [] if released else [started]
+            elif failure is not None:
+                unfinished.pop(0)[1].set_exception(failure)
+            else:
+                try:
+                    for received in self._advance([collective for collective, _ in unfinished]):
+                        unfinished.pop(0)[1].set_result(received)
+                except Exception as error:
+                    failure = error
+
+    def _advance(self, unfinished: list[Collective]) -> list[np.ndarray]:
+        """Make one call of Horovod's, and give the results of those that it completes."""
+        if self._batches.joins(unfinished[0]):
+            return self._batches.advance(unfinished)
+        return [self.run(unfinished[0])]
 
 
 def connect(process_set: hvd.ProcessSet = hvd.global_process_set) -> HorovodGroup | None:

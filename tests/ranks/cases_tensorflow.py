@@ -6,6 +6,7 @@ import tensorflow as tf
 
 import hvd_compress as hc
 from hvd_compress.tensorflow import Compression
+from hvd_compress.tensorflow.exchange import GradientExchange
 from tests.support import make
 
 from .routes_tensorflow import keras
@@ -203,3 +204,29 @@ def test_join_with_steps_left_stops():
         with pytest.raises(Exception, match="same number of steps"):
             step()
     hvd.join()
+
+
+def test_one_thread_sends_a_gradient_before_it_computes_the_next(monkeypatch):
+    """That of the middle weight is also noted, so putting it off would make a cycle."""
+    weights = [tf.Variable(tf.fill((64, 64), (RANK + 1) / 64)) for _ in range(3)]
+
+    def run(threads):
+        monkeypatch.setattr(
+            tf.config.threading, "get_inter_op_parallelism_threads", lambda: threads
+        )
+        compression, local = make("onebit", bucket_bytes=4 * 64 * 64), []
+        exchange = GradientExchange(compression, hvd.global_process_set, hvd.Average, False)
+
+        @tf.function
+        def step():
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_sum(tf.ones((1, 64)) @ weights[0] @ weights[1] @ weights[2])
+            local[:] = tape.gradient(loss, weights)
+            tf.numpy_function(lambda gradient: None, [local[1]], [])
+            return exchange.reduce(local, weights)
+
+        return np.array(step()), [len(gradient.op.control_inputs) for gradient in local]
+
+    (means, waits), (unordered, no_waits) = run(1), run(2)
+    assert (waits, no_waits) == ([1, 0, 0], [0, 0, 0])
+    assert means.any() and np.array_equal(means, unordered)
