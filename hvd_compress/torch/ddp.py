@@ -142,6 +142,7 @@ class _State:
         # The buckets' own numbers cannot be used: in a static graph's first pass they are all 0.
         if (current := self._pass) is None or identities[0] in current.seen:
             self._pass, exchange = None, self.loop.exchange
+            self.loop.note_backward()
             work = self._start() if exchange and not exchange.busy else None
             current = self._pass = _Pass(torch._C._current_graph_task_id() < 0, work)
         current.seen.update(identities)

@@ -192,8 +192,8 @@ class Synchronizer:
             if arrivals.passes[last] > arrivals.most_passes:
                 raise AssertionError(_TOO_MANY_PASSES)
             if not self._after_backward:
-                self._after_backward, self._frozen = True, self._weights.frozen()
                 self._loop.note_backward()
+                self._after_backward, self._frozen = True, self._weights.frozen()
             final = [trained[number] for number in arrivals.take_final()]
             if self._overlap.auditing:
                 self._overlap.note_arrival(trained[last].grad)
