@@ -54,16 +54,19 @@ class Exchange:
         self._reasons = reasons = exact_reasons(specs, options, runtime.codec)
         try:
             agreed = handshake.agree(runtime, specs, reasons, group, setting, Exchange._next_serial)
-            if group.has_link and group.size > 1 and not ledger.ring_speed:
-                ledger.ring_speed = link.measure(group, self.kernels, sum(s.nbytes for s in specs))
+            order, self._serial, hosts = agreed
+            Exchange._next_serial = self._serial + 1
+            self._topology = self._arrange(hosts)
+            size = sum(spec.nbytes for spec in specs)
+            if group.has_link and group.size > 1 and link.is_due(ledger.link, size):
+                ledger.link = link.measure(group, self.kernels, self._topology.hosts, size)
         finally:
             group.release()
-        order, self._serial, hosts = agreed
-        Exchange._next_serial = self._serial + 1
+        ledger.start_span()
         #: The index of each tensor, by its key.
         self.keys = {spec.key: index for index, spec in enumerate(specs)}
-        self._order, self._topology = [self.keys[key] for key in order], self._arrange(hosts)
         group.topology = self._topology
+        self._order = [self.keys[key] for key in order]
         levels = self._topology.levels
         self._arenas = Arenas(runtime.store, specs, self.kernels, options.momentum, levels)
         gain = levels.gain(group.size) if levels else 1

@@ -50,6 +50,7 @@ def agree(
     keys = [spec.key for spec in specs]
     states = [runtime.store.tensors[key] for key in sorted(keys)]
     mine = all(not s.ranks or (s.rank, s.ranks) == (group.rank, group.size) for s in states)
+    link = runtime.ledger.link
     summary = {
         "facts": digest(facts),
         "order": digest(keys),
@@ -57,7 +58,7 @@ def agree(
         "mine": mine,
         "serial": serial,
         "host": digest(group.host()),
-        "link": [runtime.ledger.ring_speed, runtime.timed_ranks],
+        "link": digest(link),
     }
     everyone = group.gather_json(NAME, summary)
 
@@ -70,8 +71,8 @@ def agree(
         keys = group.gather_json(f"{NAME}.order", keys)[0]
     if differ("steps") or not all(other["mine"] for other in everyone):
         _merge_state(runtime, keys, group, (group.rank, group.size))
-    if differ("link") or runtime.timed_ranks != group.size:
-        runtime.ledger.ring_speed, runtime.timed_ranks = 0.0, group.size
+    if differ("link") or (link and link.ranks != group.size):
+        runtime.ledger.link = None
     hosts = [other["host"] for other in everyone]
     return keys, max(other["serial"] for other in everyone), hosts
 

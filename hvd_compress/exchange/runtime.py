@@ -48,8 +48,6 @@ class Runtime:
         self.gets_optimizers = False
         #: Whether the optimizer would keep an enlarged residual, and replay it at a higher rate.
         self.optimizer_has_memory = False
-        #: How many ranks there were when the link was timed.
-        self.timed_ranks = 0
         #: The steps that have been started, and neither committed nor aborted.
         self.open_work: list[Work] = []
         self._group_name: Hashable = None

@@ -5,10 +5,14 @@ from __future__ import annotations
 import itertools
 import logging
 from collections.abc import Iterable
+from time import perf_counter
 from typing import SupportsFloat
 
 from . import verdict
-from .report import BYPASSED, Stats, TensorStats
+from .link import Link
+from .readout import to_floats
+from .report import BROADCAST, BYPASSED, Stats, TensorStats
+from .text import format_speed
 
 _SERIALS = itertools.count(1)
 ALONE = "There is one rank, so nothing is sent or saved."
@@ -19,6 +23,10 @@ _QUEUED = (
 _IDLE = (
     "Each backward pass sends the whole model, and some left weights without a gradient. If a step "
     "has several passes, set_requires_all_reduce(False) on the whole model until the last."
+)
+_BROADCAST = (
+    f"{BROADCAST} broadcasts all weights uncompressed in each step, and both sides of the ratio "
+    "count that. Use a plain optimizer, or give it a process_group of one host's ranks."
 )
 
 
@@ -43,8 +51,9 @@ class Ledger:
         self._layout, self._source = "", next(_SERIALS)
         #: Whether `Auto` chooses the codec.
         self.chooses = False
-        #: The bytes a second at which a ring of the ranks turned, or 0 until that is known.
-        self.ring_speed = 0.0
+        #: The slow link, once it has been timed.
+        self.link: Link | None = None
+        self._span_seconds, self._span_start = 0.0, perf_counter()
         self.notes: dict[str, str] = {}
         #: Whether coding is only queued for a device, so that its time there counts as waiting.
         self.queued = False
@@ -53,7 +62,13 @@ class Ledger:
         self._tensors: dict[str, TensorStats] = {}
         self._uncounted: dict[Account, int] = {}
 
+    def start_span(self) -> None:
+        """Dense gradients could not have left before now. The end of a step says that too."""
+        self._span_start = perf_counter()
+
     def count(self, account: Account, finite: bool) -> None:
+        self._span_seconds += perf_counter() - self._span_start
+        self.start_span()
         self.steps += 1
         self.skipped_steps += not finite
         if account not in self._uncounted and len(self._uncounted) >= 8:
@@ -100,6 +115,16 @@ class Ledger:
         self._local_bytes += sent.wire_bytes * (ranks - 1 - share)
         self.add(key, sent, share)
 
+    def count_broadcast(self, size: int, ranks: int) -> None:
+        """Count weights of which each of these ranks has sent its part to the others."""
+        if ranks > self._sharers:
+            self.count_gathered(
+                BROADCAST, TensorStats("exact: weights", *[size / ranks] * 2), ranks
+            )
+            self.notes[BROADCAST] = _BROADCAST
+        else:  # So few ranks are taken to be those of one host.
+            self._local_bytes += size * (ranks - 1) / ranks
+
     def totals(self) -> dict[str, TensorStats]:
         self._add_up()
         return self._tensors
@@ -130,7 +155,9 @@ class Ledger:
 
     def report(self, since: Stats | None = None) -> Stats:
         self._add_up()
-        squares = {key: (float(error), float(size)) for key, (error, size) in self.errors.items()}
+        floats = to_floats([value for pair in self.errors.values() for value in pair])
+        squares = dict(zip(self.errors, zip(floats[::2], floats[1::2])))
+        self.errors.update(squares)  # Until the next sample, a reading does not wait at all.
         tensors = {}
         for key, total in self._tensors.items():
             sizes = round(total.dense_bytes), round(total.wire_bytes)
@@ -144,22 +171,25 @@ class Ledger:
         elif dense > wire and self.codec_seconds:
             even = self._sharers * break_even_gbit(dense, wire, self.codec_seconds)
             notes.append(
-                f"On a link faster than {even:.1f} Gbit/s, coding takes longer than it saves."
+                f"On a link faster than {format_speed(even)}, coding takes longer than it saves."
             )
         elif dense:
             notes.append("No bytes were saved: see how each tensor is sent.")
         stats = Stats(
             self.steps, self.skipped_steps, dense, wire, self.messages, self.codec_seconds,
             self.wait_seconds, _relative(list(squares.values())), tensors, notes,
-            round(self._local_bytes), link_gbit=8 * self.ring_speed * self._rings / 1e9,
-            _source=self._source,
+            round(self._local_bytes), _span_seconds=self._span_seconds, _source=self._source,
         )  # fmt: skip
         stats = stats._since(since) if since else stats
+        link = self.link and self.link._replace(size=self.link.size * self._rings)
+        if link:
+            stats.link_gbit, stats.round_trip_seconds = link.gbit, link.trip
         if self.notes.get("ranks"):
             stats.verdict = "Compression changes nothing until the job has a second rank."
         else:
-            judged = verdict.judge(stats, self._sharers, self.queued, self.chooses)
-            stats.saved_seconds, stats.verdict = judged
+            judged = verdict.judge(stats, link, self._sharers, self.queued, self.chooses)
+            stats.saved_range, stats.verdict = judged
+            stats.saved_seconds = sorted([0.0, *stats.saved_range])[1]
         return stats
 
 

@@ -13,6 +13,8 @@ COUNTERS = (
 )
 #: The method of a sparse gradient that was gathered as it is.
 BYPASSED = "sparse, bypassed"
+#: The row of the weights that this optimizer broadcasts, with and without a compressor.
+BROADCAST = "ZeroRedundancyOptimizer"
 _MOST_ROWS = 20
 
 
@@ -49,9 +51,14 @@ class Stats:
     tensors: dict[str, TensorStats]
     notes: list[str]
     local_bytes: int = 0  # on several hosts, its share of what stays inside its host
-    link_gbit: float = 0.0  # the slow link's speed before the first step, or 0 if there is none
-    saved_seconds: float = 0.0  # against a dense exchange that nothing hides; negative if lost
+    link_gbit: float = 0.0  # the slow link's speed before the first step, or 0 if it is unknown
+    saved_seconds: float = 0.0  # the point of `saved_range` that is nearest to 0
     verdict: str = ""
+    round_trip_seconds: float = 0.0  # what a message of almost no bytes took on that link
+    #: The least and the most seconds saved against dense gradients. A loss is negative.
+    saved_range: tuple[float, float] = (0.0, 0.0)
+    #: The time from each step's first gradient to its end.
+    _span_seconds: float = dataclasses.field(default=0.0, repr=False, compare=False)
     #: The totals at the time of this reading, if it counts from an earlier one.
     _totals: Stats | None = dataclasses.field(default=None, repr=False, compare=False)
     #: Tells one compressor's readings from another's.
@@ -63,13 +70,14 @@ class Stats:
 
     def as_dict(self) -> dict[str, float]:
         """The numbers by name, with nothing nested, as loggers take them."""
-        names = (*COUNTERS, "ratio", "relative_error", "link_gbit", "saved_seconds")
-        return {name: getattr(self, name) for name in names}
+        link = "link_gbit", "round_trip_seconds", "saved_seconds"
+        return {name: getattr(self, name) for name in (*COUNTERS, "ratio", "relative_error", *link)}
 
     def _since(self, reading: Stats) -> Stats:
         """What these totals have gained after that reading."""
         earlier = reading._totals or reading
-        gains = {name: getattr(self, name) - getattr(earlier, name) for name in COUNTERS}
+        names = *COUNTERS, "_span_seconds"
+        gains = {name: getattr(self, name) - getattr(earlier, name) for name in names}
         if reading._source != self._source:
             raise ValueError("since must be an earlier stats() of this same compressor")
         tensors = {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 
@@ -25,4 +26,13 @@ def format_table(rows: Sequence[Sequence[str]], left: int = 1) -> str:
 
 
 def format_seconds(seconds: float) -> str:
-    return f"{seconds:.1f} s" if seconds >= 1 else f"{1000 * seconds:.{int(seconds < 0.01)}f} ms"
+    return f"{seconds:.1f} s" if seconds >= 1 else f"{_figure(1000 * seconds)} ms"
+
+
+def format_speed(gbit: float) -> str:
+    return f"{_figure(gbit)} Gbit/s" if gbit >= 1 else f"{_figure(1000 * gbit)} Mbit/s"
+
+
+def _figure(value: float) -> str:
+    """With at least two digits, so that only zero reads as zero."""
+    return f"{value:.{max(1 - math.floor(math.log10(value)), 0)}f}" if value > 0 else "0"

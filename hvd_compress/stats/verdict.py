@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import collections
+import math
 from collections.abc import Mapping
 
-from .report import BYPASSED, Stats, TensorStats
+from .link import Link
+from .report import BROADCAST, BYPASSED, Stats, TensorStats
 from .text import format_seconds
 
 #: The ways in which a tensor misses the codec for good, each with its cause and its cure.
@@ -40,40 +42,67 @@ def shortfall(tensors: Mapping[str, TensorStats]) -> str:
     )
 
 
-def judge(stats: Stats, sharers: int, queued: bool, chooses: bool) -> tuple[float, str]:
-    """The seconds saved in all, and the verdict. `sharers` ranks send over this rank's link.
+def judge(
+    stats: Stats, link: Link | None, sharers: int, queued: bool, chooses: bool
+) -> tuple[tuple[float, float], str]:
+    """The least and the most seconds saved in all, and the verdict, which claims what is sure.
 
-    With `chooses`, the compressor is `Auto`. Latency and waits for slower ranks are left out,
-    since a dense exchange has them too.
+    `sharers` ranks send over this rank's link. With `chooses`, the compressor is `Auto`.
     """
     if not stats.steps:
-        return 0.0, "This reading counts no step."
-    if not stats.link_gbit:
-        return 0.0, shortfall(stats.tensors)
-    a_byte = 8 * sharers / (stats.link_gbit * 1e9) / stats.steps
-    dense, wire = stats.dense_bytes * a_byte, stats.wire_bytes * a_byte
-    coding, waiting = stats.codec_seconds / stats.steps, stats.wait_seconds / stats.steps
-    saved = dense - wire - coding
-    if {tensor.method for tensor in stats.tensors.values()} == {"exact: warm-up"}:
+        return (0.0, 0.0), "This reading counts no step."
+    if link is None:
+        return (0.0, 0.0), shortfall(stats.tensors)
+    steps, broadcast = stats.steps, stats.tensors.get(BROADCAST, TensorStats()).wire_bytes
+    dense, wire = ((n - broadcast) * sharers / steps for n in (stats.dense_bytes, stats.wire_bytes))
+    coding, waiting = stats.codec_seconds / steps, stats.wait_seconds / steps
+    # At best dense gradients travel behind all that follows the first, and end one trip later.
+    # At worst nothing hides them, and they go twice around a ring.
+    hidden = max(stats._span_seconds / steps - coding - waiting, 0)
+    dense_least = max(link.least_seconds(dense) - hidden, 0) + link.trip
+    dense_most = link.most_seconds(dense) + 2 * (link.ranks - 1) * link.trip
+    # A wait that all our messages in a row cannot explain is for a slower rank, which dense
+    # gradients wait for too. On a device it may be the coding, and the host's time may be hidden.
+    sending = wire / link.size * link.slow_seconds + stats.messages / steps * link.trip
+    ours_most = coding + (waiting if queued else min(waiting, sending))
+    ours_least = 0 if queued else coding + min(waiting, link.trip)
+    least, most = dense_least - ours_most, dense_most - ours_least
+
+    if least > 0:
+        claim = f"saves at least {format_seconds(least)} a step"
+    elif most < 0:
+        claim = f"loses at least {format_seconds(-most)} a step"
+    else:
+        gain = f" up to {format_seconds(most)}" if most < math.inf else " time"
+        claim = f"may lose up to {format_seconds(-least)} a step or save{gain}"
+    if most < math.inf:
+        theirs = f"{format_seconds(dense_least)} to {format_seconds(dense_most)}"
+    else:
+        theirs = f"at least {format_seconds(dense_least)}"
+
+    if {t.method for key, t in stats.tensors.items() if key != BROADCAST} == {"exact: warm-up"}:
         advice = "Nothing is coded before warmup_steps have passed."
-    elif saved <= 0 and chooses:
-        advice = "The link is fast enough to do without a compressor."
-    elif saved <= 0:
+    elif least <= 0 and chooses:
+        advice = "The link is fast enough to do without a compressor." * (most < 0)
+    elif most < 0:
         advice = "Use Auto(), which sends dense gradients where that is quickest."
+    elif least <= 0:
+        advice = "To find out, time a run without it, or use Auto(), which times both."
+    elif 2 * broadcast > stats.wire_bytes:
+        advice = f"Most of the bytes that are left are {BROADCAST}'s broadcast of the weights."
     elif queued:
-        advice = "Take off the GPU's time for coding, which `hvd-compress doctor --gpu` gives."
-    elif waiting - wire > max(wire + coding, saved / 4):
+        advice = "The wait includes the GPU's own work, so the saving is likely larger."
+    elif (rest := waiting - link.least_seconds(wire)) > max(waiting - rest + coding, least / 4):
         advice = (
-            f"A step also waits {format_seconds(waiting - wire)} for latency, slower ranks or "
-            "the average inside a host, which fewer bytes cannot cure."
+            f"Up to {format_seconds(rest)} of the wait is for latency, slower ranks or the average "
+            "inside a host, which fewer bytes cannot cure."
         )
-    elif wire > max(2 * coding, dense / 20):
+    elif min(link.least_seconds(wire), waiting) > max(2 * coding, dense_least / 20):
         advice = "Most of what is left is on the link, so a stronger codec would save more."
     else:
         advice = "Nothing needs changing."
-    return saved * stats.steps, (
-        f"On this link of {float(f'{stats.link_gbit:.2g}'):g} Gbit/s, compression "
-        f"{'saves up to' if saved > 0 else 'loses at least'} {format_seconds(abs(saved))} a step: "
-        f"it codes for {format_seconds(coding)} and sends for {format_seconds(wire)}, where dense "
-        f"gradients would take {format_seconds(dense)}. {shortfall(stats.tensors) or advice}"
-    )
+    return (least * steps, most * steps), (
+        f"On this {link.describe()}, compression {claim}: it codes for {format_seconds(coding)} "
+        f"and waits for {format_seconds(waiting)}, where dense gradients would add {theirs}. "
+        f"{shortfall(stats.tensors) or advice}"
+    ).rstrip()

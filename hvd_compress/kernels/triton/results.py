@@ -34,7 +34,7 @@ class Total:
     """The sum of some terms on a device."""
 
     def __init__(self, terms: torch.Tensor) -> None:
-        self._terms = terms
+        self.terms = terms
 
     def __float__(self) -> float:
-        return float(self._terms.sum())
+        return float(self.terms.sum())

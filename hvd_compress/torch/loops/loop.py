@@ -19,7 +19,7 @@ from ...transport.group import Group
 from ..work import TensorWork, dtype_name, local
 from . import norms, scalers
 from .adam import is_plain_adam, remove_noise
-from .optimizers import DECAY_KEY, Optimizers, listen, weights_of
+from .optimizers import DECAY_KEY, Optimizers, broadcasting_ranks, listen, weights_of
 from .restores import Restores
 from .samples import mark_of
 from .unused import Unused
@@ -115,6 +115,8 @@ class Loop:
 
     def start(self, context: StepContext) -> TensorWork:
         assert self.exchange is not None
+        if torch._C._current_graph_task_id() >= 0:  # The backward pass has its first gradients.
+            self._runtime.ledger.start_span()
         adds, accumulated = self.updates.hand_over()
         if not adds:
             self._means_summed = 0
@@ -191,6 +193,7 @@ class Loop:
 
     def after_step(self, optimizer: Optimizer) -> None:
         """A step on other gradients, such as this rank's own, is no concern of this loop."""
+        self._count_broadcast(optimizer)
         if not self.updates.fresh:
             return
         if not ((indices := self._indices_of(optimizer)) or optimizer in self.optimizers):
@@ -206,6 +209,14 @@ class Loop:
         if self.exchange and self._means_summed and id(optimizer) not in self._corrected:
             self._corrected.add(id(optimizer))
             self._correct(self.exchange, optimizer)
+
+    def _count_broadcast(self, optimizer: Optimizer) -> None:
+        """Frozen weights are sent too. Those that another model trains are that one's to count."""
+        if (ranks := broadcasting_ranks(optimizer)) > 1 and self._indices_of(optimizer):
+            own = (
+                w for w in weights_of(optimizer) if id(w) in self._indices or not w.requires_grad
+            )
+            self._runtime.ledger.count_broadcast(sum(weight.nbytes for weight in own), ranks)
 
     def _indices_of(self, optimizer: Optimizer) -> set[int]:
         known = self._indices.keys() & map(id, weights_of(optimizer))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import sys
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol
@@ -88,6 +89,12 @@ def as_list(given: Any) -> list[Optimizer]:
 
 def weights_of(optimizer: Optimizer) -> Iterator[torch.Tensor]:
     return itertools.chain.from_iterable(group["params"] for group in optimizer.param_groups)
+
+
+def broadcasting_ranks(optimizer: Optimizer) -> int:
+    """Among how many ranks its step broadcasts the weights, as ZeroRedundancyOptimizer's does."""
+    sharded = getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", ())
+    return int(vars(optimizer)["world_size"]) if isinstance(optimizer, sharded) else 1
 
 
 def trains_any(optimizer: Optimizer, parameters: Iterable[torch.Tensor]) -> bool:
