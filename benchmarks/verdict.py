@@ -14,6 +14,7 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -25,13 +26,15 @@ from hvd_compress.torch import attach
 #: The width of four square layers, and the seconds that their backward pass waits, as for a GPU.
 MODELS = {"tiny": (128, 0.0), "small": (256, 0.0), "large": (1024, 0.0), "busy": (1024, 0.4)}
 LINKS = ("0/0", "1000/0", "100/0", "0/50", "100/50")
-_UNTIMED, _SLOW_SECONDS = 2, 0.1
-# Two runs of the same job differ by about this share of a step, and these seconds.
+_UNTIMED, _SLOW_SECONDS = 3, 0.1
+# Beyond their steps' own scatter, two runs of a job differ by this share and these seconds.
 _NOISE, _NOISE_SECONDS = 0.05, 0.003
 
 
-def train(name: str, slow: bool, steps: int, compression: OneBit | None) -> tuple[float, Stats]:
-    """The mean seconds of a step, and the stats of those steps."""
+def train(
+    name: str, slow: bool, steps: int, compression: OneBit | None
+) -> tuple[np.ndarray, Stats]:
+    """The seconds of each timed step, and the stats of those steps."""
     width, seconds = MODELS[name]
     layers = torch.nn.Sequential(*[torch.nn.Linear(width, width) for _ in range(4)])
     for layer in layers if seconds else ():
@@ -40,20 +43,22 @@ def train(name: str, slow: bool, steps: int, compression: OneBit | None) -> tupl
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     if compression:
         attach(compression, model, optimizer)
-    stats = (compression or OneBit()).stats
+    stats, ends = (compression or OneBit()).stats, []
     for step in range(_UNTIMED + steps):
         if step == _UNTIMED:
-            before, started = stats(), time.perf_counter()
+            before, ends = stats(), [time.perf_counter()]
         time.sleep(_SLOW_SECONDS * (slow and dist.get_rank() == 1))
         optimizer.zero_grad()
         model(torch.randn(2, width)).square().mean().backward()
         optimizer.step()
-    return (time.perf_counter() - started) / steps, stats(before)
+        ends.append(time.perf_counter())
+    return np.diff(ends), stats(before)
 
 
-def fault(dense: float, ours: float, least: float, most: float) -> str:
-    """What is wrong with a claim to save from `least` to `most` seconds of a dense step."""
-    saved, noise = dense - ours, _NOISE * max(dense, ours) + _NOISE_SECONDS
+def fault(dense: np.ndarray, ours: np.ndarray, least: float, most: float) -> str:
+    """What is wrong with a claim to save from `least` to `most` seconds of these dense steps."""
+    saved, error = dense.mean() - ours.mean(), np.hypot(dense.std(), ours.std()) / len(dense) ** 0.5
+    noise = 2 * error + _NOISE * max(dense.mean(), ours.mean()) + _NOISE_SECONDS
     if saved < least - noise:
         return "TOO HIGH"
     return "TOO LOW" if saved > most + noise else ""
@@ -65,7 +70,8 @@ def compare(args: argparse.Namespace, name: str, slow: bool) -> bool:
     ours, stats = train(name, slow, args.steps, OneBit(threads=1))
     least, most = (seconds / stats.steps for seconds in stats.saved_range)
     rows: list = [None] * dist.get_world_size()
-    dist.all_gather_object(rows, (fault(dense, ours, least, most), least, most, dense, ours, stats))
+    own = fault(dense, ours, least, most), least, most, dense.mean(), ours.mean(), stats
+    dist.all_gather_object(rows, own)
     wrong, least, most, dense, ours, stats = max(rows, key=lambda row: row[:2])
     if dist.get_rank() == 0:
         times = dense, ours, dense - ours, stats.saved_seconds / stats.steps, least, most

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from time import perf_counter
 from typing import SupportsFloat
 
@@ -74,6 +75,16 @@ class Ledger:
         if account not in self._uncounted and len(self._uncounted) >= 8:
             self._add_up()
         self._uncounted[account] = self._uncounted.pop(account, 0) + 1
+
+    @contextlib.contextmanager
+    def coding(self) -> Iterator[None]:
+        """For a front end's work after an exchange, which dense training does not have."""
+        started = perf_counter()
+        yield
+        seconds = perf_counter() - started
+        self.codec_seconds += seconds
+        self._span_seconds += seconds
+        self._span_start += seconds
 
     def count_waste(self, account: Account) -> None:
         """Count the bytes and messages of a step that had to be made again."""

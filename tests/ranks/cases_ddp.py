@@ -216,6 +216,31 @@ def test_corrected_feedback_reads_the_rate_of_zero_redundancy_and_not_of_its_inn
     assert_close(sharded, run(lambda weights: torch.optim.SGD(weights, 1)))
 
 
+def test_stats_count_the_broadcast_of_zero_redundancy_on_both_sides():
+    def run(make_optimizer):
+        model, _ = hooked(network(), None)
+        optimizer = make_optimizer(model.parameters())
+        attach(compression := make("onebit"), model, optimizer)
+        train(model, optimizer, range(3))
+        return compression.stats()
+
+    sharded = run(lambda weights: ZeroRedundancyOptimizer(weights, torch.optim.SGD, lr=0.1))
+    plain = run(lambda weights: torch.optim.SGD(weights, 0.1))
+    # A broadcast of each rank's part is half of an allreduce.
+    more = sharded.dense_bytes - plain.dense_bytes, sharded.wire_bytes - plain.wire_bytes
+    assert more == pytest.approx((plain.dense_bytes / 2,) * 2, abs=2)
+    assert "ZeroRedundancyOptimizer broadcasts" in str(sharded) and "Zero" not in str(plain)
+
+
+def test_dense_gradients_are_not_taken_to_hide_behind_the_forward_pass(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr("hvd_compress.stats.ledger.perf_counter", lambda: now[0])
+    model, optimizer = hooked(network(), compression := make("onebit"))
+    model.register_forward_hook(lambda *_: now.insert(0, now[0] + 1))
+    train(model, optimizer, range(2))
+    assert (now[0], compression.stats()._span_seconds) == (2, 0)
+
+
 def test_momentum_with_decay_is_refused_on_all_ranks_once_one_has_joined():
     model, optimizer = hooked(network(), make("none", momentum=0.5, weight_decay=0.1))
     with pytest.raises(Exception, match="a rank has joined"), model.join():

@@ -161,7 +161,8 @@ class Loop:
         if not finite:
             attempt.reject()
         means = None if applied_next else means or work.tensors()
-        self.updates.track(attempt, means, self.optimizers.any_seen)
+        with self._runtime.ledger.coding():
+            self.updates.track(attempt, means, self.optimizers.any_seen)
         self._means_summed = (self._means_summed + 1) * (attempt.outcome is Outcome.FINITE)
         self._corrected.clear()
         delivery = self.updates.delivery
@@ -208,7 +209,8 @@ class Loop:
         # A subclass's step may announce itself once more through its base class.
         if self.exchange and self._means_summed and id(optimizer) not in self._corrected:
             self._corrected.add(id(optimizer))
-            self._correct(self.exchange, optimizer)
+            with self._runtime.ledger.coding():
+                self._correct(self.exchange, optimizer)
 
     def _count_broadcast(self, optimizer: Optimizer) -> None:
         """Frozen weights are sent too. Those that another model trains are that one's to count."""
