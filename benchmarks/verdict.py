@@ -9,6 +9,7 @@ Each model runs under DDP with and without a slow rank. It fails if any rank's c
 from __future__ import annotations
 
 import argparse
+import gc
 import os
 import subprocess
 import sys
@@ -106,6 +107,7 @@ def main() -> None:
         dist.init_process_group("gloo")
         right = [compare(args, name, slow) for name in args.models for slow in (False, True)]
         dist.barrier()
+        gc.collect()  # The models hold the group, whose threads must end before Python does.
         dist.destroy_process_group()
         sys.exit(not all(right))
     print("Times are milliseconds a step.")

@@ -7,6 +7,10 @@ from typing import NamedTuple
 
 from .text import format_seconds, format_speed
 
+# After a pause, a shaper may let a burst through at any speed. It is taken to be at most these
+# bytes, and at most what the link carries in these seconds.
+BURST_BYTES, BURST_SECONDS = 1 << 20, 0.05
+
 
 class Link(NamedTuple):
     ranks: int
@@ -16,7 +20,7 @@ class Link(NamedTuple):
     size: int
     quick_seconds: float
     slow_seconds: float
-    #: Whether there were enough bytes to get beyond the burst that a shaper lets through.
+    #: Whether there were enough bytes to get beyond a burst.
     sustained: bool
 
     @property
@@ -34,6 +38,11 @@ class Link(NamedTuple):
     def least_seconds(self, size: float) -> float:
         """Without latency. TCP's pacing spreads even a quick transfer over up to half a trip."""
         return size / self.size * max(self.quick_seconds - 1.5 * self.trip, 0)
+
+    @property
+    def burst_seconds(self) -> float:
+        """What a burst may take off that."""
+        return min(self.least_seconds(BURST_BYTES), BURST_SECONDS)
 
     def most_seconds(self, size: float) -> float:
         """With a trip for each transfer, since a library keeps only so many bytes in flight."""

@@ -59,7 +59,7 @@ def judge(
     # At best dense gradients travel behind all that follows the first, and end one trip later.
     # At worst nothing hides them, and they go twice around a ring.
     hidden = max(stats._span_seconds / steps - coding - waiting, 0)
-    dense_least = max(link.least_seconds(dense) - hidden, 0) + link.trip
+    dense_least = max(link.least_seconds(dense) - link.burst_seconds - hidden, 0) + link.trip
     dense_most = link.most_seconds(dense) + 2 * (link.ranks - 1) * link.trip
     # A wait that all our messages in a row cannot explain is for a slower rank, which dense
     # gradients wait for too. On a device it may be the coding, and the host's time may be hidden.

@@ -12,15 +12,13 @@ import numpy as np
 
 from ..kernels import Kernels
 from ..kernels.arrays import to_host
-from ..stats import Link
+from ..stats.link import BURST_BYTES, BURST_SECONDS, Link
 from .group import Collective, Group
 
 _NAME = "hvd_compress.link"
 _FIRST_BYTES, _MOST_BYTES = 1 << 15, 1 << 23
-# A shaper may let about this much through at any speed.
-_BURST_BYTES = 1 << 20
-# A transfer is long enough once it takes these seconds, and more trips than TCP's slow start can.
-_LONG_SECONDS, _LONG_TRIPS = 0.05, 4
+# A transfer is long enough once it outlasts a burst by more trips than TCP's slow start can add.
+_LONG_TRIPS = 4
 
 _Hosts = Sequence[Sequence[int]]
 
@@ -43,7 +41,7 @@ def measure(group: Group, kernels: Kernels, hosts: _Hosts, dense_bytes: int) -> 
 
     (nothing := ring([0] * len(hosts))).run()  # This opens connections and aligns the ranks.
     trip, links = nothing.time(2)[0], []
-    long, largest = _LONG_SECONDS + _LONG_TRIPS * trip, min(dense_bytes, _MOST_BYTES) // 4
+    long, largest = BURST_SECONDS + _LONG_TRIPS * trip, min(dense_bytes, _MOST_BYTES) // 4
     # Three transfers of each size add up to four of the largest.
     sizes = [largest >> shift for shift in (6, 4, 2) if largest >> shift >= _FIRST_BYTES]
     for turn in turns:
@@ -54,7 +52,7 @@ def measure(group: Group, kernels: Kernels, hosts: _Hosts, dense_bytes: int) -> 
                 quick, slow = transfer.time(2)
                 if quick > long:
                     break
-        sustained = quick > long or 4 * size >= _BURST_BYTES
+        sustained = quick > long or 4 * size >= BURST_BYTES
         links.append(Link(group.size, trip, size, quick, slow, sustained))
     return max(links, key=lambda link: (link.quick_seconds - trip) / link.size)
 

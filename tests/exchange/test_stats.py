@@ -51,18 +51,18 @@ def judged(found, coding, waiting, backward=0.0, queued=False):
 @pytest.mark.parametrize(
     ("found", "times", "saved", "words"),
     [
-        (timed(1e7), (0.002, 0.003), 0.095, "of 80 Mbit/s with a round trip of 0 ms"),
-        (timed(1e7), (0.002, 0.003), 0.095, "saves at least 95 ms a step"),
-        (timed(1e7), (0.002, 0.003), 0.095, "Nothing needs changing"),
-        (timed(1e7), (0.002, 0.003, 0.06), 0.035, "would add 40 ms to 100 ms"),
+        (timed(1e7), (0.002, 0.003), 0.045, "of 80 Mbit/s with a round trip of 0 ms"),
+        (timed(1e7), (0.002, 0.003), 0.045, "saves at least 45 ms a step"),
+        (timed(1e7), (0.002, 0.003), 0.045, "Nothing needs changing"),
+        (timed(1e7), (0.002, 0.003, 0.03), 0.015, "would add 20 ms to 100 ms"),
         (timed(1e7), (0.002, 0.0, 0.2), 0, "may lose up to 2.0 ms a step or save up to 98 ms"),
-        (timed(1e7), (0.002, 0.5), 0.0947, "497 ms of the wait is for latency, slower ranks"),
-        (timed(1e7), (0.002, 0.05, 0, True), 0.048, "includes the GPU's own work"),
+        (timed(1e7), (0.002, 0.5), 0.0447, "497 ms of the wait is for latency, slower ranks"),
+        (timed(1e7), (0.002, 0.02, 0, True), 0.028, "includes the GPU's own work"),
         (timed(1e9), (0.005, 0.0), -0.004, "loses at least 4.0 ms a step"),
         (timed(1e9), (0.005, 0.0), -0.004, "Use Auto()"),
-        (timed(1e9), (0.005, 0.0, 0, True), 0, "may lose up to 4.0 ms"),
+        (timed(1e9), (0.005, 0.0, 0, True), 0, "may lose up to 5.0 ms"),
         (timed(1e9, 0.05), (0.005, 0.05), 0, "at least 322 Mbit/s with a round trip of 50 ms"),
-        (timed(1e6, 0.05), (0.002, 0.08), 0.956, "of 8.0 Mbit/s with a round trip of 50 ms"),
+        (timed(1e6, 0.05), (0.002, 0.08), 0.906, "of 8.0 Mbit/s with a round trip of 50 ms"),
         (timed(1e9, sustained=False), (0.005, 0.0), 0, "at most 8.0 Gbit/s"),
         (timed(1e9, 0.05, False), (0.005, 0.05), 0, "unknown speed"),
     ],
@@ -95,7 +95,7 @@ def test_dense_gradients_hide_only_behind_what_follows_the_first(monkeypatch):
         book.codec_seconds, book.wait_seconds = before.codec_seconds, before.wait_seconds
         return compression.stats(before).saved_seconds
 
-    assert [least(True), least(False)] == pytest.approx([0.75, 0.25])
+    assert [least(True), least(False)] == pytest.approx([0.7, 0.2])
 
 
 @pytest.mark.parametrize(
