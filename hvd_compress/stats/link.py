@@ -30,10 +30,9 @@ class Link(NamedTuple):
 
     @property
     def gbit(self) -> float:
-        """The speed, or else the bound that `describe` gives, or else 0."""
-        if self.resolved:
-            return 8e-9 * self.size / (self.quick_seconds - self.trip)
-        return 8e-9 * self.size / self.slow_seconds * self.sustained
+        """The speed, or the least that it can be if it is not resolved. 0 is unknown."""
+        seconds = self.quick_seconds - self.trip if self.resolved else self.slow_seconds
+        return 8e-9 * self.size / seconds if self.sustained else 0.0
 
     def least_seconds(self, size: float) -> float:
         """Without latency. TCP's pacing spreads even a quick transfer over up to half a trip."""
@@ -49,6 +48,6 @@ class Link(NamedTuple):
         return size / self.size * self.slow_seconds if self.sustained else math.inf
 
     def describe(self) -> str:
-        bound = "at least " * (not self.resolved) + "at most " * (not self.sustained)
+        bound = "at least " * (not self.resolved)
         speed = bound + format_speed(self.gbit) if self.gbit else "unknown speed"
         return f"link of {speed} with a round trip of {format_seconds(self.trip)}"

@@ -19,6 +19,9 @@ _NAME = "hvd_compress.link"
 _FIRST_BYTES, _MOST_BYTES = 1 << 15, 1 << 23
 # A transfer is long enough once it outlasts a burst by more trips than TCP's slow start can add.
 _LONG_TRIPS = 4
+# TCP may stay too slow for seconds after a hitch. So the quicker of two directions sets the highest
+# speed, unless they differ by this factor.
+_UNEQUAL = 4
 
 _Hosts = Sequence[Sequence[int]]
 
@@ -54,7 +57,14 @@ def measure(group: Group, kernels: Kernels, hosts: _Hosts, dense_bytes: int) -> 
                     break
         sustained = quick > long or 4 * size >= BURST_BYTES
         links.append(Link(group.size, trip, size, quick, slow, sustained))
-    return max(links, key=lambda link: (link.quick_seconds - trip) / link.size)
+    best, worst = min(links, key=_a_byte), max(links, key=_a_byte)
+    if worst.quick_seconds > long and _a_byte(worst) > _UNEQUAL * _a_byte(best):
+        return worst
+    return worst._replace(quick_seconds=trip + worst.size * _a_byte(best))
+
+
+def _a_byte(link: Link) -> float:
+    return (link.quick_seconds - link.trip) / link.size
 
 
 class _Ring:

@@ -63,7 +63,7 @@ def judged(found, coding, waiting, backward=0.0, queued=False):
         (timed(1e9), (0.005, 0.0, 0, True), 0, "may lose up to 5.0 ms"),
         (timed(1e9, 0.05), (0.005, 0.05), 0, "at least 322 Mbit/s with a round trip of 50 ms"),
         (timed(1e6, 0.05), (0.002, 0.08), 0.906, "of 8.0 Mbit/s with a round trip of 50 ms"),
-        (timed(1e9, sustained=False), (0.005, 0.0), 0, "at most 8.0 Gbit/s"),
+        (timed(1e9, sustained=False), (0.005, 0.0), 0, "may lose up to 5.0 ms a step or save time"),
         (timed(1e9, 0.05, False), (0.005, 0.05), 0, "unknown speed"),
     ],
 )
@@ -228,27 +228,34 @@ def test_the_probe_is_short_and_its_bounds_hold(speed, trip, dense_bytes, monkey
     assert sent < min(dense_bytes, 8 * MB) and seconds < 1.5
     assert found.trip == pytest.approx(trip, rel=0.11)
     assert found.least_seconds(speed) <= 1 <= found.most_seconds(speed)
-    if speed * trip < min(dense_bytes / 4, 2 * MB):
+    if dense_bytes < MB and dense_bytes / 4 / speed < 0.05 + 3 * trip:
+        assert found.gbit == 0 and found.most_seconds(1) == math.inf
+    elif speed * trip < min(dense_bytes / 4, 2 * MB):
         assert found.gbit == pytest.approx(8e-9 * speed, rel=0.01)
     else:
-        assert found.gbit < 8e-9 * speed and not found.resolved
+        assert 0 < found.gbit < 8e-9 * speed and not found.resolved
 
 
 @pytest.mark.parametrize(
     ("hosts", "speeds", "more"),
     [
-        ([0, 1], [1e9, 1e8], {}),
-        ([0, 1], [1e8, 1e9], {}),
-        ([0, 1, 0, 1, 0], [1e8] * 2, {}),
-        ([0, 0, 1, 1, 2, 2], [1e8] * 3, {"card": 5e7}),
-        *(([0, 1, 2], [1e8] * 3, {"stall_at": call}) for call in range(2, 10)),
+        ([0, 1], [1e8, 2e7], {}),
+        ([0, 1], [2e7, 1e8], {}),
+        ([0, 1, 0, 1, 0], [2e7] * 2, {}),
+        ([0, 0, 1, 1, 2, 2], [2e7] * 3, {"card": 1e7}),
+        *(([0, 1, 2], [2e7] * 3, {"stall_at": call}) for call in range(2, 10)),
     ],
 )
 def test_the_probe_finds_the_slowest_host_with_all_its_cards_and_despite_a_stall(
     hosts, speeds, more, monkeypatch
 ):
     found, sent, _ = probe(monkeypatch, 100 * MB, hosts, speeds, 1e-4, **more)
-    assert found.gbit == pytest.approx(0.8, rel=0.01) and sent < 8 * MB
+    assert found.gbit == pytest.approx(0.16, rel=0.01) and sent < 8 * MB
+
+
+def test_a_direction_that_is_a_little_slower_raises_only_the_most_time(monkeypatch):
+    found, _, _ = probe(monkeypatch, 100 * MB, [0, 1], [1e7, 5e6], 1e-4)
+    assert (found.least_seconds(1e7), found.most_seconds(1e7)) == pytest.approx((1, 2), rel=0.01)
 
 
 def test_the_link_is_timed_once_as_payloads_travel_unless_the_first_tensors_were_few(monkeypatch):
