@@ -46,7 +46,7 @@ def test_the_gpu_check_needs_no_horovod(tmp_path):
     output = run(["hvd-compress", "doctor", "--gpu"], 900, PYTHONPATH=tmp_path).stdout
     assert output.count("the kernels agree with the C library") == len(methods.KERNELS)
     assert "on gloo (gather, sharded, two levels, FSDP2), to the same bits" in output
-    assert output.count("Gbit/s") == len(methods.KERNELS) and "x add_" in output
+    assert output.count("bit/s") == len(methods.KERNELS) and "x add_" in output
 
 
 BARE, STUCK = f"print('trying: {selftest_gpu.BARE}')", "import time; time.sleep(60)"

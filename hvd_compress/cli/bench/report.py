@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ...stats import format_bytes, format_table
+from ...stats import format_bytes, format_speed, format_table
 from .methods import ALONE, DENSE, FSDP, FSDP_ALONE, PEERS
 
 Rows = Sequence[Mapping[str, Any]]
@@ -95,7 +95,7 @@ def _step_table(rows: Rows) -> str:
                 f"{row['messages']:.0f}" if ours else "",
                 f"{row['codec_seconds'] * 1e3:.1f}" if ours else "",
                 f"{row['wait_seconds'] * 1e3:.1f}" if ours else "",
-                f"{row['break_even_gbit']:.1f} Gbit/s" if "break_even_gbit" in row else "",
+                format_speed(row["break_even_gbit"]) if "break_even_gbit" in row else "",
             )
         )
     return "\n".join([format_table(lines), *(row["note"] for row in rows if row.get("note"))])
@@ -111,7 +111,7 @@ def _kernel_table(rows: Rows) -> str:
             f"{row['python_seconds'] * 1e3:.3f}",
             f"{row['encode_seconds'] / row['limit_seconds']:.2f} x {row['limit']:<5}",
             f"{row['decode_seconds'] / row['copy_seconds']:.2f} x copy_",
-            f"{row['break_even_gbit']:.1f} Gbit/s",
+            format_speed(row["break_even_gbit"]),
         )
         for row in rows
     ]
