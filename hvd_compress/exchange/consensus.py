@@ -77,7 +77,7 @@ def check_at_checkpoint(group: Group) -> None:
 def _call_roll(group: Group, own: np.ndarray) -> np.ndarray:
     roll = Collective(group.for_steps(own), "allgather", "hvd_compress.roll", own, roll_call=True)
     routes = Routes(roll.group, Kernels(), group.topology or Topology(()))
-    routes.add([roll])
+    roll.group.expect(routes.add([roll]), codec="")
     return complete(routes.run(roll))
 
 

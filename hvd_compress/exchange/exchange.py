@@ -17,7 +17,7 @@ from ..policies.auto import Tuner
 from ..policies.frozen import FrozenWeights
 from ..state import Arenas, Habits, TensorSpec
 from ..stats import ALONE
-from ..transport import link
+from ..transport import link, signals
 from ..transport.group import Group, Solo
 from ..transport.topology import Topology, arrange
 from . import handshake
@@ -181,7 +181,8 @@ class Exchange:
         )
         roll = None if context.checked else answer
         meter = Meter(runtime.ledger, pipeline, self._tuner)
-        self._work = Work(runtime, pipeline, self._history, meter, roll, context.revocable)
+        with signals.deferred():  # A step that has sent anything must be found, to be drained.
+            self._work = Work(runtime, pipeline, self._history, meter, roll, context.revocable)
         return self._work
 
     def abstain(self) -> None:

@@ -36,6 +36,7 @@ class Meter:
         ledger, pipeline, finite = self._ledger, self._pipeline, outcome is Outcome.FINITE
         self.wait_seconds = waited
         ledger.codec_seconds += self.seconds - waited + aside
+        ledger.aside_seconds += aside
         ledger.wait_seconds += waited
         if outcome.has_means:
             ledger.count(pipeline.account, finite)

@@ -275,8 +275,9 @@ class Work:
 
     @contextlib.contextmanager
     def _sending(self) -> Iterator[None]:
-        kernels = self.pipeline.kernels
-        with self.meter.timing(), self._scheduler.lock, self._group.aside(), _coding(kernels):
+        """A signal's handler could leave a collective half started, so it runs afterwards."""
+        lock, coding = self._scheduler.lock, _coding(self.pipeline.kernels)
+        with signals.deferred(), self.meter.timing(), lock, self._group.aside(), coding:
             yield
 
     def _buckets(self) -> range:

@@ -83,7 +83,7 @@ NEEDS: dict[str, tuple[Has, ...]] = {
     "ddp": (
         *_TORCH,
         Has(_DDP, "_build_params_for_reducer _get_ddp_logging_data"),
-        Uses(_DDP, "_divide_by_initial_world_size"),
+        Uses(_DDP, "_divide_by_initial_world_size _join_config"),
         Has(_DDP, "_use_python_reducer _comm_hooks", since=(2, 3)),
     ),
     "replicate": (Has("distributed._composable.replicate:_ReplicateState", "_ddp lazy_init"),),

@@ -54,6 +54,8 @@ class Ledger:
         self.chooses = False
         #: The slow link, once it has been timed.
         self.link: Link | None = None
+        #: The part of `codec_seconds` that other threads have spent.
+        self.aside_seconds = 0.0
         self._span_seconds, self._span_start = 0.0, perf_counter()
         self.notes: dict[str, str] = {}
         #: Whether coding is only queued for a device, so that its time there counts as waiting.
@@ -190,6 +192,7 @@ class Ledger:
             self.steps, self.skipped_steps, dense, wire, self.messages, self.codec_seconds,
             self.wait_seconds, _relative(list(squares.values())), tensors, notes,
             round(self._local_bytes), _span_seconds=self._span_seconds, _source=self._source,
+            _aside_seconds=self.aside_seconds,
         )  # fmt: skip
         stats = stats._since(since) if since else stats
         link = self.link and self.link._replace(size=self.link.size * self._rings)

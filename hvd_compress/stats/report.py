@@ -59,6 +59,8 @@ class Stats:
     saved_range: tuple[float, float] = (0.0, 0.0)
     #: The time from each step's first gradient to its end.
     _span_seconds: float = dataclasses.field(default=0.0, repr=False, compare=False)
+    #: The part of `codec_seconds` that may have been hidden, since other threads have spent it.
+    _aside_seconds: float = dataclasses.field(default=0.0, repr=False, compare=False)
     #: The totals at the time of this reading, if it counts from an earlier one.
     _totals: Stats | None = dataclasses.field(default=None, repr=False, compare=False)
     #: Tells one compressor's readings from another's.
@@ -76,7 +78,7 @@ class Stats:
     def _since(self, reading: Stats) -> Stats:
         """What these totals have gained after that reading."""
         earlier = reading._totals or reading
-        names = *COUNTERS, "_span_seconds"
+        names = *COUNTERS, "_span_seconds", "_aside_seconds"
         gains = {name: getattr(self, name) - getattr(earlier, name) for name in names}
         if reading._source != self._source:
             raise ValueError("since must be an earlier stats() of this same compressor")

@@ -58,14 +58,15 @@ def judge(
     coding, waiting = stats.codec_seconds / steps, stats.wait_seconds / steps
     # At best dense gradients travel behind all that follows the first, and end one trip later.
     # At worst nothing hides them, and they go twice around a ring.
-    hidden = max(stats._span_seconds / steps - coding - waiting, 0)
+    in_line = coding - stats._aside_seconds / steps
+    hidden = max(stats._span_seconds / steps - in_line - waiting, 0)
     dense_least = max(link.least_seconds(dense) - link.burst_seconds - hidden, 0) + link.trip
     dense_most = link.most_seconds(dense) + 2 * (link.ranks - 1) * link.trip
     # A wait that all our messages in a row cannot explain is for a slower rank, which dense
     # gradients wait for too. On a device it may be the coding, and the host's time may be hidden.
     sending = wire / link.size * link.slow_seconds + stats.messages / steps * link.trip
     ours_most = coding + (waiting if queued else min(waiting, sending))
-    ours_least = 0 if queued else coding + min(waiting, link.trip)
+    ours_least = 0 if queued else in_line + min(waiting, link.trip)
     least, most = dense_least - ours_most, dense_most - ours_least
 
     if least > 0:

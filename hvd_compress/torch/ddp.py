@@ -30,6 +30,10 @@ _JOINED_REFUSAL = (
     "a rank has joined, which the compressor's weight_decay does not allow with its momentum, or "
     "with divide_by_initial_world_size=False. Leave the decay to the optimizer."
 )
+_OUT_OF_ORDER = (
+    "this model's backward pass has met another model's on another rank. Run the backward passes "
+    "of a process group's models in the same order on all ranks."
+)
 
 
 #: The state of the hook that `hvd-compress run` has given each model, until another replaces it.
@@ -157,11 +161,23 @@ class _State:
         current.buckets.append((future, buffer, None if coded else parameters[0]))
         if len(current.seen) == len(self._specs):
             self._pass, finish = None, functools.partial(self._finish, current)
-            if torch._C._current_autograd_node() is None:  # DDP will wait as soon as we return.
+            if self._must_finish_now():
                 finish()
             else:  # DDP queues the callback in which it waits after this one.
                 torch.autograd.Variable._execution_engine.queue_callback(finish)
         return future
+
+    def _must_finish_now(self) -> bool:
+        """Unless a gradient's arrival has called the hook, DDP waits as soon as that returns.
+
+        So it is on a rank that has joined, which asks for the unused weights only afterwards. The
+        other ranks must then keep that order too.
+        """
+        model, node = self._model(), torch._C._current_autograd_node()
+        may_join = model is not None and model._join_config.enable
+        return not (node and node.name().endswith("AccumulateGrad")) or bool(
+            may_join and self._usage
+        )
 
     def _connect(self) -> None:
         kernels = back_ends.choose(self._runtime, {p.device for p in self._coded})
@@ -183,7 +199,8 @@ class _State:
             for future, buffer, around in current.buckets
         ]
         unused = self._usage.ask(self._group, self._device, joined) if self._usage else Unused
-        self.loop.wait(work, int(joined), unused)
+        if not self.loop.wait(work, int(joined), unused).has_means:
+            raise RuntimeError(_OUT_OF_ORDER)
         flags, model = work.attempt.flags, self._model()
         absent = sum(theirs & 1 for theirs in flags)
         by_active = absent and not getattr(model, "_divide_by_initial_world_size", True)

@@ -14,6 +14,7 @@ import numpy as np
 from ..kernels import Array
 from .group import Collective, Handle, Progress, Rounds
 
+THREAD_NAME = "hvd_compress.rounds"
 # The lanes of the roll call and the vote. Those of the buckets are the numbers of their rounds.
 _ROLL_CALL, _VOTE = -1, -2
 
@@ -216,7 +217,7 @@ class Scheduler:
             self._lanes[lane].append(flight)
             return
         self._lanes[lane] = collections.deque([flight])
-        thread = threading.Thread(target=self._watch, args=[lane], name="hvd_compress", daemon=True)
+        thread = threading.Thread(target=self._watch, args=[lane], name=THREAD_NAME, daemon=True)
         self._threads.append(thread)
         thread.start()
 

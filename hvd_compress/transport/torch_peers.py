@@ -5,8 +5,11 @@ These need no process group of their own, and go only where a split is not empty
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import dataclasses
+import datetime
+import threading
 import weakref
 import zlib
 from collections.abc import Iterator, Sequence
@@ -17,16 +20,18 @@ import torch.distributed as dist
 
 from ..kernels import Array
 from .group import Collective, Group, Progress
+from .scheduler import THREAD_NAME
 from .torch_buffers import Buffers
 
-# All roll calls have one tag. Our others lie above it, far from the small ones that scripts use.
-_ROLL_TAG, _TAGS, _TAGS_A_STEP = 2**30 - 1, 2**30, 2**18
-#: How many steps each process group has begun.
+# Each kind of tag has a range that begins at its length, far from the small tags that scripts use.
+_ROLL_TAGS, _TAGS, _TAGS_A_STEP = 2**29, 2**30, 2**18
+#: How many steps, and roll calls outside a step, each process group has begun.
 _steps: weakref.WeakKeyDictionary[dist.ProcessGroup, int] = weakref.WeakKeyDictionary()
 
 
 @dataclasses.dataclass(eq=False)
 class _Flight:
+    peers: _Peers
     buffers: Buffers
     #: Gloo's works must be awaited once only, so flights that share some share this list.
     works: list[Any] = dataclasses.field(default_factory=list)
@@ -35,6 +40,19 @@ class _Flight:
 
 #: Gloo reads nothing more from a peer once a message has found its buffer gone.
 _unfinished: set[_Flight] = set()
+
+
+@atexit.register
+def _end_waits() -> None:
+    """A step that was cut short leaves threads in Gloo. Waking after Python's end, they abort."""
+    threads = [thread for thread in threading.enumerate() if thread.name == THREAD_NAME]
+    for thread in threads if _unfinished else ():
+        thread.join(0.5)
+        if thread.is_alive():
+            for peers in {flight.peers for flight in _unfinished.copy()}:
+                if isinstance(peers, TaggedPeers):
+                    peers.hang_up()
+            thread.join(1)
 
 
 class _Peers(Group):
@@ -52,7 +70,7 @@ class _Peers(Group):
         return handle.buffers.result()
 
     def _flight(self, collective: Collective) -> _Flight:
-        _unfinished.add(flight := _Flight(Buffers.of(collective, self._device)))
+        _unfinished.add(flight := _Flight(self, Buffers.of(collective, self._device)))
         return flight
 
     def _incoming(self, collective: Collective, flight: _Flight) -> list[tuple[torch.Tensor, int]]:
@@ -86,23 +104,31 @@ class TaggedPeers(_Peers):
 
     def expect(self, collectives: Sequence[Collective], codec: str) -> None:
         step = _steps[self._group] = _steps.get(self._group, 0) + 1
-        # Gloo ends the process if a message is too long, so other codecs' must never match.
-        first = zlib.crc32(codec.encode()) + step * _TAGS_A_STEP
-        self._tags = {
-            collective: _TAGS + (first + number % _TAGS_A_STEP) % _TAGS
-            for number, collective in enumerate(collectives)
-            if not collective.roll_call
-        }
+        # Gloo ends the process if a message is too long, so only roll calls match across codecs.
+        apart = zlib.crc32(codec.encode())
+        for number, collective in enumerate(collectives):
+            tags, offset = (_ROLL_TAGS, 0) if collective.roll_call else (_TAGS, apart)
+            place = offset + step * _TAGS_A_STEP + number % _TAGS_A_STEP
+            self._tags[collective] = tags + place % tags
         self._announced = {c: self._receive(c) for c in collectives if c.lasting}
 
     def start(self, collective: Collective) -> _Flight:
         flight = self._announced.pop(collective, None) or self._receive(collective)
-        how = self._group, self._tags.get(collective, _ROLL_TAG)
+        how = self._group, self._tags[collective]
         flight.works += [dist.isend(*send, *how) for send in self._outgoing(collective, flight)]
         return flight
 
+    def hang_up(self) -> None:
+        """When a wait times out, Gloo closes the group's connections and ends all other waits."""
+        for peer in set(range(self.size)) - {self.rank}:
+            with contextlib.suppress(RuntimeError):
+                never = self._group.recv(
+                    [torch.empty(1, device=self._device)], peer, _ROLL_TAGS - 1
+                )
+                never.wait(datetime.timedelta(milliseconds=1))
+
     def _receive(self, collective: Collective) -> _Flight:
-        flight, how = self._flight(collective), (self._group, self._tags.get(collective, _ROLL_TAG))
+        flight, how = self._flight(collective), (self._group, self._tags[collective])
         flight.works += [dist.irecv(*room, *how) for room in self._incoming(collective, flight)]
         return flight
 

@@ -1,5 +1,6 @@
-"""Short DDP jobs that end right after a backward pass, with no `destroy_process_group`."""
+"""Short DDP jobs that end right after a backward pass or within one, with no `destroy_process_group`."""
 
+import contextlib
 import os
 import sys
 import tempfile
@@ -21,8 +22,23 @@ def train(rank, folder):
     sys.exit()
 
 
+def give_up(rank, folder):
+    """Rank 0 leaves a thread that waits for rank 1's first round."""
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+    layers = torch.nn.Sequential(*(torch.nn.Linear(128, 128, bias=False) for _ in range(3)))
+    model = torch.nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=0.01)
+    attach(OneBit(exchange="sharded", bucket_bytes=2**16), model)
+    for step in range(3):
+        if step == 2:
+            layers[2 * rank].weight.register_hook(lambda gradient: 1 / 0)
+        with contextlib.suppress(ZeroDivisionError):
+            model(torch.randn(4, 128)).sum().backward()
+    dist.barrier()
+    sys.exit()
+
+
 sys.setswitchinterval(5)  # Gloo's threads then get their turn only when this one waits.
-for _ in range(8):
+for job in [train] * 6 + [give_up] * 2:
     folder = tempfile.mkdtemp(dir=sys.argv[1])
-    ranks = [os.fork() or train(rank, folder) for rank in range(2)]
+    ranks = [os.fork() or job(rank, folder) for rank in range(2)]
     assert [os.waitpid(rank, 0)[1] for rank in ranks] == [0, 0]

@@ -14,7 +14,7 @@ from tests.exchange.job import Job, assert_same_means, mean_of
 from tests.support import MAIN, assert_same_bits, make, relative_error
 
 from .cases_common import HOROVOD, SHAPES, TRANSPORTS, draw, pending, train
-from .world import RANK, SIZE, assert_equal_on_all_ranks, hvd
+from .world import RANK, ROUTES, SIZE, assert_equal_on_all_ranks, hvd
 
 pytestmark = pytest.mark.ranks(3, 4)
 HOSTS = [int(name.removeprefix("host")) for name in hvd.allgather_object(socket.gethostname())]
@@ -35,7 +35,8 @@ def test_every_framework_gives_the_bits_and_bytes_of_the_bare_core(route, name):
     options.update({"exchange": "sharded"} if name in ("quantize-4", "topk") else {})
     job = route(compression := make(name, **options), SHAPES)
     backwards = dict(reversed(SHAPES.items()))
-    bare = Job(lambda: make(name, **options), SIZE, backwards, world=World(SIZE, hosts=HOSTS))
+    world = World(SIZE, hosts=HOSTS, names_peers=route is ROUTES.get("ddp"))
+    bare = Job(lambda: make(name, **options), SIZE, backwards, world=world)
     for step in range(3):
         got, wanted = job.step(draw(step)[RANK]), bare.step(draw(step))
         if name == "powersgd":  # Each back end has its own BLAS.

@@ -2,6 +2,8 @@
 
 import contextlib
 import math
+import signal
+import threading
 import time
 
 import pytest
@@ -10,6 +12,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.nn.functional import all_to_all_single
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 import hvd_compress as hc
 from hvd_compress.config.options import Options
@@ -17,7 +20,8 @@ from hvd_compress.torch import attach
 from hvd_compress.torch.fsdp import overlap
 from hvd_compress.transport import torch_distributed
 from hvd_compress.transport.group import Progress
-from hvd_compress.transport.torch_peers import BatchedPeers
+from hvd_compress.transport.scheduler import THREAD_NAME
+from hvd_compress.transport.torch_peers import BatchedPeers, TaggedPeers
 from tests.support import make
 
 from .fsdp_world import (
@@ -126,6 +130,72 @@ def test_a_collective_in_the_backward_pass_may_follow_one_ranks_last_bucket(late
 
     tables = dist.new_group()
     assert_close(run(make("none")), run(None))
+
+
+def test_two_models_in_one_pass_keep_their_roll_calls_apart(monkeypatch):
+    def late_for_the_first_model(peers, flight):
+        received = result(peers, flight)
+        if RANK == 0 and threading.current_thread().name == THREAD_NAME:
+            first = seen.setdefault("first", peers)
+            time.sleep(0.05 * (peers is first))
+        return received
+
+    def run():
+        jobs = [stack(hc.OneBit()) for _ in range(2)]
+        sum(loss(model, step) for step, (model, _) in enumerate(jobs)).backward()
+        return [weight.grad for model, _ in jobs for weight in model.parameters()]
+
+    wanted, result, seen = run(), TaggedPeers.result, {}
+    monkeypatch.setattr(TaggedPeers, "result", late_for_the_first_model)
+    assert_identical(run(), wanted)
+
+
+def test_two_sharded_models_in_one_pass_may_differ_among_replicas():
+    def backward(_, step):
+        (loss(first, step) + loss(second, step, spare=step == 3 and RANK > 1)).backward()
+
+    (first, _), (second, optimizer) = job(make("none"), Network(33)), job(make("none"))
+    got = train(second, optimizer, range(4), backward)
+    second, optimizer = job(make("none"))
+    assert_identical(
+        got,
+        train(
+            second,
+            optimizer,
+            range(4),
+            lambda model, step: loss(model, step, spare=step == 3 and RANK > 1).backward(),
+        ),
+    )
+
+
+def test_a_static_graph_may_be_recomputed():
+    def run(compression):
+        torch.manual_seed(0)
+        model = DistributedDataParallel(nn.Linear(48, 1), static_graph=True)
+        if compression:
+            attach(compression, model)
+        x = torch.full((2, 48), float(RANK), requires_grad=True)
+        checkpoint(model, x, use_reentrant=True).sum().backward()
+        return [weight.grad for weight in model.parameters()]
+
+    assert_close(run(make("none")), run(None))
+
+
+def test_a_signal_between_two_messages_loses_neither(monkeypatch):
+    def interrupt(*given):
+        monkeypatch.undo()
+        work = isend(*given)
+        signal.raise_signal(signal.SIGINT)
+        return work
+
+    model, optimizer = job(make("none"))
+    train(model, optimizer, range(2))
+    isend = dist.isend
+    monkeypatch.setattr(dist, "isend", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        loss(model, 9).backward()
+    model.reset_iter_state()
+    assert_close(train(model, optimizer, [2]), train(*job(), range(3)))
 
 
 def test_waiting_for_a_slow_rank_is_not_booked_as_coding():

@@ -128,6 +128,8 @@ class _Averager:
         self._check(has_gradients=True)
         if any(shard.parameter.requires_grad for shard in self._names.keys() - self._shards):
             raise LookupError("a weight was thawed")
+        if self._forecast.shares_passes:
+            raise LookupError("the pass goes through another sharded model")
 
     def _finish_attempt(self, own: set[Shard]) -> bool:
         """False on all ranks if any has withdrawn. Only the exchange crosses the slow link."""
@@ -199,8 +201,9 @@ class _Averager:
         error: Exception | None,
         across: bool,
     ) -> bool:
-        """Deliver the means or raise, as the other ranks do. Say if their codecs are settled."""
-        flags = [spoiled or not finite, not (work and work.exchange.settled)]
+        """Deliver the means or raise, as the other ranks do. Say if all are settled."""
+        settled = work and work.exchange.settled and not self._forecast.shares_passes
+        flags = [spoiled or not finite, not settled]
         try:
             self._overflowed, unsettled = self._mesh.any(flags, error, across)
         except Exception:

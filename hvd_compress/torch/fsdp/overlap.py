@@ -8,6 +8,7 @@ replica whose pass is not withdraws in the vote. Then all ask each other, and ma
 from __future__ import annotations
 
 import collections
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 
 import torch
@@ -21,6 +22,8 @@ _NOTE = (
     "The backward passes differ in the weights that they use, so the exchange waits for the end of "
     f"each until {_PASSES_AFTER_A_CHANGE} in a row are alike."
 )
+#: The forecasts of the models that are in a backward pass.
+_in_pass: weakref.WeakSet[Forecast] = weakref.WeakSet()
 
 
 class Forecast:
@@ -29,6 +32,9 @@ class Forecast:
     def __init__(self, notes: dict[str, str]) -> None:
         self.used: set[Shard] | None = None
         self._notes, self._pause = notes, 1
+        #: Whether a pass has gone through another sharded model too. A replica that withdraws would
+        #: then come to their exchanges in another order than the rest.
+        self.shares_passes = False
         #: How often FSDP has reduced each shard in this pass, and in the last one.
         self._counts: collections.Counter[Shard] = collections.Counter()
         self._last_counts = self._counts.copy()
@@ -40,7 +46,7 @@ class Forecast:
     def learn(self, used: set[Shard], alike: bool, settled: bool = True) -> None:
         """`used` is what any rank has used in a pass. If `alike`, each has used all of it.
 
-        No forecast is made until the codec is `settled` on all ranks.
+        No forecast is made unless every rank is `settled`: it keeps its codec, and shares no pass.
         """
         if not alike or self.used not in (None, used):
             self.miss()
@@ -56,10 +62,14 @@ class Forecast:
     def final(self, reduced: Sequence[Shard]) -> list[Shard]:
         """Count a reduction, and give the shards that should have their whole gradients now."""
         self._counts.update(reduced)
+        _in_pass.add(self)
+        for forecast in _in_pass if len(_in_pass) > 1 else ():
+            forecast.shares_passes = True
         counts, last, used = self._counts, self._last_counts, self.used if self.holds else None
         return [s for s in reduced if used and s in used and counts[s] == last[s]]
 
     def end_pass(self) -> None:
+        _in_pass.discard(self)
         self._last_counts, self._counts = self._counts, collections.Counter()
 
 
