@@ -1,4 +1,4 @@
-"""Short DDP jobs that end right after a backward pass or within one, with no `destroy_process_group`."""
+"""Short DDP jobs that end right after a backward pass or within one, and destroy no group."""
 
 import contextlib
 import os
