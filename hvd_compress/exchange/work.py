@@ -181,10 +181,8 @@ class Work:
             self._closed, scheduler = True, self._scheduler
 
             def own() -> int:
-                withdrawn = self.withdrawn or self.ended
-                return (
-                    FAILED * bool(scheduler.failure) | WITHDRAWN * withdrawn | CLIENT_FLAG * flags
-                )
+                unsound = WITHDRAWN * (self.withdrawn or self.ended)
+                return unsound | FAILED * bool(scheduler.failure) | CLIENT_FLAG * flags
 
             vote = self._consensus.vote(own, self._withdraws, self._revocable)
             with self._sending():

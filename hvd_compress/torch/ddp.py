@@ -174,10 +174,9 @@ class _State:
         other ranks must then keep that order too.
         """
         model, node = self._model(), torch._C._current_autograd_node()
-        may_join = model is not None and model._join_config.enable
-        return not (node and node.name().endswith("AccumulateGrad")) or bool(
-            may_join and self._usage
-        )
+        if self._usage and model is not None and model._join_config.enable:
+            return True
+        return node is None or not node.name().endswith("AccumulateGrad")
 
     def _connect(self) -> None:
         kernels = back_ends.choose(self._runtime, {p.device for p in self._coded})
