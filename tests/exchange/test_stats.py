@@ -38,13 +38,13 @@ def timed(speed, trip=0.0, sustained=True):
     return Link(2, trip, 2 * MB, *[trip + 2 * MB / speed] * 2, sustained)
 
 
-def judged(found, coding, waiting, backward=0.0, queued=False):
+def judged(found, coding, waiting, backward=0.0, queued=False, aside=0.0):
     """Two steps of 1 MB of gradients, which are coded as 33 kB in 3 messages."""
     _, compression = trained(2)
     book = compression._runtime.ledger
     book.link, book.queued = found, queued
     book.codec_seconds, book.wait_seconds = 2 * coding, 2 * waiting
-    book._span_seconds = 2 * (backward + coding + waiting)
+    book.aside_seconds, book._span_seconds = 2 * aside, 2 * (backward + coding - aside + waiting)
     return compression.stats()
 
 
@@ -74,6 +74,15 @@ def test_the_verdict_comes_first_and_claims_what_is_sure(found, times, saved, wo
     assert stats.round_trip_seconds == found.trip
 
 
+def test_coding_on_other_threads_is_no_sure_loss():
+    found = timed(1e9)
+    assert (
+        judged(found, 0.005, 0).saved_seconds
+        < 0
+        == judged(found, 0.005, 0, aside=0.0045).saved_seconds
+    )
+
+
 def test_the_break_even_speed_is_never_rounded_to_zero():
     assert "faster than 0.77 Mbit/s" in str(judged(None, 10, 0))
 
@@ -93,6 +102,7 @@ def test_dense_gradients_hide_only_behind_what_follows_the_first(monkeypatch):
         now[0] += 0.25
         job.train([before.steps])
         book.codec_seconds, book.wait_seconds = before.codec_seconds, before.wait_seconds
+        book.aside_seconds = before._aside_seconds
         return compression.stats(before).saved_seconds
 
     assert [least(True), least(False)] == pytest.approx([0.7, 0.2])
