@@ -50,5 +50,5 @@ class Meter:
                     ledger.errors[spec.key] = errors[index]
         if tuner := self._tuner:
             on_trial = finite and pipeline.plan.codec is tuner.codec
-            tuner.lap(self.seconds if on_trial else None, pipeline.group)
+            tuner.lap(self.seconds if on_trial else None, pipeline.ranks)
             ledger.notes[tuner.name] = tuner.note()

@@ -32,6 +32,8 @@ class Pipeline:
         name: str,
     ) -> None:
         vote = kernels.zeros(_VOTE_BYTES, "uint8")
+        #: The ranks for what they say between steps, and then for the steps' own messages.
+        self.ranks = group
         self.group = group = group.for_steps(vote)
         self.plan, self.specs = plan, specs
         self.kernels, self.arenas = kernels, arenas

@@ -346,7 +346,7 @@ class Work:
             if self._consensus.behind:
                 self._arenas.count_step()
         elif self._consensus.frozen_differ:
-            self._history.frozen.agree(self._group)
+            self._history.frozen.agree(self.pipeline.ranks)
         elif objection is Outcome.RENEW:
             self._history.retired = True
 

@@ -185,15 +185,16 @@ def test_a_signal_between_two_messages_loses_neither(monkeypatch):
     def interrupt(*given):
         monkeypatch.undo()
         work = isend(*given)
-        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGUSR1)
         return work
 
     model, optimizer = job(make("none"))
     train(model, optimizer, range(2))
-    isend = dist.isend
+    isend, before = dist.isend, signal.signal(signal.SIGUSR1, signal.default_int_handler)
     monkeypatch.setattr(dist, "isend", interrupt)
     with pytest.raises(KeyboardInterrupt):
         loss(model, 9).backward()
+    signal.signal(signal.SIGUSR1, before)
     model.reset_iter_state()
     assert_close(train(model, optimizer, [2]), train(*job(), range(3)))
 
