@@ -11,10 +11,12 @@
 
 /* A block shares one scale. A chunk is the unit of work, and fits the first-level cache. */
 enum { HVDC_BLOCK = 512, HVDC_CHUNK = 4096 };
+/* This many floats after a tensor's scales may be read, and are not used. */
+enum { HVDC_SCALES_PADDING = 16 };
 enum { HVDC_SCALAR, HVDC_AVX2, HVDC_AVX512, HVDC_NEON, HVDC_ISA_COUNT };
 enum { HVDC_FLOAT32, HVDC_FLOAT16, HVDC_BFLOAT16 };
 /* Functions that return an int return these flags, or 0. */
-enum { HVDC_NOT_FINITE = 1, HVDC_CORRUPT = 2 };
+enum { HVDC_NOT_FINITE = 1, HVDC_CORRUPT = 2, HVDC_WOKEN = 4 };
 
 enum {
     HVDC_SIGN, HVDC_INTEGER, HVDC_LINEAR, HVDC_NATURAL, HVDC_SKETCH, /* These code blocks. */
@@ -52,7 +54,12 @@ typedef struct {
     float *residual;
     const float *momentum;
     float *next_momentum;
-    float *decay;         /* the momentum of the weight decay */
+    float *decay; /* the momentum of the weight decay */
+    /* Of a matrix: one for each column and then for each row, and their reciprocals. */
+    const float *scales, *inverses;
+    /* A bit for each value, in whole words of 32. */
+    const uint8_t *silent;
+    uint8_t *woken;
     float residual_scale; /* multiplies the residual */
     float momentum_scale; /* multiplies the momentum */
     float decay_rate;     /* multiplies the weight */
@@ -67,6 +74,9 @@ typedef struct {
     size_t count;         /* how many values a sparse scheme sends, or a matrix's width */
     size_t first_block;   /* where its random draws begin */
     size_t first_chunk;   /* how many chunks the pieces before it have */
+    /* If it is rotated as part of a matrix: the columns, the rows unless those have no scales, and
+     * the place of its first value in that matrix. Otherwise `width` is 0. */
+    size_t width, height, origin;
     uint64_t seed;
 } hvdc_piece;
 
@@ -103,6 +113,11 @@ int hvdc_has_openmp(void);
  * A piece's seed and the counter make the key of its random draws. If `kept_share` is below 1,
  * both stages take the first one's key. So the mean of the first lies within the directions that
  * the second keeps, and is offered there without the gain that makes up for the others.
+ *
+ * A value of a matrix is multiplied by its column's and its row's inverse before the rotation, and
+ * by their scales after it is undone. The blocks are followed by a bit for each row of each chunk,
+ * which is set if x has a value there that is not zero. A row whose bit is clear in all payloads
+ * has a mean of zero, and what the first stage has sent of it goes back into a residual.
  */
 
 /* How many words of `scratch` the next three functions need. */
@@ -115,7 +130,8 @@ int hvdc_encode(const hvdc_cpu *cpu, const hvdc_format *format, const hvdc_table
 int hvdc_recode(const hvdc_cpu *cpu, const hvdc_format *format, const hvdc_table *table,
                 const hvdc_payloads *payloads, uint8_t *reply, uint64_t *scratch);
 /* Average the payloads into the means. HVDC_LOW_RANK takes one payload of float32 factors, left
- * and then right, and also subtracts their product from the residual. For that it needs no mean. */
+ * and then right, and also subtracts their product from the residual. A tensor without a mean has
+ * only its residual changed. */
 int hvdc_decode(const hvdc_cpu *cpu, const hvdc_format *format, const hvdc_table *table,
                 const hvdc_payloads *payloads, uint64_t *scratch);
 /* residual = x + residual_scale residual. Without a residual this only checks x. */
@@ -124,10 +140,17 @@ int hvdc_accumulate(const hvdc_cpu *cpu, const hvdc_table *table);
 void hvdc_checksum(const hvdc_cpu *cpu, const hvdc_table *table);
 /* decay = mu decay + decay_rate weight or, with `undo`, the reverse. */
 void hvdc_advance_decay(const hvdc_cpu *cpu, const hvdc_table *table, int undo);
-/* Here `residual` holds Adam's second moment v. With sums over each block of a piece,
- *     u = max(v - residual_scale sum(g^2), 0),  v = max(u, momentum_scale sum(u)).
- * A block whose sums are not finite stays as it is. */
-void hvdc_denoise(const hvdc_cpu *cpu, const hvdc_table *table);
+/* woken = silent and (g != 0 or momentum != 0). It returns HVDC_WOKEN if it has set any bit. */
+int hvdc_find_woken(const hvdc_cpu *cpu, const hvdc_table *table);
+/* Zero the silent values of the means. What they held, over `factor`, goes into the piece's second
+ * residual or, without one, into the tensor's. */
+void hvdc_zero_silent(const hvdc_cpu *cpu, const hvdc_table *table);
+/* Here a piece is `size` lines of a matrix, with `count` values each: rows if it has a `width`,
+ * and else columns. For each line, write a float32 at its place in `out`: the sum, in order, of
+ * the squares of n = min(count, HVDC_SAMPLES) values of the mean. With s half the key, those
+ * are number (s + k) mod count of a row, and (s + k count / n) mod count of a column. */
+enum { HVDC_SAMPLES = 64 };
+void hvdc_sample_squares(const hvdc_cpu *cpu, const hvdc_table *table, uint8_t *out);
 
 /* ---- Kernels on flat arrays ---- */
 

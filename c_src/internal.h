@@ -26,9 +26,16 @@
 #define MAGNITUDE 0x7fffffffu
 #define INFINITY_BITS 0x7f800000u
 
+/* `size` values of a matrix, from its value `origin` on. The fields are those of hvdc.h. */
+typedef struct {
+    const float *scales, *inverses;
+    size_t width, height, origin, size;
+} hvdc_matrix;
+
 /* The arguments of a kernel on flat arrays. Each kernel reads the fields that it names. */
 typedef struct {
     const hvdc_format *format;
+    hvdc_matrix matrix;
     uint64_t key, first_block;
     const float *x, *before;
     float *residual, *after, *out;
@@ -46,7 +53,7 @@ typedef int hvdc_kernel(const hvdc_job *job, size_t begin, size_t end);
 
 typedef struct {
     hvdc_kernel *encode, *decode, *narrow, *mean, *accumulate;
-    hvdc_kernel *add, *multiply, *nesterov, *mark, *expand, *denoise;
+    hvdc_kernel *add, *multiply, *nesterov, *mark, *expand, *zero_marked, *add_squares;
     uint64_t (*checksum)(const uint8_t *bytes, size_t size);
     double (*squares)(const float *x, size_t size);
 } hvdc_kernels;

@@ -34,11 +34,11 @@ INLINE int finite_status(vi top) {
 INLINE void prefetch(const void *p) { __builtin_prefetch((const void *)((uintptr_t)p + 4096), 0, 3); }
 
 #include "kernels_rotation.h"
+#include "kernels_scales.h"
 #include "kernels_block.h"
 #include "kernels_stream.h"
-#include "kernels_moment.h"
 
 const hvdc_kernels KERNELS = {
-    encode, decode, narrow, mean, accumulate, add, multiply, nesterov, mark, expand, denoise,
-    checksum, squares,
+    encode, decode, narrow, mean, accumulate, add, multiply, nesterov, mark, expand, zero_marked,
+    add_squares, checksum, squares,
 };

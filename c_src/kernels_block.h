@@ -234,12 +234,15 @@ INLINE int close_block(const hvdc_format *f, float scale, float *residual, wire_
 #include "kernels_onebit.h"
 #include "kernels_sketch.h"
 
-INLINE void encode_block(const hvdc_job *j, int rotate, uint64_t block, size_t filled,
+INLINE void encode_block(const hvdc_job *j, int rotate, size_t index, size_t filled,
                          const float *x, float *residual, wire_block *out) {
     const hvdc_format *f = j->format;
     const float residual_scale = j->residual_scale, feedback_rate = j->feedback_rate;
     const int y_is_total = !rotate && feedback_rate == 1;
+    const uint64_t block = j->first_block + index;
     const signs s = rotate ? draw_signs(j->key, block) : (signs){0};
+    factor_room room;
+    const float *factors = rotate ? inverses_of(j, index, &room) : NULL;
     vf y[VECTORS];
     EACH_IN_BLOCK(
         vf v = load(x + i * W, W);
@@ -250,7 +253,7 @@ INLINE void encode_block(const hvdc_job *j, int rotate, uint64_t block, size_t f
             if (!y_is_total) store(residual + i * W, v + carried, W);
             v += feedback_rate * carried;
         }
-        y[i] = rotate ? flip(v, sign_bits(&s, g * GROUP, k)) : v;)
+        y[i] = rotate ? flip(v * load(factors + i * W, W), sign_bits(&s, g * GROUP, k)) : v;)
     if (rotate) hadamard(y, x);
 
     float scale = f->scheme == HVDC_SIGN      ? encode_signs(f, y, filled, out->codes)
@@ -268,8 +271,9 @@ INLINE void encode_block(const hvdc_job *j, int rotate, uint64_t block, size_t f
     }
     decode_block(f, out->codes, scale, (target){.sum = (float *)y});
     hadamard(y, residual);
+    factors = scales_of(j, index, &room);
     EACH_IN_BLOCK(
-        const vf sent = flip(y[i], sign_bits(&s, g * GROUP, k));
+        const vf sent = flip(y[i], sign_bits(&s, g * GROUP, k)) * load(factors + i * W, W);
         store(residual + i * W, load(residual + i * W, W) - sent, W);)
 }
 
@@ -279,9 +283,9 @@ static void encode_blocks(const hvdc_job *j, size_t first, size_t count, size_t 
         wire_block *out = (wire_block *)(j->bytes + (first + n) * j->format->block_bytes);
         float *own = residual ? residual + n * HVDC_BLOCK : NULL;
         if (j->format->rotate)
-            encode_block(j, 1, j->first_block + first + n, HVDC_BLOCK, x + n * HVDC_BLOCK, own, out);
+            encode_block(j, 1, first + n, HVDC_BLOCK, x + n * HVDC_BLOCK, own, out);
         else
-            encode_block(j, 0, j->first_block + first + n, filled, x + n * HVDC_BLOCK, own, out);
+            encode_block(j, 0, first + n, filled, x + n * HVDC_BLOCK, own, out);
     }
 }
 
@@ -306,6 +310,9 @@ static int decode_blocks(const hvdc_job *j, size_t begin, size_t end) {
         if (f.rotate) {
             s = draw_signs(j->key, j->first_block + index);
             hadamard(y, out);
+            factor_room room;
+            const float *scales = scales_of(j, index, &room);
+            EACH_IN_BLOCK(y[i] *= load(scales + i * W, W);)
         }
         EACH_IN_BLOCK(
             if (!f.rotate && !k) prefetch(out + i * W);

@@ -25,7 +25,8 @@ INLINE vf if_sent(vf v, const vu *masks, int quarters, unsigned i) {
 }
 
 /* The inverse rotation of `y` is stored in `out`, or else taken out of it. Gives its magnitudes. */
-INLINE vi turn_back(vf *y, int quarters, const signs *s, float *out, int subtracts) {
+INLINE vi turn_back(vf *y, int quarters, const signs *s, const float *scales, float *out,
+                    int subtracts) {
     vi top = {0};
     UNROLL_1 for (int q = 0; q < quarters; q++) {
         fetch_share(out, 0, (unsigned)q, 4);
@@ -38,17 +39,17 @@ INLINE vi turn_back(vf *y, int quarters, const signs *s, float *out, int subtrac
         EACH_OF(4, r[k] = (int)k < quarters ? y[run + k * QUARTER] : (vf){0};)
         butterflies(r, 4);
         EACH_OF(4,
-            float *own = out + run * W + k * QUARTER * W;
-            const vf v = flip(r[k], sign_bits(s, run, k * QUARTER));
+            const unsigned at = run * W + k * QUARTER * W;
+            const vf v = flip(r[k], sign_bits(s, run, k * QUARTER)) * load(scales + at, W);
             top = max_int(top, magnitude(v));
-            store(own, subtracts ? load(own, W) - v : v, W);)
+            store(out + at, subtracts ? load(out + at, W) - v : v, W);)
     }
     return top;
 }
 
 /* Add the residual, and rotate as far as it is sent. */
 INLINE void turn(const hvdc_job *j, int quarters, const signs *s, const float *x, int feeds_back,
-                 float *residual, vf *y) {
+                 float *residual, const float *inverses, vf *y) {
     const float gain = j->gain, residual_scale = j->residual_scale;
     const float feedback_rate = j->feedback_rate;
     UNROLL_1 for (unsigned run = 0; run < QUARTER; run++) {
@@ -63,7 +64,7 @@ INLINE void turn(const hvdc_job *j, int quarters, const signs *s, const float *x
                 store(residual + at, own + carried, W);
                 v += feedback_rate * carried;
             }
-            r[k] = flip(v, sign_bits(s, run, k * QUARTER));)
+            r[k] = flip(v * load(inverses + at, W), sign_bits(s, run, k * QUARTER));)
         butterflies(r, 4);
         EACH_OF(4, if ((int)k < quarters) y[run + k * QUARTER] = r[k];)
     }
@@ -102,7 +103,8 @@ INLINE void encode_sketch_block(const hvdc_job *j, int quarters, const vu *masks
     const size_t length = j->format->block_bytes;
     uint8_t *out = j->bytes + index * length, plane[PLANE] = {0};
     vf y[VECTORS];
-    turn(j, quarters, &s, x, feeds_back, residual, y);
+    factor_room room;
+    turn(j, quarters, &s, x, feeds_back, residual, inverses_of(j, index, &room), y);
     EACH_OF(QUARTER, const unsigned i = (unsigned)(quarters - 1) * QUARTER + k;
                      y[i] = if_sent(y[i], masks, quarters, i);)
     const float scale = sketch_scale(y, quarters, j->format->levels);
@@ -118,7 +120,7 @@ INLINE void encode_sketch_block(const hvdc_job *j, int quarters, const vu *masks
         const vu size = splat(float_bits(scale)), sign = splat(scale > 0 ? SIGN_BIT : 0);
         EACH_OF((unsigned)quarters * QUARTER,
             y[k] = if_sent((vf)(((vu)y[k] & sign) | size), masks, quarters, k);)
-        turn_back(y, quarters, &s, residual, 1);
+        turn_back(y, quarters, &s, scales_of(j, index, &room), residual, 1);
     }
 }
 
@@ -170,9 +172,11 @@ static int decode_sketch(const hvdc_job *job, size_t begin, size_t end) {
         float tail[HVDC_BLOCK], *out = at + HVDC_BLOCK <= end ? j.out + at : tail;
         const signs s = draw_signs(j.key, j.first_block + at / HVDC_BLOCK);
         vf y[VECTORS];
+        factor_room room;
+        const float *scales = scales_of(job, at / HVDC_BLOCK, &room);
         BY_QUARTERS(j.format,
             status |= sum_sketches(&j, quarters, masks, at / HVDC_BLOCK, y);
-            top = max_int(top, turn_back(y, quarters, &s, out, 0));)
+            top = max_int(top, turn_back(y, quarters, &s, scales, out, 0));)
         if (out == tail) memcpy(j.out + at, tail, (end - at) * sizeof(float));
     }
     return status | finite_status(top);

@@ -120,6 +120,29 @@ static int mark(const hvdc_job *job, size_t begin, size_t end) {
     return 0;
 }
 
+/* Where a value's bit in `rows` is set: residual += gain out, and out = 0. */
+static int zero_marked(const hvdc_job *job, size_t begin, size_t end) {
+    const hvdc_job j = *job;
+    EACH_VECTOR(begin, end,
+        const vi marked = (vi)where_bits(load_plane(j.rows, (unsigned)(i / W)), splat(~0u));
+        const vf v = load(j.out + i, m);
+        if (j.residual) {
+            const vf before = load(j.residual + i, m);
+            store(j.residual + i, (vf)choose(marked, (vu)(before + j.gain * v), (vu)before), m);
+        }
+        store(j.out + i, (vf)((vu)v & ~(vu)marked), m););
+    return 0;
+}
+
+/* out += x^2. */
+static int add_squares(const hvdc_job *job, size_t begin, size_t end) {
+    const hvdc_job j = *job;
+    EACH_VECTOR(begin, end,
+        const vf v = load(j.x + i, m);
+        store(j.out + i, load(j.out + i, m) + v * v, m););
+    return 0;
+}
+
 /* g = gain x; after = momentum_scale before + g; r = g + mu after; out = add ? out + add r : r. */
 static int nesterov(const hvdc_job *job, size_t begin, size_t end) {
     const hvdc_job j = *job;

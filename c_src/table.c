@@ -1,33 +1,9 @@
-/* The kernels on a table. Threads divide the chunks of all its pieces, and each chunk goes through
- * widening, momentum, coding, decay and narrowing while it is in the first-level cache. */
-#include "internal.h"
+/* The kernels that code a table. Each chunk goes through widening, momentum, coding, decay and
+ * narrowing while it is in the first-level cache. */
+#include "table.h"
+#include "table_rows.h"
 
 #define FLOAT16_OVERFLOW 65520.0f
-#define BUFFER(name) _Alignas(64) float name[HVDC_CHUNK]
-
-typedef struct call call;
-
-/* `size` values from value `at` of a piece, which is value `offset` of its tensor. */
-typedef struct {
-    const hvdc_tensor *tensor;
-    const hvdc_piece *piece;
-    size_t row, at, offset, size;
-} chunk;
-
-typedef int chunk_function(const call *c, const chunk *k);
-
-struct call {
-    chunk_function *function;
-    const hvdc_kernels *kernels;
-    const hvdc_table *table;
-    const hvdc_format *format;
-    const hvdc_payloads *payloads;
-    uint8_t *payload;
-    int undo;
-};
-
-/* Run a kernel of the instruction set on the values of chunk `k`. */
-#define KERNEL(name, ...) c->kernels->name(&(hvdc_job){__VA_ARGS__}, 0, k->size)
 
 static int run_chunks(const void *argument, size_t begin, size_t end, int thread) {
     const call *c = argument;
@@ -46,7 +22,7 @@ static int run_chunks(const void *argument, size_t begin, size_t end, int thread
     return status;
 }
 
-static int each_chunk(const hvdc_cpu *cpu, call c) {
+int hvdc_each_chunk(const hvdc_cpu *cpu, call c) {
     if (!c.table->count) return 0;
     const hvdc_piece *last = c.table->pieces + c.table->count - 1;
     const size_t chunks = last->first_chunk + (last->size + HVDC_CHUNK - 1) / HVDC_CHUNK;
@@ -54,17 +30,7 @@ static int each_chunk(const hvdc_cpu *cpu, call c) {
     return hvdc_spread(cpu, run_chunks, &c, chunks, THREAD_GRAIN / HVDC_CHUNK);
 }
 
-INLINE float *from(float *array, size_t offset) { return array ? array + offset : NULL; }
-
 /* ---- Reading gradients and writing means ---- */
-
-/* The chunk's values of a tensor of any dtype: in place if they are float32, else in `buffer`. */
-static const float *widened(const call *c, const chunk *k, const uint8_t *array, int dtype,
-                            float *buffer) {
-    if (dtype == HVDC_FLOAT32) return (const float *)array + k->offset;
-    KERNEL(mean, .dtype = dtype, .rows = array + 2 * k->offset, .count = 1, .out = buffer);
-    return buffer;
-}
 
 static const float *read_gradient(const call *c, const chunk *k, float *buffer) {
     const hvdc_tensor *t = k->tensor;
@@ -129,12 +95,18 @@ INLINE uint64_t key_of(const hvdc_format *f, const chunk *k, uint64_t counter) {
     return split_mix(k->piece->seed, f->kept_share < 1 ? counter / 2 * 2 : counter);
 }
 
+INLINE hvdc_matrix matrix_of(const chunk *k) {
+    const hvdc_piece *p = k->piece;
+    return (hvdc_matrix){k->tensor->scales, k->tensor->inverses, p->width, p->height,
+                         p->origin + k->at, p->size - k->at};
+}
+
 static void encode_values(const call *c, const chunk *k, const float *x, float *residual,
                           uint64_t counter, int padded) {
     const hvdc_format *f = c->format;
     uint8_t *bytes = c->payload + payload_start(f, k);
     if (f->scheme != HVDC_CAST) {
-        KERNEL(encode, .format = f, .key = key_of(f, k, counter),
+        KERNEL(encode, .format = f, .matrix = matrix_of(k), .key = key_of(f, k, counter),
                .gain = counter % 2 ? f->kept_share : 1,
                .first_block = k->piece->first_block + k->at / HVDC_BLOCK, .x = x,
                .residual = residual, .residual_scale = k->tensor->residual_scale,
@@ -164,15 +136,16 @@ static int decode_values(const call *c, const chunk *k, float *y) {
     if (f->scheme == HVDC_CAST)
         return KERNEL(mean, .dtype = f->dtype, .rows = rows, .stride = in->stride,
                       .count = in->count, .out = y);
-    return KERNEL(decode, .format = f, .key = key_of(f, k, c->table->counter),
+    return KERNEL(decode, .format = f, .matrix = matrix_of(k), .key = key_of(f, k, c->table->counter),
                   .first_block = piece->first_block + k->at / HVDC_BLOCK, .rows = rows,
                   .stride = in->stride, .count = in->count, .out = y);
 }
 
 static int encode_chunk(const call *c, const chunk *k) {
     BUFFER(buffer);
-    encode_values(c, k, read_gradient(c, k, buffer), from(k->tensor->residual, k->offset),
-                  c->table->counter, 0);
+    const float *x = read_gradient(c, k, buffer);
+    encode_values(c, k, x, from(k->tensor->residual, k->offset), c->table->counter, 0);
+    if (k->piece->width) mark_rows(c, k, x);
     return checksum_chunk(c, k);
 }
 
@@ -183,17 +156,28 @@ static int recode_chunk(const call *c, const chunk *k) {
     chunk whole = *k;
     if (padded) whole.size = (k->size + HVDC_BLOCK - 1) / HVDC_BLOCK * HVDC_BLOCK;
     const int status = decode_values(c, &whole, y);
-    encode_values(c, k, y, from(second_residual(c->table, k->row), k->at), c->table->counter + 1,
-                  padded);
+    float *residual = from(second_residual(c->table, k->row), k->at);
+    uint8_t *marks = k->piece->width ? c->payload + marks_start(c, k) : NULL;
+    const int has_untouched = marks && join_marks(c, k, marks);
+    BUFFER(kept);
+    /* Without its untouched rows, a sketch's mean would leave those directions too. */
+    if (has_untouched) set_aside(k, marks, y, residual, kept, !padded);
+    encode_values(c, k, y, residual, c->table->counter + 1, padded);
+    if (has_untouched && residual) put_back(k, marks, kept, residual);
     return status & HVDC_CORRUPT;
 }
 
 static int decode_chunk(const call *c, const chunk *k) {
     BUFFER(buffer);
-    if (!k->tensor->mean) return decode_values(c, k, buffer);
-    float *y = k->tensor->dtype == HVDC_FLOAT32 ? (float *)k->tensor->mean + k->offset : buffer;
+    const hvdc_tensor *t = k->tensor;
+    uint8_t marks[MOST_MARK_BYTES];
+    const int has_untouched = k->piece->width && join_marks(c, k, marks);
+    if (!t->mean && !has_untouched && c->format->scheme != HVDC_LOW_RANK) return 0;
+    float *y = t->mean && t->dtype == HVDC_FLOAT32 ? (float *)t->mean + k->offset : buffer;
     const int status = decode_values(c, k, y);
-    return status | write_mean(c, k, y);
+    /* The second stage has kept what the first one sent of those rows. */
+    if (has_untouched) drop_rows(k, marks, y, c->table->counter % 2 ? NULL : from(t->residual, k->offset));
+    return t->mean ? status | write_mean(c, k, y) : status;
 }
 
 static int accumulate_chunk(const call *c, const chunk *k) {
@@ -215,48 +199,35 @@ static int advance_decay_chunk(const call *c, const chunk *k) {
                   .after = t->decay + k->offset, .out = buffer);
 }
 
-static int denoise_chunk(const call *c, const chunk *k) {
-    const hvdc_tensor *t = k->tensor;
-    BUFFER(buffer);
-    if (!t->residual) return 0;
-    return KERNEL(denoise, .x = widened(c, k, t->gradient, t->dtype, buffer),
-                  .gain = t->residual_scale, .momentum_scale = t->momentum_scale,
-                  .out = t->residual + k->offset);
-}
-
 /* ---- The public functions ---- */
 
 int hvdc_encode(const hvdc_cpu *cpu, const hvdc_format *format, const hvdc_table *table,
                 uint8_t *payload, uint64_t *scratch) {
     if (is_sparse(format)) return hvdc_code_sparse(cpu, format, table, NULL, payload, scratch);
-    return each_chunk(cpu, (call){encode_chunk, .table = table, .format = format, .payload = payload});
+    return hvdc_each_chunk(cpu, (call){encode_chunk, .table = table, .format = format, .payload = payload});
 }
 
 int hvdc_recode(const hvdc_cpu *cpu, const hvdc_format *format, const hvdc_table *table,
                 const hvdc_payloads *payloads, uint8_t *reply, uint64_t *scratch) {
     if (is_sparse(format)) return hvdc_code_sparse(cpu, format, table, payloads, reply, scratch);
-    return each_chunk(cpu, (call){recode_chunk, .table = table, .format = format,
+    return hvdc_each_chunk(cpu, (call){recode_chunk, .table = table, .format = format,
                                   .payloads = payloads, .payload = reply});
 }
 
 int hvdc_decode(const hvdc_cpu *cpu, const hvdc_format *format, const hvdc_table *table,
                 const hvdc_payloads *payloads, uint64_t *scratch) {
     if (is_sparse(format)) return hvdc_code_sparse(cpu, format, table, payloads, NULL, scratch);
-    return each_chunk(cpu, (call){decode_chunk, .table = table, .format = format, .payloads = payloads});
+    return hvdc_each_chunk(cpu, (call){decode_chunk, .table = table, .format = format, .payloads = payloads});
 }
 
 int hvdc_accumulate(const hvdc_cpu *cpu, const hvdc_table *table) {
-    return each_chunk(cpu, (call){accumulate_chunk, .table = table});
+    return hvdc_each_chunk(cpu, (call){accumulate_chunk, .table = table});
 }
 
 void hvdc_checksum(const hvdc_cpu *cpu, const hvdc_table *table) {
-    each_chunk(cpu, (call){checksum_chunk, .table = table});
+    hvdc_each_chunk(cpu, (call){checksum_chunk, .table = table});
 }
 
 void hvdc_advance_decay(const hvdc_cpu *cpu, const hvdc_table *table, int undo) {
-    each_chunk(cpu, (call){advance_decay_chunk, .table = table, .undo = undo});
-}
-
-void hvdc_denoise(const hvdc_cpu *cpu, const hvdc_table *table) {
-    each_chunk(cpu, (call){denoise_chunk, .table = table});
+    hvdc_each_chunk(cpu, (call){advance_decay_chunk, .table = table, .undo = undo});
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import statistics
 from collections.abc import Mapping
@@ -9,7 +10,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from .study import RECIPES
+from .study import RECIPES, SHORTER
 from .tasks import TASKS
 
 #: The runs of each seed, by task and number of ranks, and by recipe.
@@ -27,11 +28,21 @@ def _gap(task: str, recipes: Mapping[str, list[dict[str, float]]], recipe: str) 
     return ours - dense if TASKS[task].metric == "accuracy" else 100 * (ours / dense - 1)
 
 
+def _extra_steps(recipes: Mapping[str, list[dict[str, float]]], recipe: str) -> str:
+    """To reach dense's loss, if that falls with the logarithm of a run's length as dense's does."""
+    if SHORTER not in recipes or recipe.startswith("dense"):
+        return ""
+    own, shorter, dense = recipes[recipe], recipes[SHORTER], recipes["dense"]
+    gap = _mean(own) - _mean(dense[: len(own)])
+    slope = (_mean(shorter) - _mean(dense[: len(shorter)])) / -math.log(RECIPES[SHORTER].length)
+    return f"{math.exp(gap / slope) - 1:+.0%}" if 0 < slope > gap else ""
+
+
 def table(runs: Runs) -> str:
     lines = []
     for metric, digits, unit in (("accuracy", 2, ""), ("loss", 3, "%")):
-        lines.append(f"| Task | Ranks | Recipe | Ratio | Mean {metric} | Range | Against dense |")
-        lines.append("|---|--:|---|--:|--:|--:|--:|")
+        columns = f"Ratio | Mean {metric} | Range | Against dense | Extra steps"
+        lines += [f"| Task | Ranks | Recipe | {columns} |", "|---|--:|---|--:|--:|--:|--:|--:|"]
         for (task, ranks), recipes in sorted(
             runs.items(), key=lambda r: list(TASKS).index(r[0][0])
         ):
@@ -47,6 +58,7 @@ def table(runs: Runs) -> str:
                     f"{_mean(own):.{digits}f}",
                     f"{scores[0]} to {scores[-1]}" if len(own) > 1 else "one seed",
                     "" if dense else f"{_gap(task, recipes, recipe):+.2f}{unit}",
+                    _extra_steps(recipes, recipe),
                 )
                 lines.append(f"| {' | '.join(cells)} |")
         lines.append("")
@@ -59,6 +71,8 @@ def plot(runs: Runs, path: Path) -> None:
     for column, task in enumerate(shown):
         axes = figure.add_subplot(1, len(shown), column + 1)
         for recipe, own in runs[task, 4].items():
+            if recipe == SHORTER:
+                continue
             mean, scores = _mean(own), [run["score"] for run in own]
             spread = [[mean - min(scores)], [max(scores) - mean]]
             number = list(RECIPES).index(recipe)

@@ -12,34 +12,30 @@ from .tasks import TASKS
 from .train import Recipe, train
 
 
-def _ours(name: str, boost: float = 1, seeds: int = 3, **options: object) -> Recipe:
-    return Recipe({"compressor": name, **options}, boost=boost, seeds=seeds)
+def _ours(name: str, seeds: int = 3, **options: object) -> Recipe:
+    return Recipe({"compressor": name, **options}, seeds=seeds)
 
 
 ONE_BIT = "OneBit(ef=True)"
 UNCORRECTED = "OneBit(adam_correction=False)"
-RAISED = f"{UNCORRECTED}, rate x 1.7"
+SHORTER = "dense, a fifth fewer steps"
 ON_HOSTS = f"{ONE_BIT} on 2 hosts of 8"
-GATHERED = 'OneBit(exchange="gather")'
 SGD_RECIPE = "OneBit(momentum=0.9)"
 FOUR_BITS = 'Quantize(bits=4, exchange="sharded")'
 SKETCH = "Sketch(100)"
-SKETCH_RAISED = f"{SKETCH}, rate x 1.5"
 PEER = "PyTorch's PowerSGD hook, rank 4"
 _HALVES = {"wire_dtype": "bfloat16", "seeds": 1}
 RECIPES = {
     "dense": Recipe(),
     "dense, Nesterov": Recipe(nesterov=True),
+    SHORTER: Recipe(length=0.8, seeds=1),
     ONE_BIT: _ours("onebit"),
-    UNCORRECTED: _ours("onebit", adam_correction=False),
-    RAISED: _ours("onebit", 1.7, adam_correction=False),
-    ON_HOSTS: Recipe({"compressor": "onebit"}, hosts=2),
-    GATHERED: _ours("onebit", exchange="gather"),
+    UNCORRECTED: _ours("onebit", seeds=1, adam_correction=False),
+    ON_HOSTS: Recipe({"compressor": "onebit"}, hosts=2, seeds=1),
     SGD_RECIPE: _ours("onebit", momentum=0.9),
     "OneBit(rotate=False)": _ours("onebit", rotate=False),
     FOUR_BITS: _ours("quantize", seeds=1, bits=4, exchange="sharded"),
     SKETCH: _ours("sketch"),
-    SKETCH_RAISED: _ours("sketch", 1.5),
     "TopK(0.01)": _ours("topk", k=0.01),
     "TopK(0.01, momentum=0.9)": _ours("topk", k=0.01, momentum=0.9),
     "PowerSGD(rank=4)": _ours("powersgd", rank=4),
@@ -57,25 +53,25 @@ def _rivals(rank: int) -> list[str]:
 
 
 _ONE_BIT = ["dense", ONE_BIT]
-_SKETCHES = [SKETCH, SKETCH_RAISED]
 _NESTEROV = ["dense, Nesterov", SGD_RECIPE]
 _OTHERS = ["OneBit(rotate=False)", "TopK(0.01)", "TopK(0.01, momentum=0.9)", "PowerSGD(rank=4)"]
 #: Recipes by task and number of ranks.
 STUDY = {
-    ("mlp", 4): [*_ONE_BIT, GATHERED, SKETCH, *_rivals(3), *_NESTEROV, *_OTHERS, PEER],
-    ("mlp", 16): [*_ONE_BIT, *_NESTEROV, ON_HOSTS, PEER],
-    ("cnn", 4): [*_ONE_BIT, GATHERED, SKETCH, *_rivals(1), *_NESTEROV, PEER],
-    ("cnn", 16): [*_ONE_BIT, *_NESTEROV],
+    ("mlp", 4): [*_ONE_BIT, SKETCH, *_rivals(3), *_NESTEROV, *_OTHERS, PEER],
+    ("mlp", 16): [*_ONE_BIT, ON_HOSTS, PEER],
+    ("cnn", 4): [*_ONE_BIT, SKETCH, *_rivals(1), PEER],
     ("small", 2): _ONE_BIT,
     ("text", 2): _ONE_BIT,
-    ("text", 4): [*_ONE_BIT, UNCORRECTED, SKETCH, FOUR_BITS, *_rivals(1)],
+    ("text", 4): [*_ONE_BIT, SHORTER, SKETCH, FOUR_BITS, *_rivals(1)],
     ("text", 16): _ONE_BIT,
-    ("gpt", 2): [*_ONE_BIT, UNCORRECTED, SKETCH],
-    ("gpt", 4): [*_ONE_BIT, UNCORRECTED, RAISED, *_SKETCHES, FOUR_BITS, *_rivals(2)],
-    ("gpt", 16): _ONE_BIT,
-    ("distilgpt2", 2): [*_ONE_BIT, UNCORRECTED],
-    ("distilgpt2", 4): [*_ONE_BIT, UNCORRECTED, SKETCH, *_rivals(12)],
-    ("distilgpt2", 16): _ONE_BIT,
+    ("gpt", 2): [*_ONE_BIT, SHORTER],
+    ("gpt", 4): [*_ONE_BIT, SHORTER, UNCORRECTED, SKETCH, FOUR_BITS, *_rivals(2)],
+    ("gpt", 16): [*_ONE_BIT, SHORTER],
+    ("llama", 2): [*_ONE_BIT, SHORTER],
+    ("llama", 4): [*_ONE_BIT, SHORTER, SKETCH],
+    ("wide", 4): [*_ONE_BIT, SHORTER],
+    ("distilgpt2", 4): [*_ONE_BIT, *_rivals(12)],
+    ("long", 2): [*_ONE_BIT, SHORTER],
 }
 
 
@@ -86,7 +82,9 @@ class Results:
         self._path = path
 
     def run(self, task: str, ranks: int, recipe: str, seed: int, rate: float) -> dict[str, float]:
-        if recipe == "dense" and TASKS[task].divides_batch:  # Then the ranks make no difference.
+        if (
+            recipe in ("dense", SHORTER) and TASKS[task].divides_batch
+        ):  # Then the ranks make no difference.
             ranks = 1
         run = {"task": task, "ranks": ranks, "recipe": recipe, "seed": seed, "rate": rate}
         for line in self._path.read_text().splitlines() if self._path.exists() else ():
@@ -115,5 +113,5 @@ class Results:
         return rate
 
     def seeds(self, task: str, ranks: int, recipe: str) -> list[dict[str, float]]:
-        rate = round(self.dense_rate(task, ranks) * RECIPES[recipe].boost, 9)
-        return [self.run(task, ranks, recipe, seed, rate) for seed in range(RECIPES[recipe].seeds)]
+        rate, count = self.dense_rate(task, ranks), min(RECIPES[recipe].seeds, TASKS[task].seeds)
+        return [self.run(task, ranks, recipe, seed, rate) for seed in range(count)]

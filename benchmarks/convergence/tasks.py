@@ -24,7 +24,7 @@ FASHION = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnis
 class Task:
     title: str
     metric: str
-    optimizer: str  # sgd or adamw
+    optimizer: str  # sgd, adamw, or muon with AdamW for all but the inner matrices
     #: Steps, by the number of ranks.
     steps: dict[int, int]
     rate: float
@@ -33,6 +33,8 @@ class Task:
     #: Of each rank or, if `divides_batch`, of all together.
     batch_size: int
     divides_batch = False
+    #: The most that a recipe is run with.
+    seeds = 3
     warm_share = 0.0
     #: The largest norm of the mean gradient, or 0 for any.
     clip = 0.0
@@ -121,13 +123,13 @@ class SmallCnn(Mlp):
 
 
 class _Transformer(nn.Module):
-    def __init__(self, length: int, words: int, width: int = 128) -> None:
+    def __init__(self, length: int, words: int, width: int = 128, layers: int = 2) -> None:
         super().__init__()
         self.embed = nn.Embedding(words, width)
         self.place = nn.Parameter(torch.randn(length, width))
         self.blocks = nn.ModuleList(
             nn.TransformerEncoderLayer(width, 4, 4 * width, 0, batch_first=True, norm_first=True)
-            for _ in range(2)
+            for _ in range(layers)
         )
         self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, words)
         self.mask = nn.Transformer.generate_square_subsequent_mask(length)
@@ -178,7 +180,7 @@ class Gpt(Text):
     title = "Token-level GPT"
     steps = dict.fromkeys((1, 2, 4, 16), 400)
     rate, batch_size, divides_batch = 1.5e-3, 32, True
-    words = 2048
+    words, width, layers = 2048, 128, 2
 
     @functools.cached_property
     def corpus(self) -> list[torch.Tensor]:
@@ -192,11 +194,20 @@ class Gpt(Text):
         return [torch.tensor([numbers.get(w, 0) for text in part for w in text]) for part in parts]
 
     def model(self) -> nn.Module:
-        model = _Transformer(self.length, self.words)
+        model = _Transformer(self.length, self.words, self.width, self.layers)
         model.head.weight, model.head.bias = model.embed.weight, None
         for weight in (model.embed.weight, model.place):
             nn.init.normal_(weight, std=0.02)
         return model
+
+
+class WideGpt(Gpt):
+    """Nothing was tuned on it, and its rate is a usual one for its width."""
+
+    title = "Wide GPT, long run"
+    steps = dict.fromkeys((1, 4), 4000)
+    rate, tuned, batch_size, seeds = 6e-4, False, 8, 1
+    width, layers = 512, 1
 
 
 class _Logits(nn.Module):
@@ -206,6 +217,21 @@ class _Logits(nn.Module):
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         return self.inner(tokens).logits
+
+
+class Llama(Text):
+    """Muon's steps are scaled to AdamW's size, so that both take one rate."""
+
+    title, optimizer = "Byte-level Llama, Muon", "muon"
+    steps = dict.fromkeys((1, 2, 4), 300)
+    rate, batch_size, divides_batch = 2.4e-2, 16, True
+
+    def model(self) -> nn.Module:
+        from transformers import LlamaConfig, LlamaForCausalLM
+
+        sides = {"hidden_size": 64, "intermediate_size": 176, "num_attention_heads": 4}
+        config = LlamaConfig(vocab_size=256, num_hidden_layers=2, use_cache=False, **sides)
+        return _Logits(LlamaForCausalLM(config))
 
 
 class FineTune(Text):
@@ -229,7 +255,14 @@ class FineTune(Text):
         return _Logits(AutoModelForCausalLM.from_pretrained(self.source).eval())
 
 
+class LongFineTune(FineTune):
+    title = "distilgpt2, long fine-tune"
+    steps = dict.fromkeys((1, 2), 200)
+    rate, tuned, batch_size, seeds = 1e-4, False, 4, 1
+
+
 TASKS = {
     **{"mlp": Mlp(), "cnn": Cnn(), "small": SmallCnn()},
-    **{"text": Text(), "gpt": Gpt(), "distilgpt2": FineTune()},
+    **{"text": Text(), "gpt": Gpt(), "llama": Llama(), "wide": WideGpt()},
+    **{"distilgpt2": FineTune(), "long": LongFineTune()},
 }

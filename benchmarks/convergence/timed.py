@@ -33,7 +33,7 @@ def race(task: Task, label: str, goal: float, every: int) -> tuple[torch.nn.Modu
     compression = hvd.Compression.none
     if recipe.config:
         compression = hvd_compress.from_config({**recipe.config, "min_bytes": task.min_bytes})
-    plain = recipe.optimizer(task, model, task.rate)
+    (plain,) = recipe.optimizers(task, model, task.rate)
     optimizer = hvd.DistributedOptimizer(plain, model.named_parameters(), compression)
     spent, result, started = 0.0, "never", time.perf_counter()
 
@@ -50,7 +50,7 @@ def race(task: Task, label: str, goal: float, every: int) -> tuple[torch.nn.Modu
         optimizer.synchronize()
 
     with contextlib.suppress(_Reached), optimizer.skip_synchronize():
-        fit(task, optimizer, backward, task.steps[hvd.size()], task.rate)
+        fit(task, [optimizer], backward, task.steps[hvd.size()], task.rate)
     return model, result
 
 

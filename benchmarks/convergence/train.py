@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -10,12 +11,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
+from torch.optim import Optimizer
 
 import hvd_compress
 from benchmarks.inprocess import Cluster, World
 from hvd_compress.state import TensorSpec
-from hvd_compress.torch.loops import norms
-from hvd_compress.torch.loops.adam import is_plain_adam, remove_noise
+from hvd_compress.torch.loops import gains, norms
 from hvd_compress.torch.loops.samples import Sample
 
 from .tasks import Task
@@ -33,8 +34,8 @@ class Recipe:
     hook_rank: int = 0
     #: The ranks are divided among this many hosts.
     hosts: int = 1
-    #: It multiplies dense training's learning rate.
-    boost: float = 1
+    #: It multiplies the number of steps, and stretches the schedule to them.
+    length: float = 1
     seeds: int = 3
 
     @property
@@ -42,11 +43,17 @@ class Recipe:
         """The dense recipe with the same update rule."""
         return "dense, Nesterov" if self.nesterov or "momentum" in (self.config or {}) else "dense"
 
-    def optimizer(self, task: Task, model: nn.Module, rate: float) -> torch.optim.Optimizer:
+    def optimizers(self, task: Task, model: nn.Module, rate: float) -> list[Optimizer]:
         momentum = 0.0 if "momentum" in (self.config or {}) else 0.9
         if task.optimizer == "sgd":
-            return torch.optim.SGD(model.parameters(), rate, momentum, nesterov=self.nesterov)
-        return torch.optim.AdamW(model.parameters(), rate, (momentum, 0.999), fused=True)
+            return [torch.optim.SGD(model.parameters(), rate, momentum, nesterov=self.nesterov)]
+        weights = dict(model.named_parameters())
+        inner = [name for name, w in weights.items() if ".layers." in name and w.ndim == 2]
+        matrices = [weights.pop(name) for name in inner if task.optimizer == "muon"]
+        adamw = torch.optim.AdamW(weights.values(), rate, (momentum, 0.999), fused=True)
+        if not matrices:
+            return [adamw]
+        return [adamw, torch.optim.Muon(matrices, rate, adjust_lr_fn="match_rms_adamw")]
 
 
 def train(
@@ -55,25 +62,28 @@ def train(
     """The trained model, and how many times fewer bytes it took."""
     torch.manual_seed(seed)
     model = task.model()
-    optimizer = recipe.optimizer(task, model, rate)
+    optimizers = recipe.optimizers(task, model, rate)
     if recipe.config:
-        backward, ratio = _engine(task, model, optimizer, recipe, ranks, seed)
+        backward, ratio = _engine(task, model, optimizers, recipe, ranks, seed)
     elif recipe.hook_rank:
         backward, ratio = _hook(task, model, recipe.hook_rank, ranks, seed)
     else:
         backward, ratio = _whole_batch(task, model, ranks, seed), lambda: 1.0
-    fit(task, optimizer, backward, task.steps[ranks], rate)
+    fit(task, optimizers, backward, round(recipe.length * task.steps[ranks]), rate)
     return model, ratio()
 
 
-def fit(task: Task, optimizer: Any, backward: Backward, steps: int, rate: float) -> None:
+def fit(task: Task, optimizers: list[Any], backward: Backward, steps: int, rate: float) -> None:
+    groups = [optimizer.param_groups[0] for optimizer in optimizers]
     for step in range(steps):
-        optimizer.param_groups[0]["lr"] = rate * task.schedule((step + 0.5) / steps)
-        optimizer.zero_grad()
+        for optimizer, group in zip(optimizers, groups):
+            group["lr"] = rate * task.schedule((step + 0.5) / steps)
+            optimizer.zero_grad()
         backward(step)
         if task.clip:
-            nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], task.clip)
-        optimizer.step()
+            nn.utils.clip_grad_norm_([w for group in groups for w in group["params"]], task.clip)
+        for optimizer in optimizers:
+            optimizer.step()
 
 
 def _whole_batch(task: Task, model: nn.Module, ranks: int, seed: int) -> Backward:
@@ -97,7 +107,7 @@ def _hook(
 
 
 def _engine(
-    task: Task, model: nn.Module, optimizer: Any, recipe: Recipe, ranks: int, seed: int
+    task: Task, model: nn.Module, optimizers: list[Optimizer], recipe: Recipe, ranks: int, seed: int
 ) -> tuple[Backward, Callable[[], float]]:
     names, parameters = zip(*reversed(list(model.named_parameters())))
     specs = [TensorSpec(name, tuple(p.shape)) for name, p in zip(names, parameters)]
@@ -118,12 +128,16 @@ def _engine(
     exchange, noise = cluster.exchanges[0], []
     norms.install()
 
-    def correct(*arguments: object) -> None:
-        coded, inflation = exchange.noise()
-        remove_noise(optimizer, [parameters[i] for i in coded], inflation, exchange.kernels)
+    indices = {id(parameter): index for index, parameter in enumerate(parameters)}
 
-    if compressors[0].get_config()["adam_correction"] and is_plain_adam(optimizer):
-        optimizer.register_step_post_hook(correct)
+    def correct(optimizer: Optimizer, *arguments: object) -> None:
+        (group,), (adapts,) = optimizer.param_groups, gains.adaptive_groups(optimizer)
+        gain = exchange.step_gain([indices[id(weight)] for weight in group["params"] if adapts])
+        gains.apply(optimizer, [gain], contextlib.nullcontext)
+
+    for optimizer in optimizers:
+        optimizer.register_step_pre_hook(correct)
+        optimizer.register_step_post_hook(lambda optimizer, *_: gains.undo(optimizer))
 
     def ratio() -> float:
         stats = cluster.compressors[0].stats()

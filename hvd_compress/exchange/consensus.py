@@ -11,7 +11,7 @@ veto, keeps the kernels from writing means that the answers rule out.
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -25,9 +25,9 @@ from .handshake import STATE_DIFFERS
 from .pipeline import Pipeline
 
 #: A vote's flags. The client's own follow them.
-WITHDRAWN, FAILED, CLIENT_FLAG = 1, 2, 4
+WITHDRAWN, FAILED, WOKEN, CLIENT_FLAG = 1, 2, 4, 8
 # An answer as it travels: twice the step plus 1 if it is binding, and the other fields in turn.
-_WIRE = struct.Struct("<IHHII")
+_WIRE = struct.Struct("<IHHIIQ")
 # These stand in the place of an exchange's number. Horovod sends zeros for a rank that has joined.
 _JOINED, _RENEW, _AT_CHECKPOINT, _ABSTAINS, _FIRST_SERIAL = range(5)
 #: What `save` and `load` ask of a script.
@@ -48,6 +48,7 @@ class Answer(NamedTuple):
     binding: bool = True
     accumulated_digest: int = 0
     frozen_digest: int = 0
+    learnt_digest: int = 0
     #: Whether this rank sends the step's messages with nothing in them, and tells nothing else.
     abstains: bool = False
 
@@ -56,7 +57,7 @@ class Answer(NamedTuple):
         if self.serial is not None:
             exchange = _FIRST_SERIAL + self.serial % (2**16 - _FIRST_SERIAL)
         count = (2 * self.step + self.binding) % 2**32
-        digests = self.accumulated_digest % (2**32 - 5), self.frozen_digest
+        digests = self.accumulated_digest % (2**32 - 5), self.frozen_digest, self.learnt_digest
         return np.frombuffer(bytearray(_WIRE.pack(count, exchange, self.codec, *digests)), np.uint8)
 
 
@@ -69,7 +70,7 @@ def check_in_sync(group: Group, answer: Answer) -> bool:
 
 def check_at_checkpoint(group: Group) -> None:
     """The first message of `save` and `load`. Ranks that have gone on get it as a roll call."""
-    own = np.frombuffer(bytearray(_WIRE.pack(0, _AT_CHECKPOINT, 0, 0, 0)), np.uint8)
+    own = np.frombuffer(bytearray(_WIRE.pack(0, _AT_CHECKPOINT, 0, 0, 0, 0)), np.uint8)
     if error := _absence(_call_roll(group, own)):
         raise error
 
@@ -99,7 +100,7 @@ def _steps(received: np.ndarray) -> list[int]:
 
 
 def _judge(received: np.ndarray) -> Exception | Outcome | None:
-    counts, exchanges, codecs, accumulated, frozen = map(
+    counts, exchanges, codecs, accumulated, frozen, learnt = map(
         set, zip(*_WIRE.iter_unpack(received.data))
     )
     if not exchanges.isdisjoint((_JOINED, _AT_CHECKPOINT)):
@@ -117,8 +118,10 @@ def _judge(received: np.ndarray) -> Exception | Outcome | None:
             "or one holds another's. If only some ranks have applied a step, their weights "
             f"differ: take or skip each step on all ranks. {STATE_DIFFERS}"
         )
+    if apart or len(learnt) > 1:
+        return Outcome.RECOUNTED
     if unlike:
-        return Outcome.RECOUNTED if apart else Outcome.UNEVEN
+        return Outcome.UNEVEN
     return Outcome.FROZEN if len(frozen) > 1 else None
 
 
@@ -129,7 +132,7 @@ class Consensus:
         self._pipeline, self._kernels, self._strict = pipeline, pipeline.kernels, strict
         #: Why the roll call ends the step, and whether this rank has counted fewer than another.
         self.objection: Exception | Outcome | None = None
-        self.behind = self.frozen_differ = False
+        self.behind = self.frozen_differ = self.learnt_differ = False
         #: Whether a rank is elsewhere or has another codec, so that its messages will never come.
         self.unmatched = False
         #: Each rank's flags, once they have been read.
@@ -151,25 +154,30 @@ class Consensus:
         self._fill(roll, own)
         received = yield from self._pipeline.routes.run(roll)
         if not self._take(roll, received):
-            counts, digests = self._kernels.bitcast(received, "int64").reshape(-1, 2).T
-            count, digest = own.view(np.int64).tolist()
+            counts, digests, learnts = self._kernels.bitcast(received, "int64").reshape(-1, 3).T
+            count, digest, learnt = own.view(np.int64).tolist()
             compared = -1 if self._strict else 2**32 - 1  # The frozen tensors' digest comes last.
             unlike = (counts >> 1 != count >> 1) | ((digests ^ digest) & compared != 0)
-            self.veto = unlike.any() | (not answer.codec)
+            self.veto = (unlike | (learnts != learnt)).any() | (not answer.codec)
 
     def vote(
-        self, flags: Callable[[], int], withdraws: Array | None, revocable: bool
+        self, flags: Callable[[], int], conditions: Mapping[int, Finite], revocable: bool
     ) -> Rounds[None]:
-        """`flags` are asked for in each round. `withdraws` is a condition, maybe on a device."""
+        """`flags` are asked for in each round. Others are set if their condition holds.
+
+        A condition may be on a device.
+        """
         vote, squares = self._pipeline.vote, self._pipeline.arenas.tensors.squares
 
         def fill() -> None:
-            self._fill(vote, np.array([flags()], np.int64).view(np.uint8))
+            known = sum(flag for flag, holds in conditions.items() if holds is True)
+            self._fill(vote, np.array([flags() | known], np.int64).view(np.uint8))
             if squares is not None:
                 with np.errstate(over="ignore"):
                     self._kernels.bitcast(vote.data, "float32")[1:] = squares
-            if withdraws is not None:
-                vote.data[:1] |= self._kernels.cast(withdraws, "uint8") * WITHDRAWN
+            for flag, holds in conditions.items():
+                if not isinstance(holds, bool):
+                    vote.data[:1] |= self._kernels.cast(holds, "uint8") * flag
 
         received = yield from self._pipeline.routes.run(vote, fill)
         self.voted = True
@@ -205,6 +213,7 @@ class Consensus:
                 self.unmatched = len(codecs - {0}) > 1 or bool(_absence(received))
             if objection is Outcome.RECOUNTED:
                 self.behind = (steps := _steps(received))[collective.group.rank] < max(steps)
+                self.learnt_differ = len({a[-1] for a in _WIRE.iter_unpack(received.data)}) > 1
         return True
 
 

@@ -29,7 +29,8 @@ class Outcome(enum.Enum):
     NOT_FINITE = enum.auto()
     #: A rank has taken back what it had sent.
     WITHDRAWN = enum.auto()
-    #: Only some ranks had counted the last step, which none applied. Now all count it.
+    #: Only some ranks had counted the last step, which none applied. Now all count it. Or they had
+    #: learnt different scales or silent weights, and have now forgotten those.
     RECOUNTED = enum.auto()
     #: The ranks had different tensors frozen, under momentum or decay. Now they know which rest.
     FROZEN = enum.auto()

@@ -6,6 +6,8 @@ import math
 import zlib
 from collections.abc import Sequence
 
+import numpy as np
+
 from ..codecs import EXACT, AutoCodec, CastCodec, Codec
 from ..kernels import Kernels, Native, default_threads
 from ..plan import parts
@@ -65,6 +67,7 @@ class Exchange:
         ledger.start_span()
         #: The index of each tensor, by its key.
         self.keys = {spec.key: index for index, spec in enumerate(specs)}
+        self._whole_sizes = np.array([spec.whole_size or spec.size for spec in specs], np.int64)
         group.topology = self._topology
         self._order = [self.keys[key] for key in order]
         levels = self._topology.levels
@@ -105,20 +108,21 @@ class Exchange:
         """Whether later steps will have the codec of the last one."""
         return not self.tuning and self._arenas.tensors.step >= self.runtime.options.warmup_steps
 
-    def noise(self, steps: int = 1) -> tuple[list[int], float]:
-        """The tensors that the last step coded, and the noise inflation in a sum of its means."""
-        assert self._pipeline is not None
-        plan = self._pipeline.plan
-        coded = [index for index, reason in enumerate(plan.reasons) if not reason]
-        return coded, noise.inflation_of(plan, bool(self.runtime.options.ef), steps)
-
     def norm_inflation(self, steps: int = 1) -> list[float]:
-        """How many times the noise raises each tensor's norm, where the codec knows that."""
+        """How many times the noise raises each tensor's norm, in a sum of this many means."""
         assert self._pipeline is not None
-        known = self._pipeline.norm_inflation
+        known, plan = self._pipeline.norm_inflation, self._pipeline.plan
         if steps not in known:
-            known[steps] = noise.in_norms(self.noise(steps)[1], self.specs, self._pipeline.plan)
+            inflation = noise.inflation_of(plan, bool(self.runtime.options.ef), steps)
+            known[steps] = noise.in_norms(inflation, self.specs, plan)
         return known[steps]
+
+    def step_gain(self, indices: Sequence[int], steps: int = 1, exact: int = 0) -> float:
+        """For an adaptive optimizer of these tensors, and of `exact` values that are sent apart."""
+        if not (self.runtime.options.adam_correction and indices):
+            return 1.0
+        inflation = np.take(self.norm_inflation(steps), indices)
+        return noise.step_gain(inflation, self._whole_sizes.take(indices), exact)
 
     @property
     def sends_late(self) -> bool:
@@ -145,7 +149,8 @@ class Exchange:
         # The handshake has compared the options, so only warm-up and `Auto` can make codecs differ.
         label = self._tuner.label if self._tuner and codec is not EXACT else codec.name
         mark = zlib.crc32(label.encode()) % (2**16 - 1) + 1
-        return Answer(self._serial, mark if own_state else 0, step)
+        learnt = self._arenas.learnt_digest()
+        return Answer(self._serial, mark if own_state else 0, step, learnt_digest=learnt)
 
     def drain(self) -> None:
         """Abort the last step unless it was committed, and send what it still owes."""
@@ -241,6 +246,8 @@ class Exchange:
                 runtime.check_ratio(pipeline.account.tensors)
             runtime.note_rate(noise.rate_note(plan, bool(options.ef)))
         runtime.adopt_state(self.keys, warn=group.rank == 0)
-        pipeline.fit_state(feedback=bool(options.ef) and codec.name != EXACT.name)
+        pipeline.fit_state(
+            bool(options.ef) and codec.name != EXACT.name, bool(options.weight_decay)
+        )
         self._pipeline = pipeline
         return pipeline

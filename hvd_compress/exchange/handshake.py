@@ -15,7 +15,7 @@ from ..transport.group import Group, complete
 from .runtime import Runtime
 
 # Ranks compare this before they exchange. Raise it when any payload or message changes.
-WIRE_VERSION = 8
+WIRE_VERSION = 9
 NAME = "hvd_compress.handshake"
 STATE_DIFFERS = (
     "Each rank needs its own state of the same step: restore it with "
@@ -55,6 +55,7 @@ def agree(
         "facts": digest(facts),
         "order": digest(keys),
         "steps": digest([[s.step for s in states], runtime.store.decisions]),
+        "learnt": runtime.store.learnt_digest(keys),
         "mine": mine,
         "serial": serial,
         "host": digest(group.host()),
@@ -71,6 +72,8 @@ def agree(
         keys = group.gather_json(f"{NAME}.order", keys)[0]
     if differ("steps") or not all(other["mine"] for other in everyone):
         _merge_state(runtime, keys, group, (group.rank, group.size))
+    if differ("learnt"):
+        runtime.store.unlearn(keys)
     if differ("link") or (link and link.ranks != group.size):
         runtime.ledger.link = None
     hosts = [other["host"] for other in everyone]

@@ -15,8 +15,10 @@ from ..state import Arenas, TensorSpec
 from ..transport.group import Collective, Group
 from ..transport.relay import Routes
 from ..transport.turns import take_turns
+from .scales import Scales
+from .silence import Silence
 
-_ROLL_BYTES, _VOTE_BYTES = 16, 8
+_ROLL_BYTES, _VOTE_BYTES = 24, 8
 
 
 class Pipeline:
@@ -38,6 +40,8 @@ class Pipeline:
         self.plan, self.specs = plan, specs
         self.kernels, self.arenas = kernels, arenas
         prefix = f"{name}.{plan.codec.name}"
+        #: Reducers take the addresses of these.
+        self.scales = Scales(plan, specs, kernels, arenas)
         self.reducers = [
             REDUCERS[bucket.exchange](bucket, group, kernels, arenas, f"{prefix}.{number}")
             for number, bucket in enumerate(plan.buckets)
@@ -61,6 +65,7 @@ class Pipeline:
         roll = (kernels if group.ordered else np).zeros(_ROLL_BYTES, "uint8")
         self.roll_call = Collective(group, "allgather", f"{name}.roll", roll, roll_call=True)
         self.vote = Collective(group, "allgather", f"{name}.vote", vote)
+        self.silence = Silence(specs, kernels, arenas, f"{name}.woken")
         self.routes = Routes(group, kernels, plan.topology)
         #: All of a step's messages: the roll call, those of each bucket, and the vote.
         exchanges = [[self.roll_call], *(r.collectives for r in self.reducers), [self.vote]]
@@ -78,12 +83,16 @@ class Pipeline:
         table.checksums = None if checksums is None else checksums[self._piece_spans[bucket]]
         return table
 
-    def fit_state(self, feedback: bool) -> None:
+    def fit_state(self, feedback: bool, decays: bool) -> None:
+        """If the compressor `decays` the weights, none of them stays still."""
         # With two levels, feedback is on the parts that this rank owns and not on its gradients.
         whole = feedback and not self.plan.topology.two_levels
         feeds_back = [whole and not reason for reason in self.plan.reasons]
         reducers, reasons = self.reducers if feedback else [], self.plan.reasons
         shards = [r.shard_pieces for r in reducers if r.shard_pieces is not None]
         parts = [r.host_pieces for r in reducers if r.host_pieces is not None]
-        self.arenas.fit(feeds_back, shards, [p for p in parts if not reasons[p.indices[0]]])
+        parts = [part for part in parts if not reasons[part.indices[0]]]
+        self.arenas.fit(feeds_back, shards, parts)
+        self.scales.fit()
+        self.silence.fit([] if decays else self.plan.rotated, parts)
         self.arenas.tensors.feedback_rate = self.plan.codec.traits.feedback_rate

@@ -110,7 +110,7 @@ class Runtime:
         """
         states, dropped = self.store.tensors, []
         for key in self.foreign(keys):
-            for name, array in states[key].items():
+            for name, array in states[key].own_items():
                 if name not in _SHARED:
                     array[:] = 0
                     dropped.append(key)

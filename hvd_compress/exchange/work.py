@@ -22,7 +22,7 @@ from ..state import Habits
 from ..transport import signals
 from ..transport.group import Rounds
 from ..transport.scheduler import Scheduler
-from .consensus import CLIENT_FLAG, FAILED, WITHDRAWN, Answer, Consensus
+from .consensus import CLIENT_FLAG, FAILED, WITHDRAWN, WOKEN, Answer, Consensus
 from .context import Outcome
 from .meter import Meter
 from .pipeline import Pipeline
@@ -66,7 +66,11 @@ class Work:
         self._missing = list(pipeline.tensor_counts)
         #: The numbers of the buckets that were encoded, in that order.
         self.encoded: list[int] = []
-        self._withdraws: Array | None = None
+        #: The vote's flags that depend on values, which may be on a device.
+        self._conditions: dict[int, Finite] = {}
+        #: What this step has shown: which weights are still silent, and a sample of the squares.
+        self._silent: np.ndarray | None = None
+        self._squares: np.ndarray | None = None
         self._closed = self._received = self._decayed = self._committed = False
         self.outcome: Outcome | None = None
         self.ended = self.withdrawn = False
@@ -167,7 +171,10 @@ class Work:
 
     def withdraw(self, condition: Array | None = None) -> None:
         """Take back what this rank has sent: at any rate, or if a flag of the back end's holds."""
-        self._withdraws, self.withdrawn = condition, self.withdrawn or condition is None
+        if condition is None:
+            self.withdrawn = True
+        else:
+            self._conditions[WITHDRAWN] = condition
 
     def decay(
         self, indices: Sequence[int], weights: Sequence[Array], rates: Sequence[float]
@@ -184,8 +191,10 @@ class Work:
                 unsound = WITHDRAWN * (self.withdrawn or self.ended)
                 return unsound | FAILED * bool(scheduler.failure) | CLIENT_FLAG * flags
 
-            vote = self._consensus.vote(own, self._withdraws, self._revocable)
+            vote = self._consensus.vote(own, self._conditions, self._revocable)
             with self._sending():
+                if not (self.ended or any(self._missing)):
+                    self._conditions[WOKEN] = self.pipeline.silence.find_woken()
                 scheduler.add_missing(self._buckets())
                 scheduler.add(self._buckets().stop, vote)
 
@@ -200,7 +209,11 @@ class Work:
                 self.close(flags)
                 with self.meter.timing():
                     outcome = self._conclude(self._receive())
-                if outcome is Outcome.NOT_FINITE and self._consensus.norm == math.inf:
+                    # A loop that clips by value will apply means that are only infinite.
+                    mendable = outcome is Outcome.NOT_FINITE and self._consensus.norm == math.inf
+                    if outcome is Outcome.FINITE or mendable:
+                        self._learn()
+                if mendable:
                     clipping.confine_infinity(self._arenas.tensors.arrays["mean"])
                 seconds = self._scheduler.wait_seconds, self._scheduler.thread_seconds
                 self.meter.record(outcome, *seconds, self._notes.errors)
@@ -229,6 +242,9 @@ class Work:
                 arenas.freeze(list(dropped))
             arenas.postpone({i: mean for i, mean in self.postponing.items() if i not in dropped})
             arenas.commit(self._notes.factors, self._group.rank, self._group.size)
+            with self._runtime.ledger.coding():
+                self.pipeline.silence.commit(self._silent)
+                self.pipeline.scales.commit(self._squares)
             if (factor := clipping.follow(arenas.habits, self.norm, share)) != 1:
                 arenas.shrink(factor)
             self._committed = True
@@ -296,6 +312,7 @@ class Work:
 
     def _end(self) -> None:
         self.ended, self._notes, self.postponing = True, StepNotes(), {}
+        self._silent = self._squares = None
         self._arenas.tensors.unbind("gradient", "mean", "weight", "decay")
         self._runtime.open_work.remove(self)
 
@@ -338,11 +355,24 @@ class Work:
             finally:
                 self._arenas.tensors.veto = None
 
+    def _learn(self) -> None:
+        """Take the noise off the silent weights, and sample what is left for the scales."""
+        pipeline, votes, waiting = self.pipeline, self._consensus.votes, self._scheduler.waiting
+        if votes is not None and (votes & WOKEN).any():
+            with waiting():
+                self._silent = pipeline.silence.agree(pipeline.ranks, self._runtime.ledger)
+        pipeline.silence.zero_means(self._silent)
+        if (sample := pipeline.scales.sample()) is not None:
+            with waiting():
+                self._squares = pipeline.kernels.fetch(True, sample)[1][0].view(np.float32)
+
     def _meet_objection(self) -> None:
         """Do what lets the next roll call pass. A rank that only drains this step must too."""
         objection = self._consensus.objection
         if objection is Outcome.RECOUNTED:
             self._arenas.postpone(dict.fromkeys(self.postponed))  # They must be equal on all ranks.
+            if self._consensus.learnt_differ:
+                self._arenas.unlearn()
             if self._consensus.behind:
                 self._arenas.count_step()
         elif self._consensus.frozen_differ:
@@ -386,7 +416,7 @@ def abstain(pipeline: Pipeline) -> None:
         with scheduler.lock, coding():
             scheduler.open(consensus.call_roll(Answer(abstains=True)), pipeline.plan.codec.name)
             scheduler.add_missing(range(1, vote))
-            scheduler.add(vote, consensus.vote(lambda: WITHDRAWN, None, revocable=False))
+            scheduler.add(vote, consensus.vote(lambda: WITHDRAWN, {}, revocable=False))
         list(scheduler.results())
 
 

@@ -80,8 +80,7 @@ class Distribution:
 
         with tf.init_scope():
             momentum = number("momentum") or number("beta_1")
-            adaptive = hasattr(optimizer, "epsilon")
-            traits = rules.OptimizerTraits(momentum, number("weight_decay"), adaptive)
+            traits = rules.OptimizerTraits(momentum, number("weight_decay"), is_adaptive(optimizer))
         self._runtime.check_optimizer(traits, warn=hvd.is_initialized() and hvd.rank() == 0)
 
     def keep_local(self, variable: tf.Variable) -> None:
@@ -174,6 +173,10 @@ class Distribution:
 def inner_of(optimizer: Optimizer) -> Optimizer:
     """The optimizer inside a LossScaleOptimizer, or any other as it is."""
     return getattr(optimizer, "inner_optimizer", optimizer)
+
+
+def is_adaptive(optimizer: Optimizer) -> bool:
+    return hasattr(optimizer, "epsilon") or hasattr(optimizer, "epsilon_1")  # That is Adafactor's.
 
 
 def is_keras_3(optimizer: Optimizer) -> bool:

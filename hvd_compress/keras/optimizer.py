@@ -22,6 +22,7 @@ from .. import seams
 from ..compressors import Compressor, from_config
 from ..seams import internals
 from ..tensorflow import norms
+from . import gains
 from .distribution import Distribution, Optimizer, Settings, inner_of, is_keras_3
 
 #: Of the config in saved models. docs/formats.md describes it.
@@ -216,12 +217,13 @@ def _subclass(plain: type) -> type:
 
 @functools.cache
 def prepare(keras: Any) -> None:
-    """Teach one Keras to load our optimizers, to clip and unscale our means, and to avoid XLA."""
+    """Teach one Keras to load our optimizers, to treat our means rightly, and to avoid XLA."""
     base = keras.optimizers.Optimizer
     internals.check("keras 3" if is_keras_3(base) else "keras 2", keras.__name__)
     loader = type("DistributedOptimizer", (DistributedOptimizer,), {"_plain_class": base})
     keras.utils.register_keras_serializable("hvd_compress")(loader)
     seams.wrap(base, "_clip_gradients", "grads")(_clip_gradients)
+    gains.install(keras)
     for name in ("compression", "process_set", "register_local_var"):
         inner = property(operator.attrgetter(f"inner_optimizer.{name}"))
         setattr(keras.mixed_precision.LossScaleOptimizer, name, inner)

@@ -3,6 +3,8 @@
 from .formats import (
     BLOCK,
     FLOATS,
+    SAMPLES,
+    SCALES_PADDING,
     WIDTHS,
     Array,
     BlockFormat,
@@ -14,6 +16,8 @@ from .formats import (
     SketchFormat,
     SparseFormat,
     Squares,
+    marks_size,
+    scaled_sides,
 )
 from .native import Native, default_threads, has_openmp, instruction_sets
 from .reference import Kernels

@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+import math
+from collections.abc import Sequence
 from typing import Any, SupportsFloat
 
 BLOCK = 512
 # The values in one unit of work for a thread.
 CHUNK = 4096
+# The most values of a row or column whose squares are summed in one step.
+SAMPLES = 64
+# The floats that a kernel may read after a matrix's scales.
+SCALES_PADDING = 16
 # The bytes of a sketch's scale, which is a bfloat16.
 SKETCH_HEAD = 2
 # Bytes a value, in the order of the C library's constants.
@@ -116,6 +122,27 @@ class LowRankFormat(Format):
 
 
 FLOATS = CastFormat("float32")
+
+
+def scaled_sides(shape: Sequence[int]) -> tuple[int, int]:
+    """How many columns and how many rows have a scale. A vector has none.
+
+    More axes are cut where that gives the squarest matrix, which suits the kernels of any
+    framework's convolutions. Where no block spans two rows, its own scale serves as its row's.
+    """
+    size = math.prod(shape)
+    if len(shape) < 2 or not size:
+        return 0, 0
+    width = min((math.prod(shape[at:]) for at in range(1, len(shape))), key=lambda w: w + size // w)
+    return width, size // width if width % BLOCK else 0
+
+
+def marks_size(size: int, width: int) -> int:
+    """The bytes after a piece's blocks that say which rows of each chunk were touched."""
+    if not width:
+        return 0
+    whole, last = divmod(size - 1, CHUNK)
+    return whole * (((CHUNK - 1) // width + 9) // 8) + (last // width + 9) // 8
 
 
 def split_mix(seed: int, counter: int) -> int:

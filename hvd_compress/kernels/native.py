@@ -96,15 +96,15 @@ class Native(Kernels):
 
     def encode(self, form: Format, table: Table, payload: Array) -> None:
         out = _pointer("uint8_t", payload, table.payload_bytes, True)
-        self._code(self.lib.hvdc_encode, form, table, "gradient", out)
+        self._code(self.lib.hvdc_encode, form, table, ["gradient"], out)
 
     def recode(self, form: Format, table: Table, payloads: Array, reply: Array) -> None:
         out = _pointer("uint8_t", reply, table.payload_bytes, True)
         received = self._payloads(payloads, table.payload_bytes)
-        self._code(self.lib.hvdc_recode, form, table, None, received, out)
+        self._code(self.lib.hvdc_recode, form, table, [], received, out)
 
     def decode(self, form: Format, table: Table, payloads: Array) -> bool:
-        needed = None if isinstance(form, LowRankFormat) else "mean"
+        needed = ["mean"] if isinstance(form, SparseFormat) else []
         received = self._payloads(payloads, table.payload_bytes)
         return self._code(self.lib.hvdc_decode, form, table, needed, received)
 
@@ -115,10 +115,19 @@ class Native(Kernels):
         self.lib.hvdc_checksum(self._cpu, self._table(table, "gradient"))
 
     def advance_decay(self, table: Table, undo: bool = False) -> None:
-        self.lib.hvdc_advance_decay(self._cpu, self._table(table, None), undo)
+        self.lib.hvdc_advance_decay(self._cpu, self._table(table), undo)
 
-    def denoise(self, table: Table) -> None:
-        self.lib.hvdc_denoise(self._cpu, self._table(table, "gradient"))
+    def find_woken(self, table: Table) -> bool:
+        bound = self._table(table, "gradient", "silent", "woken")
+        return bool(self.lib.hvdc_find_woken(self._cpu, bound))
+
+    def zero_silent(self, table: Table) -> None:
+        self.lib.hvdc_zero_silent(self._cpu, self._table(table, "mean", "silent"))
+
+    def sample_squares(self, table: Table, payload: Array) -> None:
+        table.check_lines()
+        out = _pointer("uint8_t", payload, table.payload_bytes, True)
+        self.lib.hvdc_sample_squares(self._cpu, self._table(table), out)
 
     def narrow(self, dtype: str, x: Array, payload: Array) -> None:
         n = x.size
@@ -152,20 +161,21 @@ class Native(Kernels):
         kernel: Callable[..., int],
         form: Format,
         table: Table,
-        needed: str | None,
+        needed: list[str],
         *buffers: Pointer,
     ) -> bool:
         if isinstance(form, LowRankFormat) and kernel != self.lib.hvdc_decode:
             raise ValueError(f"{form} cannot be encoded")
-        arguments, scratch = (self._cpu, _format(form), self._table(table, needed, form)), ffi.NULL
+        table.check(form)
+        arguments, scratch = (self._cpu, _format(form), self._table(table, *needed)), ffi.NULL
         if isinstance(form, SparseFormat):
             words = np.empty(self.lib.hvdc_scratch_words(*arguments), np.uint64)
             scratch = ffi.from_buffer("uint64_t[]", words)
         return _finite(kernel(*arguments, *buffers, scratch))
 
-    def _table(self, table: Table, needed: str | None, form: Format | None = None) -> Pointer:
-        """`table` must outlive the result. Each of its tensors must have the array `needed`."""
-        table.check(form, needed)
+    def _table(self, table: Table, *needed: str) -> Pointer:
+        """`table` must outlive the result. Each of its tensors must have the `needed` arrays."""
+        table.check(None, *needed)
         tensors, checksums = table.tensors, table.checksums
         fields = (
             ffi.from_buffer("hvdc_tensor[]", tensors.rows.view(np.uint8)),

@@ -13,20 +13,22 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .formats import CHUNK, WIDTHS, Array, Format
+from .formats import CHUNK, SCALES_PADDING, WIDTHS, Array, Format, marks_size
 
 if TYPE_CHECKING:
     from .arrays import Arrays
 
 _STATE = ("residual", "momentum", "next_momentum", "decay")
-_ARRAYS = ("gradient", "mean", "weight", *_STATE)
+_SCALES, _BITS = ("scales", "inverses"), ("silent", "woken")
+_ARRAYS = ("gradient", "mean", "weight", *_STATE, *_SCALES, *_BITS)
 TENSOR = np.dtype(
     [(name, np.uint64) for name in _ARRAYS]
     + [(name, np.float32) for name in ("residual_scale", "momentum_scale", "decay_rate")]
     + [(name, np.int16) for name in ("dtype", "weight_dtype")]
 )
 _COUNTS = ("tensor", "offset", "size", "start", "length", "count", "first_block", "first_chunk")
-PIECE = np.dtype([(name, np.int64) for name in _COUNTS] + [("seed", np.uint64)])
+_MATRIX = ("width", "height", "origin")
+PIECE = np.dtype([(name, np.int64) for name in (*_COUNTS, *_MATRIX)] + [("seed", np.uint64)])
 
 
 class _DtypeCodes(dict[object, int]):
@@ -71,6 +73,8 @@ class Tensors:
         self.rows = np.zeros(len(sizes), TENSOR)
         self.rows["residual_scale"] = 1
         self.arrays: dict[str, list[Array | None]] = {name: [None] * len(sizes) for name in _ARRAYS}
+        #: How many scales each tensor has.
+        self.lines = np.zeros(len(sizes), np.int64)
         self.step = 0
         self.mu = 0.0
         self.feedback_rate = self.loss_scale = self.factor = 1.0
@@ -80,10 +84,17 @@ class Tensors:
         self.squares: Array | None = None
 
     def bind(self, column: str, indices: Sequence[int], arrays: Sequence[Array]) -> None:
-        """Binding a gradient also makes it the mean, until another is bound."""
+        """Binding a gradient also makes it the mean, until another is bound.
+
+        Bits come as float32 too, 32 to a word.
+        """
         if not len(indices):
             return
         sizes = [self.sizes[index] for index in indices]
+        if column in _BITS:
+            sizes = [-(-size // 32) for size in sizes]
+        elif column in _SCALES:
+            sizes = (self.lines[list(indices)] + SCALES_PADDING).tolist()
         addresses, dtypes = _locate(arrays, sizes, column not in ("gradient", "weight"))
         rows, at = self.rows, np.asarray(indices)
         if column in ("gradient", "weight"):
@@ -95,6 +106,20 @@ class Tensors:
             bound = self.arrays[name]
             for index, array in zip(indices, arrays):
                 bound[index] = array
+
+    def bind_scales(
+        self, indices: Sequence[int], scales: Sequence[Array], inverses: Sequence[Array]
+    ) -> None:
+        """Both end in their padding."""
+        self.lines[list(indices)] = [len(array) - SCALES_PADDING for array in scales]
+        self.bind("scales", indices, scales)
+        self.bind("inverses", indices, inverses)
+
+    def borrow_scales(self, other: Tensors, indices: Sequence[int]) -> None:
+        """Give each of these tensors the scales of the one at its place in `indices`."""
+        own = np.flatnonzero(other.lines[list(indices)]).tolist()
+        scales, inverses = ([other.arrays[name][indices[i]] for i in own] for name in _SCALES)
+        self.bind_scales(own, scales, inverses)
 
     def unbind(self, *columns: str, indices: Sequence[int] | None = None) -> None:
         """Take these columns' arrays from the given tensors, or from all."""
@@ -138,7 +163,9 @@ class Table:
         self.indices: list[int] = pieces["tensor"].tolist()
         ends = pieces["offset"] + pieces["size"]
         inside = ends <= [tensors.sizes[index] for index in self.indices]
-        signs = [pieces[name] >= 0 for name in ("tensor", "offset", "start")]
+        area = pieces["width"] * pieces["height"]
+        inside &= (area == 0) | (pieces["origin"] + pieces["size"] <= area)
+        signs = [pieces[name] >= 0 for name in ("tensor", "offset", "start", *_MATRIX)]
         if not np.all([inside, pieces["size"] > 0, *signs]):
             raise ValueError("a piece is empty or lies outside its tensor")
         self.payload_bytes = int((pieces["start"] + pieces["length"]).max(initial=0))
@@ -149,6 +176,7 @@ class Table:
         self.second_residuals: list[Array | None] = [None] * len(pieces)
         self.second_addresses = np.zeros(len(pieces), np.uint64)
         self._checked: Format | None = None
+        self._lines = pieces["width"] + pieces["height"] if pieces["width"].any() else None
 
     def __len__(self) -> int:
         return len(self.pieces)
@@ -158,15 +186,32 @@ class Table:
         """With a piece's seed it makes the key of the random draws."""
         return 2 * self.tensors.step + self.stage
 
-    def check(self, form: Format | None, needed: str | None) -> None:
-        """For kernels that go by addresses: the lengths fit `form`, and `needed` is bound."""
+    def check(self, form: Format | None, *needed: str) -> None:
+        """For kernels that go by addresses: the lengths fit `form`, and the `needed` are bound."""
+        pieces, tensors = self.pieces, self.tensors
         if form is not None and self._checked != form:
-            for size, count, length in set(self.pieces[["size", "count", "length"]].tolist()):
-                if length != form.payload_size(size, count):
+            kinds = set(pieces[["size", "count", "width", "length"]].tolist())
+            for size, count, width, length in kinds:
+                marks = marks_size(size, width)
+                if length != form.payload_size(size, count) + marks or (marks and not form.rotate):
                     raise ValueError(f"{size} values do not take {length} bytes as {form}")
             self._checked = form
-        if needed and not self.tensors.rows[needed][self.pieces["tensor"]].all():
-            raise ValueError(f"a tensor has no {needed}")
+        scaled = form is not None and self._lines is not None
+        if scaled and (tensors.lines[pieces["tensor"]] < self._lines).any():
+            raise ValueError("a matrix has too few scales")
+        for column in needed:
+            if not tensors.rows[column][pieces["tensor"]].all():
+                raise ValueError(f"a tensor has no {column}")
+        if "silent" in needed and (pieces["offset"] % 32).any():
+            raise ValueError("a piece must begin on a whole word of its tensor's bits")
+
+    def check_lines(self) -> None:
+        """For `sample_squares`: each piece is all the rows or columns of a tensor with a mean."""
+        pieces, sizes = self.pieces, np.array(self.tensors.sizes)
+        whole = pieces["size"] * pieces["count"] == sizes[pieces["tensor"]]
+        if not (whole & (pieces["length"] == 4 * pieces["size"])).all():
+            raise ValueError("a piece's lines do not make up its tensor")
+        self.check(None, "mean")
 
     def bind_second_residuals(self, arrays: Sequence[Array]) -> None:
         if len(self):
@@ -187,6 +232,7 @@ class Table:
         tensors, pieces = Tensors(sizes), self.pieces.copy()
         tensors.step, tensors.feedback_rate = self.tensors.step, self.tensors.feedback_rate
         tensors.bind("gradient", range(len(sizes)), back_end.arena(sizes))
+        tensors.borrow_scales(self.tensors, self.indices)
         pieces["tensor"], pieces["offset"] = range(len(sizes)), 0
         return Table(tensors, pieces, self.stage)
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from ..codecs import EXACT, Codec, Context, PowerSGDCodec, table_pieces
 from ..config.options import Options, exchanges_of
-from ..kernels import SparseFormat
+from ..kernels import SparseFormat, marks_size, scaled_sides
 from ..reducers import BucketPlan
 from ..state import TensorSpec
 from ..transport.topology import Topology
@@ -36,6 +36,12 @@ class Plan:
     #: For each tensor, why it is sent exactly, or None if it is coded.
     reasons: Sequence[str | None]
     topology: Topology
+
+    @property
+    def rotated(self) -> list[int]:
+        """The tensors whose noise is spread over their blocks."""
+        rotates = self.codec.traits.format.rotate
+        return [index for index, reason in enumerate(self.reasons) if rotates and not reason]
 
 
 def choose_exchange(codec: Codec, wanted: str, ranks: int, coders: int) -> str:
@@ -148,6 +154,10 @@ def _lay_out(
     own = [dataclasses.replace(ctx, rank=rank) for ctx in contexts]
     pieces = table_pieces(codec, sizes, own)
     pieces["tensor"], pieces["offset"] = tensors, offsets
+    if codec.traits.format.rotate:
+        widths, heights = zip(*(scaled_sides(specs[tensor].shape) for tensor in tensors))
+        pieces["width"], pieces["height"], pieces["origin"] = widths, heights, offsets
+        pieces["length"] += list(map(marks_size, sizes, widths))
     if isinstance(codec, PowerSGDCodec) and codec.batched:  # Each counts for its share of bytes.
         pieces["length"] = [codec.payload_size(sum(sizes)) * size // sum(sizes) for size in sizes]
     room = 4 * -(-pieces["length"] // 4)

@@ -12,6 +12,8 @@ from ..state import TensorSpec
 
 # Under min_bytes="auto", small tensors may add this share to the payload, or else so many bytes.
 _SHARE, _FREE_BYTES = 1 / 8, 512
+# A model of up to this many bytes is not worth coding: they take 0.7 ms at 100 Mbit/s.
+_TINY_MODEL_BYTES = 8192
 
 
 def exact_reasons(specs: Sequence[TensorSpec], options: Options, codec: Codec) -> list[str | None]:
@@ -38,6 +40,8 @@ def _size(spec: TensorSpec) -> int:
 
 def _affordable(specs: Sequence[TensorSpec], codec: Codec) -> int:
     """The largest `min_bytes` whose exact tensors cost little. Equal tensors are treated alike."""
+    if 4 * sum(map(_size, specs)) <= _TINY_MODEL_BYTES:
+        return SMALL_BYTES
     if isinstance(codec, AutoCodec):  # The choice must not change with the codec on trial.
         *_, codec = codec.candidates().values()
     extra: dict[int, float] = collections.defaultdict(float)

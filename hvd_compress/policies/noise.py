@@ -7,6 +7,7 @@ stage's noise averages out over the ranks, and the true inflation is lower.
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,9 +16,10 @@ from ..kernels import BLOCK
 from ..plan.buckets import Plan
 from ..state import TensorSpec
 
-_FLOOR = 0.3
-# From this inflation on, a correction leaves Adam's steps clearly smaller than dense training's.
-_LARGE_INFLATION = 5
+# Beyond this gain, the larger noise costs more than the larger steps bring.
+_MOST_GAIN = 2.5
+# These set the size of a whole tensor's step, whatever its gradient.
+_NORMALISING = re.compile("muon|lamb(?!d)|lars", re.IGNORECASE)
 
 
 def inflation_of(plan: Plan, feedback: bool, steps: int = 1) -> float:
@@ -44,23 +46,21 @@ def in_norms(inflation: float, specs: Sequence[TensorSpec], plan: Plan) -> list[
     ]
 
 
-def in_block(inflation: float, filled: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For blocks of this many values, the share of their squares that is noise, and their floor.
+def step_gain(inflations: np.ndarray, sizes: np.ndarray, exact: int) -> float:
+    """The average, over all values, of how many times the noise raises their tensor's norm.
 
-    The floor is the share of a block's average second moment that each value keeps at least. A
-    quiet value's own is lost in the noise, and Adam would divide that noise by next to nothing.
+    An adaptive optimizer divides by that norm. So it takes dense training's steps if it gets the
+    gradients over this gain, and a learning rate times it. The sums are of whole hundredths, so
+    that no rank's order of the tensors changes a bit.
     """
-    excess = (inflation - 1) * (filled / BLOCK) ** 2
-    return excess / (1 + excess), np.minimum(excess / 2, _FLOOR)
+    hundredths = np.rint(100 * np.minimum(inflations, _MOST_GAIN)).astype(np.int64)
+    total = int(sizes.sum()) + exact
+    return round((int(hundredths @ sizes) + 100 * exact) / total) / 100 if total else 1.0
 
 
-def step_gain(inflation: float) -> float:
-    """How many times Adam's steps should be enlarged, if all are alike.
-
-    The root of the inflation would suit the average weight. But those that dominate their blocks
-    have little noise, and would step so far that training at dense's best rate may break down.
-    """
-    return min(math.pow(inflation, 3 / 8), 2.0)
+def normalises(optimizer: object) -> bool:
+    """Whether noise leaves its steps as large as they were, though it has an epsilon."""
+    return any(_NORMALISING.search(kind.__name__) for kind in type(optimizer).__mro__)
 
 
 def rate_note(plan: Plan, feedback: bool) -> str:
@@ -69,12 +69,11 @@ def rate_note(plan: Plan, feedback: bool) -> str:
     return (
         f"Under Adam and its kin, {plan.codec.name}'s noise makes the steps up to "
         f"{inflation**0.5:.1f} times smaller. Multiply dense training's learning rate by about "
-        f"{step_gain(inflation):.1f}."
+        f"{min(inflation**0.5, _MOST_GAIN):.1f}."
     )
 
 
-def corrected_note(inflation: float) -> str:
-    note = "Adam is corrected for the coding noise, so keep dense training's learning rate."
-    if inflation < _LARGE_INFLATION:
-        return note
-    return f"{note} Some noise remains: try 1.5 times that rate if dense training is stable at it."
+CORRECTED_NOTE = (
+    "The optimizer's steps are corrected for the coding noise, so keep dense training's "
+    "learning rate."
+)

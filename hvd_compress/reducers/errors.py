@@ -55,7 +55,7 @@ def _sample(codec: Codec, bucket: Bucket, rows: np.ndarray) -> Iterator[tuple[in
 def _offered(kernels: Kernels, table: Table) -> list[Array]:
     """Each piece's gradient, with momentum and the released share of the residual."""
     tensors, floats = table.tensors, table.pieces.copy()
-    floats["length"] = 4 * floats["size"]
+    floats["length"], floats["width"] = 4 * floats["size"], 0
     floats["start"] = np.cumsum(floats["length"]) - floats["length"]
     values = kernels.empty(int(floats["size"].sum()))
     unfed = Table(tensors.without("residual"), floats)

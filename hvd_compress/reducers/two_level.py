@@ -87,6 +87,7 @@ class _Part:
         self._arenas, self.host_pieces = arenas, Table(arenas.tensors, plan.pieces)
         self.tensors = Tensors([len(piece) for piece in values])
         self.tensors.bind("gradient", range(len(values)), values)
+        self.tensors.borrow_scales(arenas.tensors, self.host_pieces.indices)
         pieces = plan.pieces.copy()
         pieces["tensor"], pieces["offset"] = range(len(values)), 0
         own = dataclasses.replace(plan, pieces=pieces)
@@ -248,6 +249,9 @@ class TwoLevelReducer(Reducer):
             write = end.value
         if self.plan.shared_bytes:
             self._share.data = received
+            if self.plan.between_hosts == "gather" and part.host_pieces.pieces["width"].any():
+                part.tensors.unbind("mean")
+                write()  # This only gives the untouched rows back to their residuals.
         else:
             write()
             if self._dtype != "float32":

@@ -61,7 +61,7 @@ _KERAS = (
 )
 _TORCH = (
     Has("_C", "_current_graph_task_id _current_autograd_node _will_engine_execute_node"),
-    Has("", "_foreach_addcmul_ _foreach_abs_ _foreach_mul_ _foreach_norm"),
+    Has("", "_foreach_mul_ _foreach_norm"),
     Has("autograd.Variable", "_execution_engine"),
     Uses("nn.utils.clip_grad_norm_", "_get_total_norm", since=(2, 6)),
     Has("distributed.distributed_c10d", "_get_default_group _get_default_store"),
@@ -132,18 +132,25 @@ NEEDS: dict[str, tuple[Has, ...]] = {
         Has("wrappers._FabricModule", "_forward_module _strategy"),
     ),
     "graph order": (Has("Operation", "_add_control_input _control_outputs"),),
+    "tensorflow": (
+        Uses("compat.v1.train.AdamOptimizer", "_lr"),
+        Uses("compat.v1.train.RMSPropOptimizer", "_learning_rate"),
+    ),
     "keras 3": (
         *_KERAS,
         Has("optimizers.Optimizer", "_trainable_variables _trainable_variables_indices"),
         Has("optimizers.Optimizer", "_get_variable_index _accumulated_gradients"),
         Has("optimizers.Optimizer", "_iterations", since=(3, 5)),
         Uses("layers.BatchNormalization", "_moments"),
+        Uses("optimizers.Optimizer", "_backend_update_step"),
         Uses("Model", "_resolve_auto_jit_compile"),
     ),
     "keras 2": (
         *_KERAS,
         Has("optimizers.Optimizer", "_index_dict _self_unconditional_checkpoint_dependencies"),
         Has("optimizers.legacy.Optimizer", "_name _decayed_lr _create_all_weights"),
+        Uses("optimizers.Optimizer", "_internal_apply_gradients"),
+        Uses("optimizers.legacy.Optimizer", "_prepare _decayed_lr _transform_gradients"),
     ),
 }
 

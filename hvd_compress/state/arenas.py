@@ -53,6 +53,7 @@ class Arenas:
         #: Tensors that this rank sends exactly, but that have a residual that an earlier plan left.
         self._leftovers: list[int] = []
         self.habits = Habits()
+        self.digest: int | None = None
         self._backup: Backup | None = None
         self._values = 0  # of all residuals
         self._units: list[float] = []  # that the residuals will be in once it is committed
@@ -95,7 +96,18 @@ class Arenas:
             for state, array in zip(states, self._kernels.arena(self.tensors.sizes)):
                 state.next_momentum = array
         self._values = sum(len(array) for state in states for array in state.residuals())
-        self._complete, self._backup = False, None
+        self._complete, self._backup, self.digest = False, None, None
+
+    def learnt_digest(self) -> int:
+        """It is worked out again only if `digest` has been cleared, or the states have changed."""
+        if not self.is_fitted():
+            return self._store.learnt_digest(self._keys)
+        if self.digest is None:
+            self.digest = self._store.learnt_digest(self._keys)
+        return self.digest
+
+    def unlearn(self) -> None:
+        self._store.unlearn(self._keys)
 
     def assume_scale(self, scale: float) -> None:
         """Take state of an unknown loss scale to be in this one, so that it is never enlarged."""
@@ -210,7 +222,7 @@ class Arenas:
         self._kernels.follow()
         for state in map(self._store.tensors.__getitem__, self._keys):
             state.habits.clipped_norm = state.habits.spike_steps = 0
-            for name, array in state.items():
+            for name, array in state.own_items():
                 if name != "factor":
                     array[:] = 0
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..kernels.arrays import to_host
-from .store import FIELDS, Description, TensorState
+from .store import FIELDS, LEARNT, Description, TensorState
 
 
 def in_place(described: Sequence[Description], ranks: int) -> bool:
@@ -24,6 +24,7 @@ class Merge:
 
     The sum of every old rank's `share` keeps the pending mean residual and the mean momentum.
     Counters and the arrays that are equal on all ranks come from the first rank that has them.
+    What the ranks had learnt is left out, and is learnt again.
     """
 
     def __init__(self, described: Sequence[Description]) -> None:
@@ -41,7 +42,8 @@ class Merge:
             own = {n: length for n, length in described[index]["lengths"].items() if n in FIELDS}
             self.lengths.update(own)
             self._sources.update(dict.fromkeys(own, index))
-        if any(name not in FIELDS[1:] for state in described for name in state["lengths"]):
+        others = *FIELDS[1:], *LEARNT
+        if any(name not in others for state in described for name in state["lengths"]):
             self.lengths["residual"] = size
 
     def share(self, index: int, state: TensorState, name: str) -> np.ndarray:

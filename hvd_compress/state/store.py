@@ -6,12 +6,13 @@ import copy
 import dataclasses
 import math
 import sys
+import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, SupportsIndex
 
 import numpy as np
 
-from ..kernels import Array
+from ..kernels import Array, scaled_sides
 from ..kernels.arrays import to_host
 from ..transport.topology import Levels
 from .habits import Habits
@@ -24,8 +25,10 @@ Description = Mapping[str, Any]
 Shapes = Mapping[str, tuple[int, ...]]
 
 #: Of checkpoints and `state_dict()`. Each format adds fields to the one before.
-STATE_VERSION = 4
+STATE_VERSION = 5
 FIELDS = ("residual", "momentum", "decay", "factor", "postponed")
+#: What ranks have learnt from their common means. It must be equal on all, and can be learnt again.
+LEARNT = ("squares", "silent")
 #: The only shard of a model that is not sharded.
 WHOLE = (0, 1)
 #: The kinds of residual that cover a piece of a tensor: that of the sharded exchange's second
@@ -52,6 +55,8 @@ class TensorState:
     mark: str = ""
     recognised: bool = False
     arrays: dict[str, Array] = dataclasses.field(default_factory=dict)
+    #: Under a name from LEARNT. These stay in host memory.
+    learnt: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     #: For each of PIECES, the residuals of the pieces that this rank encodes, by offset.
     pieces: dict[str, dict[int, Array]] = dataclasses.field(
         default_factory=lambda: {kind: {} for kind in PIECES}
@@ -68,12 +73,17 @@ class TensorState:
         return math.prod(self.shape)
 
     def items(self) -> Iterator[tuple[str, Array]]:
+        yield from self.own_items()
+        yield from self.learnt.items()
+
+    def own_items(self) -> Iterator[tuple[str, Array]]:
+        """All but what was learnt."""
         yield from self.arrays.items()
         for kind, held in self.pieces.items():
             yield from ((f"{kind}@{offset}", piece) for offset, piece in held.items())
 
     def residuals(self) -> list[Array]:
-        return [array for name, array in self.items() if name not in FIELDS[1:]]
+        return [array for name, array in self.own_items() if name not in FIELDS[1:]]
 
     def stored(self, others: Mapping[int, Array], mark: str) -> TensorState:
         """A view with this mark, in which these arrays replace those whose ids they have."""
@@ -105,6 +115,8 @@ class TensorState:
             kind, _, offset = name.partition("@")
             if offset:
                 state.pieces[kind][int(offset)] = arrays[name]
+            elif name in LEARNT:
+                state.learnt[name] = to_host(arrays[name])
             else:
                 state.arrays[name] = arrays[name]
         return state
@@ -135,6 +147,10 @@ class TensorState:
             if kind in PIECES and offset:
                 fits = 0 <= int(offset) <= state.size - length
                 fits &= kind == "shard" or state.levels is not None
+            elif name == "squares":
+                fits = length == sum(scaled_sides(state.shape))
+            elif name == "silent":
+                fits = length in (0, 2 * -(-state.size // 32))
             else:
                 fits = name == "factor" or (name in FIELDS and length == state.size)
             if not (fits and isinstance(length, int) and length >= 0):
@@ -180,6 +196,19 @@ class Store:
         for key in keys:
             self.tensors.pop(key, None)
             self.declared.pop(key, None)
+
+    def learnt_digest(self, keys: Iterable[str]) -> int:
+        """Of what has been learnt of these tensors, in whatever order they are listed."""
+        return sum(
+            zlib.crc32(array.data, zlib.crc32(f"{name} {key}".encode()))
+            for key in keys
+            for name, array in self.tensors[key].learnt.items()
+        )
+
+    def unlearn(self, keys: Iterable[str]) -> None:
+        """On all ranks, if they have learnt different things."""
+        for state in map(self.tensors.__getitem__, keys):
+            state.learnt, state.fitted_by = {}, None
 
     def check(self, stored: Shapes, version: int) -> dict[str, str]:
         """Refuse stored state of another model, or give the key here for each stored key.

@@ -94,6 +94,12 @@ class Ledger:
         self._local_bytes += account.local_bytes
         self.messages += account.messages
 
+    def count_aside(self, size: float, messages: int) -> None:
+        """Count messages that belong to no tensor, in which this rank has sent `size` bytes."""
+        self._overhead += size / self._sharers
+        self._local_bytes += size - size / self._sharers
+        self.messages += messages
+
     def count_idle(self, keys: Iterable[str]) -> None:
         """The step that was just counted sent zeros for these tensors, and dense would not have."""
         account = next(reversed(self._uncounted))

@@ -18,7 +18,7 @@ from ..compressors import Compressor
 from ..policies import rules
 from ..transport import signals
 from ..transport.group import is_elastic
-from . import norms, order, updates
+from . import gains, norms, order, updates
 from .gradients import DENSE, SPARSE, Gradient, conform, divide, kind_of
 from .keys import underlying
 from .operations import Operations
@@ -49,6 +49,7 @@ class GradientExchange:
             raise ValueError(rules.OP_REFUSAL)
         self.peers, runtime = Peers.of(compression, process_set), compression._runtime
         norms.install()
+        gains.install()
         self._runtime, self._process_set, self._summed = runtime, process_set, op == hvd.Sum
         self._stateful = rules.moves_every_weight(runtime.options)
         self._densify = sparse_as_dense or self._stateful
@@ -188,10 +189,18 @@ class GradientExchange:
             last = _operation(step.submit, group, last)
         if held:
             last = _operation(step.hold, held, last)
-        dtypes = [tf.float32, *(gradient.dtype for group in inputs for gradient in group)]
+        dtypes = [
+            tf.float32,
+            tf.float32,
+            *(gradient.dtype for group in inputs for gradient in group),
+        ]
         dtypes += [tf.float32, tf.int64] * len(sparse)
         outputs = iter(_results(functools.partial(step.finish, clip), dtypes, last))
 
+        gain = _shaped(next(outputs), (), tf.float32)
+        if self.peers.gain is not None:
+            self.peers.gain.assign(gain)
+            gains.leave(self.peers.gain, (weights[position] for position in dense))
         inflations = _shaped(next(outputs), (len(dense),), tf.float32)
         for index, position in enumerate(dense):
             spec = specs[position]

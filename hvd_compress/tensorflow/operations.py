@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from ..exchange import Exchange, Runtime, StepContext, Work
+from ..policies import noise
 from ..transport.horovod_tensorflow import share
 from . import norms, updates
 from .gradients import DENSE, SPARSE
@@ -79,7 +80,7 @@ class Operations:
         self._held = list(tensors)
 
     def finish(self, clip: float) -> list[np.ndarray]:
-        """The inflation of the dense means' norms, those means, and each sparse one in two parts.
+        """The gain, the inflation of the dense means' norms, those means, and the sparse in parts.
 
         An optimizer will `clip` them to this norm, which may be infinite.
         """
@@ -101,7 +102,10 @@ class Operations:
             self._peers.tracker(exchange).track(work, means)
         else:
             work.commit(share=clip / work.norm if work.norm > clip else 1)
-        return [inflations, *means, *gathered]
+        exact = sum(self.request.specs[position].size for position in sparse)
+        if (gain := exchange.step_gain(range(len(means)), exact=exact)) > 1:
+            self._runtime.note_rate(noise.CORRECTED_NOTE)
+        return [np.array(gain, np.float32), inflations, *means, *gathered]
 
     def _gather(self, position: int, gradient: tuple[tf.Tensor, tf.Tensor]) -> list[np.ndarray]:
         group = self._peers.group

@@ -6,6 +6,7 @@ import pytest
 
 from hvd_compress.kernels import (
     FLOATS,
+    SCALES_PADDING,
     WIDTHS,
     BlockFormat,
     CastFormat,
@@ -15,6 +16,7 @@ from hvd_compress.kernels import (
     Table,
     Tensors,
     make_pieces,
+    marks_size,
 )
 from tests.support import assert_same_bits, normal
 
@@ -68,7 +70,8 @@ def unaligned(array):
 def laid_out(form, tensors, **columns):
     """A table whose payloads follow one another, each after a gap of 3 bytes."""
     pieces = make_pieces(**columns)
-    pieces["length"] = [form.payload_size(*row) for row in pieces[["size", "count"]].tolist()]
+    kinds = pieces[["size", "count", "width"]].tolist()
+    pieces["length"] = [form.payload_size(n, k) + marks_size(n, width) for n, k, width in kinds]
     pieces["start"] = np.cumsum(pieces["length"] + 3) - pieces["length"]
     return Table(tensors, pieces)
 
@@ -81,6 +84,23 @@ def single(form, x, residual=None, count=1):
     if residual is not None:
         tensors.bind("residual", [0], [unaligned(residual)])
     return laid_out(form, tensors, size=x.size, count=count, first_block=5, seed=2**63 + 99)
+
+
+def as_matrix(tensors, index, rng):
+    """Give a tensor scales and rows without a gradient, and say its width and scaled rows."""
+    size, width = tensors.sizes[index], int(rng.choice([0, 1, 9, 16, 100, 512, 1024, 4500]))
+    if not width or (width == 1 and size > 300):  # That is slow in Triton's interpreter.
+        return 0, 0
+    rows = -(-size // width)
+    height = rows if width % 512 or rng.random() < 0.3 else 0
+    scales = np.exp(rng.standard_normal(width + height + SCALES_PADDING, np.float32))
+    tensors.bind_scales([index], [unaligned(scales)], [unaligned(1 / scales)])
+    untouched = (rng.random(rows) < rng.choice([0, 0.5, 0.5, 1])).repeat(width)[:size]
+    untouched |= rng.random(size) < rng.choice([0, 0, 0.9])
+    for column in ("gradient", "momentum"):
+        if (array := tensors.arrays[column][index]) is not None:
+            array[untouched] = 0
+    return width, height
 
 
 def drawn(form, seed):
@@ -117,9 +137,15 @@ def drawn(form, seed):
         rows += [(index, start, end - start) for start, end in zip(cuts, cuts[1:])]
     tensor, offset, size = np.array(rows).T
     count, seeds = rng.integers(size) // 7 + 1, rng.integers(2**64, size=len(rows), dtype=np.uint64)
+    width, height = np.array(
+        [as_matrix(tensors, i, rng) if form.rotate else (0, 0) for i in range(len(sizes))]
+    ).T
     table = laid_out(
         form,
         tensors,
+        width=width[tensor],
+        height=height[tensor],
+        origin=offset,
         tensor=tensor,
         offset=offset,
         size=size,
@@ -131,18 +157,43 @@ def drawn(form, seed):
     return table
 
 
-def with_moments(seed):
-    """A drawn table whose residuals are second moments, with special values in both arrays."""
-    table = drawn(FLOATS, seed)
+def with_silent(seed):
+    """A drawn table with silent weights, of which some have no gradient."""
+    table, rng = drawn(FLOATS, seed), np.random.default_rng(seed)
     tensors = table.tensors
-    for gradient, moment in zip(tensors.arrays["gradient"], tensors.arrays["residual"]):
-        if moment is not None:
-            moment **= 2
-            for start, array in ((600, gradient), (1100, moment)):
-                array[start::1536] = np.resize(np.roll(SPECIAL, seed), len(array[start::1536]))
-    for column in ("residual_scale", "momentum_scale"):
-        tensors.rows[column] /= 1024
-    return table
+    for index, size in enumerate(tensors.sizes):
+        silent = (rng.random(size) < rng.choice([0, 0.3, 1])) & (np.arange(size) // 4096 != 1)
+        for column in ("gradient", "momentum"):
+            if (array := tensors.arrays[column][index]) is not None:
+                array[silent & (rng.random(size) < 0.9 + seed % 2)] = 0
+        bits = np.packbits(np.pad(silent, (0, -size % 32)), bitorder="little")
+        # The tests compare arrays as floats, so no word may be a NaN.
+        words = (bits.view(np.uint32) & ~np.uint32(1 << 30)).view(np.float32)
+        tensors.bind("silent", [index], [unaligned(words)])
+        tensors.bind("woken", [index], [unaligned(np.ones_like(words))])
+    if seed % 3:
+        return table
+    return Table(tensors, table.pieces)  # It has no second residuals.
+
+
+def lines(seed):
+    """A table of the columns and the rows of matrices of every dtype."""
+    shapes = [(1, 7), (70, 3), (5, 4200), (200, 65)][seed % 2 :: 2]
+    tensors = Tensors([height * width for height, width in shapes])
+    tensors.step = seed
+    for index, size in enumerate(tensors.sizes):
+        dtype = list(WIDTHS)[(seed + index) % 3]
+        values = normal(size, seed).astype(getattr(ml_dtypes, dtype, dtype))
+        tensors.bind("gradient", [index], [unaligned(values)])
+    sides = [(i, *side) for i, (h, w) in enumerate(shapes) for side in ((w, h, 0), (h, w, w))]
+    tensor, size, count, width = np.array(sides).T
+    places = {"start": 4 * (size.cumsum() - size), "length": 4 * size, "seed": 2**63 + seed}
+    return Table(tensors, make_pieces(tensor=tensor, size=size, count=count, width=width, **places))
+
+
+def sample_squares(kernels, table):
+    kernels.sample_squares(table, payload := kernels.zeros(table.payload_bytes, "uint8"))
+    return payload
 
 
 def agree(kernels, make_table, work):

@@ -19,10 +19,12 @@ from .tables import (
     drawn,
     each_format,
     encode,
+    lines,
+    sample_squares,
     samples,
     single,
     unaligned,
-    with_moments,
+    with_silent,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -70,10 +72,22 @@ def test_accumulating_and_decaying(kernels):
     assert not kernels.accumulate(single(FLOATS, SPECIAL))
 
 
-def test_denoising(kernels):
+def test_silent_weights(kernels):
+    found = []
     for seed in range(10):
-        table = functools.partial(with_moments, seed)
-        agree(kernels, table, lambda back_end, table: back_end.denoise(table) or 0)
+        table = functools.partial(with_silent, seed)
+        found.append(agree(kernels, table, lambda back_end, table: back_end.find_woken(table)))
+        agree(kernels, table, lambda back_end, table: back_end.zero_silent(table) or 0)
+    assert any(found[::2]) and not any(found[1::2])
+
+
+def test_sampled_squares(kernels):
+    for seed in range(6):
+        sums = agree(kernels, functools.partial(lines, seed), sample_squares).view(np.float32)
+    # The last table's first matrix has 70 rows of 3, and rows so short are summed whole.
+    matrix = lines(seed).tensors.arrays["mean"][0].astype(np.float32).reshape(70, 3)
+    np.testing.assert_allclose(sums[3:73], (matrix**2).sum(1), rtol=1e-6)
+    np.testing.assert_allclose(sums[:3], (matrix**2).sum(0) * 64 / 70, rtol=0.25)
 
 
 @pytest.mark.parametrize(("value", "factor", "finite"), [(65504, 1, True), (40000, 2, False)])

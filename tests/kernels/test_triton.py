@@ -18,9 +18,11 @@ from .tables import (
     SPECIAL,
     drawn,
     each_format,
+    lines,
+    sample_squares,
     samples,
     single,
-    with_moments,
+    with_silent,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -73,10 +75,16 @@ def test_accumulating_and_decaying():
     assert not TRITON.accumulate(aligned(single(FLOATS, SPECIAL), TRITON))
 
 
-def test_denoising():
-    for seed in range(6):
-        table = functools.partial(with_moments, seed)
-        agree(table, lambda kernels, table: kernels.denoise(table) or 0)
+def test_silent_weights():
+    for seed in range(1, 7):
+        table = functools.partial(with_silent, seed)
+        agree(table, lambda kernels, table: bool(kernels.find_woken(table)))
+        agree(table, lambda kernels, table: kernels.zero_silent(table) or 0)
+
+
+def test_sampled_squares():
+    for seed in range(3):
+        agree(functools.partial(lines, seed), sample_squares)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from ..arrays import Arrays
 from ..formats import BLOCK, TINY, Array, Finite, Format
 from .coder import Coder, Row
+from .matrices import scaled
 
 _WORD = 0xFFFFFFFF
 
@@ -45,7 +46,7 @@ class BlockCoder(Coder):
         y = as_blocks(self.kernels, x if carried is None else x + rate * carried)
         if form.rotate:
             signs = self.signs(row.key, row.first_block, len(y))
-            y = self._hadamard(y * signs)
+            y = self._hadamard(scaled(self.kernels, row, "inverses", y) * signs)
         if form.scheme == "sign":
             scale, codes = self._encode_signs(y, BLOCK * len(y) if form.rotate else size)
         elif form.scheme == "integer":
@@ -62,7 +63,7 @@ class BlockCoder(Coder):
         if residual is not None:
             sent = self._decode(codes, scale)
             if form.rotate:
-                sent = self._hadamard(sent) * signs
+                sent = scaled(self.kernels, row, "scales", self._hadamard(sent) * signs)
             left = as_blocks(self.kernels, x + carried) - sent
             residual[:] = xp.where(xp.isnan(scale), 0, left).reshape(-1)[:size]
 
@@ -74,6 +75,7 @@ class BlockCoder(Coder):
             total = total + self._rotated_share(blocks, count)
         if form.rotate:
             total = self._hadamard(total) * self.signs(row.key, row.first_block, len(total))
+            total = scaled(self.kernels, row, "scales", total)
         y[:] = total.reshape(-1)[: len(y)]
         return self.xp.isfinite(total).all()
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-from ..formats import Array, Finite, Format, split_mix
+from ..formats import Array, Finite, Format, marks_size, split_mix
 from ..table import Table
 
 if TYPE_CHECKING:
@@ -23,8 +23,13 @@ class Row(NamedTuple):
     size: int
     kept: int  # the column `count`
     first_block: int
+    width: int
+    height: int
+    origin: int
     key: int
     stage: int
+    #: The bytes after `span` that say which rows were touched.
+    marks: slice
 
     def state(self, column: str) -> Array | None:
         return self.table.part(column, self.number)
@@ -38,10 +43,16 @@ def rows_of(table: Table, form: Format | None = None, stage: int = 0) -> Iterato
     stage += table.stage
     counter = 2 * table.tensors.step + stage * (form is None or form.kept_share == 1)
     for number, piece in enumerate(table.pieces.tolist()):
-        tensor, offset, size, start, length, count, first_block, _, seed = piece
-        spans = slice(offset, offset + size), slice(start, start + length)
-        key = split_mix(seed, counter)
-        yield Row(table, number, tensor, *spans, size, count, first_block, key, stage)
+        tensor, offset, size, start, length, count, first_block, _, width, height, origin, seed = (
+            piece
+        )
+        end = start + length - (marks_size(size, width) if form else 0)
+        spans = slice(offset, offset + size), slice(start, end)
+        matrix, key = (width, height, origin), split_mix(seed, counter)
+        marks = slice(end, start + length)
+        yield Row(
+            table, number, tensor, *spans, size, count, first_block, *matrix, key, stage, marks
+        )
 
 
 class Coder:

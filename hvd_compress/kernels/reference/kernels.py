@@ -12,8 +12,9 @@ import math
 import numpy as np
 
 from ..arrays import Arrays
-from ..formats import BLOCK, TINY, WIDTHS, Array, Finite, Format, Squares
+from ..formats import BLOCK, SAMPLES, TINY, WIDTHS, Array, Finite, Format, Squares
 from ..table import Table
+from . import matrices
 from .blocks import BlockCoder, as_blocks, block_sum
 from .coder import Coder, Row, rows_of, with_residual
 from .floats import CastCoder, LowRankCoder, SparseCoder
@@ -35,7 +36,9 @@ class Kernels(Arrays):
         """Encode each piece with momentum and feedback."""
         coder = CODERS[form.scheme](self, form)
         for row in rows_of(table, form):
-            coder.encode(row, self._read(row), row.state("residual"), payload[row.span])
+            coder.encode(row, x := self._read(row), row.state("residual"), payload[row.span])
+            if row.width:
+                payload[row.marks] = coder.pack_bits(matrices.touched_rows(self, row, x))
 
     def measures(self, form: Format) -> bool:
         """Whether this back end has `encode_and_measure` for the format."""
@@ -53,7 +56,19 @@ class Kernels(Arrays):
             y = self.empty(row.size + -row.size % BLOCK * (form.kept_share < 1))
             coder.decode(row, payloads, y)
             residual = None if row.state("residual") is None else table.second_residuals[row.number]
+            if not row.width:
+                coder.encode(again, y, residual, reply[row.span])
+                continue
+            reply[row.marks] = marks = matrices.joined_marks(row, payloads)
+            untouched, where = matrices.untouched(self, row, marks), self.xp.where
+            if residual is not None:
+                kept = y[: row.size] + row.factor("residual_scale") * residual
+            if form.kept_share == 1:
+                for array in [y] if residual is None else [y, residual]:
+                    array[:] = where(untouched, 0, array)
             coder.encode(again, y, residual, reply[row.span])
+            if residual is not None:
+                residual[:] = where(untouched, kept, residual)
 
     def decode(self, form: Format, table: Table, payloads: Array) -> Finite:
         """Average the payloads into the means, add the decay, and say whether all is finite."""
@@ -61,6 +76,9 @@ class Kernels(Arrays):
         coder = CODERS[form.scheme](self, form)
         for row in rows_of(table, form):
             valid = coder.decode(row, payloads, y := self.empty(row.size))
+            if row.width:
+                untouched = matrices.untouched(self, row, matrices.joined_marks(row, payloads))
+                y = self._drop(untouched, y, None if row.stage else row.state("residual"), 1)
             finite = self._write(row, y) & valid & finite
         return finite
 
@@ -86,18 +104,40 @@ class Kernels(Arrays):
                 gain, scale = (-rate / mu, 1 / mu) if undo else (rate, mu)
                 decay[:] = self._nesterov(gain * self._bound(row, "weight"), decay, scale, 0)[0]
 
-    def denoise(self, table: Table) -> None:
-        """Take each block's noise out of the second moments, which are bound as the residuals."""
-        xp = self.xp
+    def find_woken(self, table: Table) -> Finite:
+        """Mark the silent values that have a gradient, and say whether there are any."""
+        found: Finite = False
+        coder = Coder(self, Format())
         for row in rows_of(table):
-            if (moment := row.state("residual")) is None:
-                continue
-            g, v = as_blocks(self, self._bound(row, "gradient")), as_blocks(self, moment)
-            noise = row.factor("residual_scale") * block_sum(g * g)
-            left = xp.where(v < noise, 0, v - noise)
-            least = row.factor("momentum_scale") * block_sum(left)
-            v = xp.where(xp.isfinite(noise + least), xp.where(left < least, least, left), v)
-            moment[:] = v.reshape(-1)[: row.size]
+            heard = self.zeros(row.size + -row.size % 32, "uint8")
+            for values in (self._bound(row, "gradient"), row.state("momentum")):
+                if values is not None:
+                    heard[: row.size] |= values != 0
+            self._bits(row, "woken")[:] = woken = self._bits(row, "silent") & coder.pack_bits(heard)
+            found = (woken != 0).any() | found
+        return found
+
+    def zero_silent(self, table: Table) -> None:
+        """Zero the silent values of the means, and give what they held back to a residual."""
+        coder, gain = Coder(self, Format()), float(1 / np.float32(table.tensors.factor))
+        for row in rows_of(table):
+            silent = coder.unpack_bits(self._bits(row, "silent"))[: row.size] > 0
+            second = table.second_residuals[row.number]
+            residual = row.state("residual") if second is None else second
+            y = self._drop(silent, self._bound(row, "mean"), residual, gain)
+            self.flat(table.tensors.arrays["mean"][row.tensor])[row.values] = y
+
+    def sample_squares(self, table: Table, payload: Array) -> None:
+        """Each piece stands for all rows or all columns of a mean. Write a float32 for each."""
+        table.check_lines()
+        for row in rows_of(table):
+            mean, count = self.flat(table.tensors.arrays["mean"][row.tensor]), row.kept
+            lines = mean.reshape(row.size, count) if row.width else mean.reshape(count, row.size).T
+            steps = self.arange(samples := min(count, SAMPLES))
+            places = (row.key >> 1) % count + steps * (samples if row.width else count) // samples
+            values = self.cast(lines[:, places % count].T, "float32")
+            first, *others = values * values
+            payload[row.span] = self.bitcast(sum(others, first), "uint8")
 
     def narrow(self, dtype: str, x: Array, payload: Array) -> None:
         """Write the bytes of x as `dtype`, rounded to nearest with ties to even."""
@@ -145,6 +185,18 @@ class Kernels(Arrays):
         if array is None:
             raise ValueError(f"a tensor has no {column}")
         return self.cast(self.flat(array)[row.values], "float32")
+
+    def _bits(self, row: Row, column: str) -> Array:
+        """The piece's bytes of a tensor's bits."""
+        if (words := row.table.tensors.arrays[column][row.tensor]) is None:
+            raise ValueError(f"a tensor has no {column}")
+        own = words[row.values.start // 32 : -(-row.values.stop // 32)]
+        return own.view(self.xp.uint8)
+
+    def _drop(self, dropped: Array, y: Array, residual: Array | None, gain: float) -> Array:
+        if residual is not None:
+            residual[:] = self.xp.where(dropped, residual + gain * y, residual)
+        return self.xp.where(dropped, 0, y)
 
     def _read(self, row: Row) -> Array:
         g, before = self._bound(row, "gradient"), row.state("momentum")

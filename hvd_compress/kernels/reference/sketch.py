@@ -5,6 +5,7 @@ from __future__ import annotations
 from ..formats import BLOCK, SKETCH_HEAD, Array
 from .blocks import BlockCoder, as_blocks, block_sum
 from .coder import Row
+from .matrices import scaled
 
 _FORWARD_STAGES = (7, 8, *range(7))
 
@@ -19,7 +20,7 @@ class SketchCoder(BlockCoder):
             carried = row.factor("residual_scale") * as_blocks(kernels, residual)
             y = y + row.table.tensors.feedback_rate * carried
         signs = self.signs(row.key, row.first_block, len(y))
-        y = self._hadamard(y * signs, _FORWARD_STAGES)
+        y = self._hadamard(scaled(kernels, row, "inverses", y) * signs, _FORWARD_STAGES)
         y[:, form.levels :] = 0
         l1 = block_sum(abs(y))
         scale = self._guard(l1, kernels.divide(block_sum(y * (1 / l1) * y), form.levels))
@@ -30,7 +31,7 @@ class SketchCoder(BlockCoder):
         out[:, SKETCH_HEAD:] = self.pack_bits(xp.signbit(y[:, : form.levels])) * (scale > 0)
         if residual is not None:
             sent = self._hadamard(self._kept_values(out, scale)) * signs
-            left = x + carried - sent
+            left = x + carried - scaled(kernels, row, "scales", sent)
             residual[:] = xp.where(xp.isnan(scale), 0, left).reshape(-1)[: len(residual)]
 
     def _rotated_share(self, blocks: Array, count: int) -> Array:

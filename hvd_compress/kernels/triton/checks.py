@@ -9,13 +9,25 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import FLOATS, Format, Kernels, Native, Table, Tensors, make_pieces
+from .. import (
+    FLOATS,
+    SCALES_PADDING,
+    Format,
+    Kernels,
+    Native,
+    Table,
+    Tensors,
+    make_pieces,
+    marks_size,
+)
 
 #: A trial yields the name of each kernel that it has run, with what that has left.
 Trial = Callable[[Kernels], Iterator[tuple[str, list[Any]]]]
 
 _SIZES = {torch.float32: 4700, torch.float16: 513, torch.bfloat16: 21}
 _COUNT = 7
+# The first tensor is a matrix, with a row that has no gradient.
+_HEIGHT, _WIDTH, _UNTOUCHED = 47, 100, slice(200, 300)
 
 
 def trials_of(formats: Iterable[Format]) -> dict[str, Trial]:
@@ -56,12 +68,21 @@ def _table(kernels: Kernels, form: Format) -> Table:
         tensors.bind(column, everyone, [_values(kernels, n, seed, t) for t, n in _SIZES.items()])
     for seed, column in enumerate(("residual", "momentum", "next_momentum", "decay"), 2):
         tensors.bind(column, everyone, [_values(kernels, size, seed) for size in sizes])
-    lengths = np.array([form.payload_size(size, _COUNT) for size in sizes])
+    widths = [_WIDTH * form.rotate, 0, 0]
+    if form.rotate:
+        lines = [_values(kernels, _WIDTH + _HEIGHT + SCALES_PADDING, seed) for seed in (10, 11)]
+        tensors.bind_scales([0], lines[:1], lines[1:])
+        for column in ("gradient", "momentum"):
+            tensors.arrays[column][0][_UNTOUCHED] = 0  # type: ignore[index]
+    lengths = np.array(
+        [form.payload_size(n, _COUNT) + marks_size(n, w) for n, w in zip(sizes, widths)]
+    )
     room = -(-lengths // 4) * 4
     pieces = make_pieces(
         tensor=everyone, size=sizes, count=_COUNT, length=lengths, start=room.cumsum() - room
     )
     pieces["first_block"], pieces["seed"] = 2**24 + 5, 2**63 + 99
+    pieces["width"], pieces["height"] = widths, _HEIGHT * np.sign(widths)
     table = Table(tensors, pieces)
     table.bind_second_residuals([_values(kernels, size, 6) for size in sizes])
     return table
@@ -81,7 +102,7 @@ def _coding(form: Format, kernels: Kernels) -> Iterator[tuple[str, list[Any]]]:
     kernels.recode(form, table, rows[:2], rows[2])
     yield "recode", [rows, *table.second_residuals]
     finite = bool(kernels.decode(form, table, rows))
-    yield "decode", [finite, *arrays["mean"]]
+    yield "decode", [finite, *arrays["mean"], *arrays["residual"]]
 
 
 def _state(kernels: Kernels) -> Iterator[tuple[str, list[Any]]]:
@@ -96,9 +117,21 @@ def _state(kernels: Kernels) -> Iterator[tuple[str, list[Any]]]:
     yield "checksum", [sums[1:] == sums[0]]
     kernels.advance_decay(table)
     yield "advance_decay", list(arrays["decay"])
-    table.tensors.rows["residual_scale"] = table.tensors.rows["momentum_scale"] = 0.001
-    kernels.denoise(table)
-    yield "denoise", list(arrays["residual"])
+    for column in ("silent", "woken"):  # Only the first word has bits that are set.
+        words = [_values(kernels, -(-size // 32), 12) for size in _SIZES.values()]
+        words[0][1:] = words[1][:] = words[2][:] = 0
+        table.tensors.bind(column, range(len(words)), words)
+    yield "find_woken", [bool(kernels.find_woken(table)), *arrays["woken"]]
+    kernels.zero_silent(table)
+    yield "zero_silent", [*arrays["mean"], *table.second_residuals]
+    sides = np.array([_WIDTH, _HEIGHT])
+    lines = make_pieces(
+        size=sides, count=sides[::-1], width=[0, _WIDTH], length=4 * sides, start=[0, 4 * _WIDTH]
+    )
+    kernels.sample_squares(
+        Table(table.tensors, lines), out := kernels.zeros(4 * sides.sum(), "uint8")
+    )
+    yield "sample_squares", [out]
     x, halves = kernels.adopt(_values(kernels, 4700, 7)), kernels.zeros(9400, "uint8")
     kernels.narrow("bfloat16", x, halves)
     yield "narrow", [halves]

@@ -90,7 +90,7 @@ class TritonKernels(TorchKernels):
             self.decode(form, means := table.scratch(self), payloads)
             self.encode(form, table.second_stage(means), reply)
         elif len(table):
-            table.check(form, None)
+            table.check(form)
             self._over(
                 table,
                 programs.recode,
@@ -103,8 +103,9 @@ class TritonKernels(TorchKernels):
             )
 
     def decode(self, form: Format, table: Table, payloads: Array) -> Finite:
-        table.check(form, None if isinstance(form, LowRankFormat) else "mean")
+        table.check(form)
         if isinstance(form, SparseFormat):
+            table.check(None, "mean")
             return self._sparse.decode(form, table, payloads)
         return self.decode_sum(form, table, table.tensors, payloads, len(payloads))
 
@@ -137,9 +138,21 @@ class TritonKernels(TorchKernels):
         mu = float(np.float32(table.tensors.mu))
         self._over(table, programs.advance_decay, *((1 / mu, -mu) if undo else (mu, 1.0)))
 
-    def denoise(self, table: Table) -> None:
-        table.check(None, "gradient")
-        self._over(table, programs.denoise)
+    def find_woken(self, table: Table) -> Finite:
+        table.check(None, "gradient", "silent", "woken")
+        flags = self._new_flags(table)
+        self._over(table, programs.find_woken, flags.data_ptr())
+        return ~flags.view(torch.bool).all()
+
+    def zero_silent(self, table: Table) -> None:
+        table.check(None, "mean", "silent")
+        gain = float(1 / np.float32(table.tensors.factor))
+        self._over(table, programs.zero_silent, self._mirror.second_residuals(table), gain)
+
+    def sample_squares(self, table: Table, payload: Array) -> None:
+        table.check_lines()
+        out = self._payloads(FLOATS, table, payload[None])[0]
+        self._over(table, programs.sample_squares, out, table.counter)
 
     def narrow(self, dtype: str, x: Array, payload: Array) -> None:
         x, size, width = self.xp.ravel(x), len(x), WIDTHS[dtype]

@@ -15,8 +15,8 @@ import triton
 import triton.language as tl
 
 from ..table import PIECE, TENSOR
-from . import formats
-from .blocks import block_sum, flip, hadamard, repeat, split_mix
+from . import formats, matrices
+from .blocks import block_sum, flip, hadamard, plane_words, repeat, split_mix
 from .values import (
     BLOCK,
     CHUNK,
@@ -24,8 +24,14 @@ from .values import (
     FLOAT16_OVERFLOW,
     FLOAT32,
     INFINITY,
+    LANES,
+    ROWS,
+    SAMPLES,
+    blocks,
+    gather,
     lanes,
     load,
+    load_bits,
     magnitude,
     mean_of,
     momentum_after,
@@ -44,6 +50,8 @@ def _columns(row: Any, *names: str) -> list[tl.constexpr]:
 _PIECE_BYTES, _TENSOR_BYTES = tl.constexpr(PIECE.itemsize), tl.constexpr(TENSOR.itemsize)
 _OFFSET, _SIZE, _START, _COUNT = _columns(PIECE, "offset", "size", "start", "count")
 _FIRST_BLOCK, _FIRST_CHUNK, _SEED = _columns(PIECE, "first_block", "first_chunk", "seed")
+_WIDTH, _HEIGHT, _ORIGIN = _columns(PIECE, "width", "height", "origin")
+_SCALES, _INVERSES, _SILENT, _WOKEN = _columns(TENSOR, "scales", "inverses", "silent", "woken")
 _GRADIENT, _MEAN, _WEIGHT, _DECAY = _columns(TENSOR, "gradient", "mean", "weight", "decay")
 _RESIDUAL, _MOMENTUM, _NEXT_MOMENTUM = _columns(TENSOR, "residual", "momentum", "next_momentum")
 _RESIDUAL_SCALE, _MOMENTUM_SCALE = _columns(TENSOR, "residual_scale", "momentum_scale")
@@ -82,6 +90,47 @@ def _key(piece: tl.tensor, counter: tl.tensor, form: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _scaled(
+    x: tl.tensor, lines: tl.tensor, piece: tl.tensor, at: tl.tensor, size: tl.tensor
+) -> tl.tensor:
+    first, width = tl.load(piece + _ORIGIN) + at, tl.load(piece + _WIDTH)
+    return matrices.scaled(x, tl.load(lines), first, size, width, tl.load(piece + _HEIGHT))
+
+
+@triton.jit
+def _marks_start(piece: tl.tensor, at: tl.tensor, form: tl.constexpr) -> tl.tensor:
+    coded = (tl.load(piece + _SIZE) + BLOCK - 1) // BLOCK * form.block_bytes
+    before = at // CHUNK * matrices.marks_length(CHUNK, tl.load(piece + _WIDTH))
+    return tl.load(piece + _START) + coded + before
+
+
+@triton.jit
+def _untouched(
+    piece: tl.tensor,
+    at: tl.tensor,
+    size: tl.tensor,
+    payloads: tl.tensor,
+    stride: tl.tensor,
+    count: tl.tensor,
+    form: tl.constexpr,
+) -> tl.tensor:
+    untouched, width = tile() < 0, tl.load(piece + _WIDTH)
+    if width != 0:
+        marks, first = payloads + _marks_start(piece, at, form), tl.load(piece + _ORIGIN) + at
+        untouched = matrices.untouched(marks, stride, count, first, size, width)
+    return untouched
+
+
+@triton.jit
+def _give_back(
+    y: tl.tensor, dropped: tl.tensor, residual: tl.tensor, offset: tl.tensor, size: tl.tensor
+) -> None:
+    if residual != 0:
+        before = load(residual, FLOAT32, offset, size)
+        store(residual, FLOAT32, offset, size, tl.where(dropped, before + y, before))
+
+
+@triton.jit
 def _read_gradient(
     number: tl.tensor,
     tensor: tl.tensor,
@@ -117,6 +166,7 @@ def _with_momentum(
 @triton.jit
 def _send(
     x: tl.tensor,
+    untouched: tl.tensor,
     piece: tl.tensor,
     tensor: tl.tensor,
     at: tl.tensor,
@@ -130,7 +180,10 @@ def _send(
     wire: tl.tensor,
     form: tl.constexpr,
 ) -> None:
-    """Encode x with feedback. `errors` may take each chunk's squared error and squared norm."""
+    """Encode x with feedback. `errors` may take each chunk's squared error and squared norm.
+
+    Receivers will drop the `untouched` values, so those stay in the residual.
+    """
     own = payload + tl.load(piece + _START)
     total = x
     if form.kept_share < 1:
@@ -146,10 +199,16 @@ def _send(
     else:
         key = _key(piece, counter, form)
         first_block = tl.load(piece + _FIRST_BLOCK) + at // BLOCK
-        scale, sent = formats.send(x, own, at, size, key, first_block, form)
+        offered = x
+        if form.rotate:
+            if form.kept_share == 1:
+                offered = tl.where(untouched, 0.0, x)
+            offered = _scaled(offered, tensor + _INVERSES, piece, at, size)
+        scale, sent = formats.send(offered, own, at, size, key, first_block, form)
         if form.rotate:
             sent = flip(hadamard(sent), key, first_block)
-        left = tl.where(repeat(scale == scale), total - sent, 0.0)
+            sent = _scaled(sent, tensor + _SCALES, piece, at, size)
+        left = tl.where(untouched, total, tl.where(repeat(scale == scale), total - sent, 0.0))
     if residual != 0:
         store(residual, FLOAT32, offset, size, left)
     if errors != 0:
@@ -162,6 +221,7 @@ def _send(
 @triton.jit
 def _receive(
     piece: tl.tensor,
+    tensor: tl.tensor,
     at: tl.tensor,
     size: tl.tensor,
     payloads: tl.tensor,
@@ -186,6 +246,7 @@ def _receive(
         if form.rotate:
             key = _key(piece, counter, form)
             y = flip(hadamard(y), key, tl.load(piece + _FIRST_BLOCK) + at // BLOCK)
+            y = _scaled(y, tensor + _SCALES, piece, at, size)
     return y
 
 
@@ -240,8 +301,12 @@ def encode(
     number, piece, tensor, at, offset, size = _locate(pieces, tensors)
     g = _read_gradient(number, tensor, at, offset, size, checksums, squares)
     x = _with_momentum(g, tensor, offset, size, mu)
-    residual, rate = tl.load(tensor + _RESIDUAL), feedback_rate
-    _send(x, piece, tensor, at, size, residual, offset, payload, errors, counter, rate, wire, form)
+    if form.rotate:
+        width, first = tl.load(piece + _WIDTH), tl.load(piece + _ORIGIN) + at
+        if width != 0:
+            matrices.mark_rows(x, payload + _marks_start(piece, at, form), first, size, width)
+    e, rate, none = tl.load(tensor + _RESIDUAL), feedback_rate, tile() < 0
+    _send(x, none, piece, tensor, at, size, e, offset, payload, errors, counter, rate, wire, form)
 
 
 @_kernel
@@ -259,14 +324,20 @@ def recode(
     form: tl.constexpr,
 ) -> None:
     number, piece, tensor, at, _, size = _locate(pieces, tensors)
-    second = tl.load(pointer(second_residuals, tl.int64) + number)
-    residual = tl.where(tl.load(tensor + _RESIDUAL) != 0, second, 0)
-    y = _receive(piece, at, size, payloads, stride, count, count, counter, wire, form)
+    residual = tl.load(pointer(second_residuals, tl.int64) + number)
+    residual = tl.where(tl.load(tensor + _RESIDUAL) != 0, residual, 0)
+    y = _receive(piece, tensor, at, size, payloads, stride, count, count, counter, wire, form)
     if form.kept_share == 1:  # Otherwise the last block keeps its padding, as in c_src/table.c.
         y = tl.where(tile() < size, y, 0.0)
-    _send(
-        y, piece, tensor, at, size, residual, at, reply, 0, counter + 1, feedback_rate, wire, form
-    )
+    untouched = tile() < 0
+    if form.rotate:
+        untouched = _untouched(piece, at, size, payloads, stride, count, form)
+        width = tl.load(piece + _WIDTH)
+        if width != 0:
+            start, length = _marks_start(piece, at, form), matrices.marks_length(size, width)
+            matrices.join_marks(payloads + start, stride, count, reply + start, length)
+    rate, second = feedback_rate, counter + 1
+    _send(y, untouched, piece, tensor, at, size, residual, at, reply, 0, second, rate, wire, form)
 
 
 @_kernel
@@ -287,7 +358,13 @@ def decode(
     form: tl.constexpr,
 ) -> None:
     _, piece, tensor, at, offset, size = _locate(pieces, tensors)
-    y = _receive(piece, at, size, payloads, stride, count, divisor, counter, wire, form)
+    y = _receive(piece, tensor, at, size, payloads, stride, count, divisor, counter, wire, form)
+    if form.rotate:
+        untouched = _untouched(piece, at, size, payloads, stride, count, form)
+        if tl.max(untouched.to(tl.int32)) != 0:
+            residual = tl.where(counter % 2 == 0, tl.load(tensor + _RESIDUAL), 0)
+            _give_back(y, untouched, residual, offset, size)
+            y = tl.where(untouched, 0.0, y)
     _write_mean(y, tensor, offset, size, flags, veto, mu, loss_scale, factor)
 
 
@@ -307,15 +384,13 @@ def expand(
     _, piece, tensor, at, offset, size = _locate(pieces, tensors)
     width = tl.load(piece + _COUNT)
     height = (tl.load(piece + _SIZE) + width - 1) // width
-    # A width fits 32 bits, in which dividing is much faster.
-    along = (at % width).to(tl.int32) + tile()
     factors = pointer(payload + tl.load(piece + _START), tl.float32)
-    rows, columns = at // width + along // width.to(tl.int32), along % width.to(tl.int32)
+    rows, columns = matrices.rows_and_columns(at, width)
     inside = tile() < size
     y = (tile() * 0 + -0x80000000).to(tl.float32, bitcast=True)
     term = tl.full((), 0, tl.int64)
     while term < rank:
-        left = tl.load(factors + term * height + rows, inside, 0.0)
+        left = tl.load(factors + term * height + at // width + rows, inside, 0.0)
         y += left * tl.load(factors + rank * height + term * width + columns, inside, 0.0)
         term += 1
     residual = tl.load(tensor + _RESIDUAL)
@@ -363,17 +438,55 @@ def advance_decay(
 
 
 @_kernel
-def denoise(pieces: tl.int64, tensors: tl.int64) -> None:
+def find_woken(pieces: tl.int64, tensors: tl.int64, flags: tl.int64) -> None:
+    """A program's flag is cleared if it has found any."""
     _, _, tensor, _, offset, size = _locate(pieces, tensors)
-    moment = tl.load(tensor + _RESIDUAL)
-    if moment != 0:
+    woken = load_bits(tl.load(tensor + _SILENT), offset, size)
+    if tl.max(woken.to(tl.int32)) != 0:
         g = load(tl.load(tensor + _GRADIENT), _column(tensor, _DTYPE, tl.int16), offset, size)
-        v = load(moment, FLOAT32, offset, size)
-        noise = repeat(block_sum(g * g) * _column(tensor, _RESIDUAL_SCALE, tl.float32))
-        left = tl.where(v < noise, 0.0, v - noise)
-        least = repeat(block_sum(left) * _column(tensor, _MOMENTUM_SCALE, tl.float32))
-        v = tl.where(magnitude(noise + least) < INFINITY, tl.where(left < least, least, left), v)
-        store(moment, FLOAT32, offset, size, v)
+        heard, momentum = g != 0, tl.load(tensor + _MOMENTUM)
+        if momentum != 0:
+            heard |= load(momentum, FLOAT32, offset, size) != 0
+        woken &= heard
+    words = blocks(1) * ROWS + lanes(1)
+    out = pointer(tl.load(tensor + _WOKEN), tl.int32) + offset // LANES + words
+    tl.store(out, plane_words(woken.to(tl.int32)), (lanes(1) < ROWS) & (words * LANES < size))
+    report(flags, woken == 0)
+
+
+@_kernel
+def zero_silent(
+    pieces: tl.int64, tensors: tl.int64, second_residuals: tl.int64, gain: tl.float32
+) -> None:
+    number, _, tensor, at, offset, size = _locate(pieces, tensors)
+    silent = load_bits(tl.load(tensor + _SILENT), offset, size)
+    if tl.max(silent.to(tl.int32)) != 0:
+        mean, dtype = tl.load(tensor + _MEAN), _column(tensor, _DTYPE, tl.int16)
+        y = load(mean, dtype, offset, size)
+        second = tl.load(pointer(second_residuals, tl.int64) + number)
+        residual = tl.where(second != 0, second, tl.load(tensor + _RESIDUAL))
+        _give_back(y * gain, silent, residual, tl.where(second != 0, at, offset), size)
+        store(mean, dtype, offset, size, tl.where(silent, 0.0, y))
+
+
+@_kernel
+def sample_squares(pieces: tl.int64, tensors: tl.int64, out: tl.int64, counter: tl.int64) -> None:
+    _, piece, tensor, at, _, size = _locate(pieces, tensors)
+    count, of_rows = tl.load(piece + _COUNT), tl.load(piece + _WIDTH) != 0
+    samples = tl.minimum(count, SAMPLES)
+    first = (split_mix(tl.load(piece + _SEED), counter) >> 1).to(tl.int64) % count
+    lines = (at + tile()) * tl.where(of_rows, count, 1)
+    spread, stride = tl.where(of_rows, samples, count), tl.where(of_rows, 1, tl.load(piece + _SIZE))
+    mean, dtype = tl.load(tensor + _MEAN), _column(tensor, _DTYPE, tl.int16)
+    sums, inside = tl.full((CHUNK,), 0.0, tl.float32), tile() < size
+    number = tl.full((), 0, tl.int64)
+    while number < samples:
+        x = gather(
+            mean, dtype, lines + (first + number * spread // samples) % count * stride, inside
+        )
+        sums += x * x
+        number += 1
+    store(out + tl.load(piece + _START), FLOAT32, at, size, sums)
 
 
 @_kernel

@@ -18,7 +18,7 @@ BLOCK, CHUNK = tl.constexpr(formats.BLOCK), tl.constexpr(formats.CHUNK)
 BLOCKS = tl.constexpr(formats.CHUNK // formats.BLOCK)
 LANES, ROWS = tl.constexpr(32), tl.constexpr(formats.BLOCK // 32)
 THREADS = tl.constexpr(BLOCKS.value * LANES.value)
-TINY = tl.constexpr(formats.TINY)
+TINY, SAMPLES = tl.constexpr(formats.TINY), tl.constexpr(formats.SAMPLES)
 FLOAT32, FLOAT16 = (tl.constexpr(list(formats.WIDTHS).index(n)) for n in ("float32", "float16"))
 # The bits of infinity, of the NaN that the C library writes, and of float16's overflow at 65520.
 INFINITY, NAN, FLOAT16_OVERFLOW = map(tl.constexpr, (0x7F800000, 0x7FC00000, 0x477FF000))
@@ -93,6 +93,22 @@ def load(address: tl.tensor, dtype: tl.tensor, first: tl.tensor, size: tl.tensor
         halves, inside = window(address, tl.int16, first, size)
         x = widen(tl.load(halves, inside, 0), dtype)
     return x
+
+
+@triton.jit
+def gather(address: tl.tensor, dtype: tl.tensor, places: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    if dtype == FLOAT32:
+        x = tl.load(pointer(address, tl.float32) + places, inside, 0.0)
+    else:
+        x = widen(tl.load(pointer(address, tl.int16) + places, inside, 0), dtype)
+    return x
+
+
+@triton.jit
+def load_bits(address: tl.tensor, first: tl.tensor, size: tl.tensor) -> tl.tensor:
+    """Like `load`, for an array of bits. `first` is a multiple of 32."""
+    words = tl.load(pointer(address, tl.int32) + first // LANES + tile() // LANES, tile() < size, 0)
+    return (words >> lanes()) & 1 != 0
 
 
 @triton.jit

@@ -23,6 +23,7 @@ from ...transport import signals
 from ...transport.group import is_elastic
 from ...transport.horovod_torch import connect
 from .. import back_ends
+from ..loops import gains
 from ..loops.loop import Loop
 from ..loops.samples import is_blank
 from .arrivals import Arrivals
@@ -105,6 +106,7 @@ class Synchronizer:
 
         def reduce() -> None:
             if synchronizes and not self._holds_means():
+                gains.undo(optimizer)  # Its hook has run, and took the gradients for final.
                 if self._means and self._means.from_backward:
                     self._loop.updates.before_addition()  # Other tensors may hold the means.
                 self._stepping, self._means = closure is None, None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -17,8 +18,7 @@ from ...policies import clipping, noise, rules
 from ...state import TensorSpec, check_dtype
 from ...transport.group import Group
 from ..work import TensorWork, dtype_name, local
-from . import norms, scalers
-from .adam import is_plain_adam, remove_noise
+from . import gains, norms, scalers
 from .optimizers import DECAY_KEY, Optimizers, broadcasting_ranks, listen, weights_of
 from .restores import Restores
 from .samples import mark_of
@@ -63,9 +63,8 @@ class Loop:
         if not (self.optimizers.any_seen or self._runtime.gets_optimizers):
             rules.require_rate(self._runtime.options, "this call", "pass it optimizer=")
         self.exchange: Exchange | None = None
-        #: How many finite means the gradients are the sum of, and the optimizers that took them.
+        #: How many finite means the gradients are the sum of.
         self._means_summed = 0
-        self._corrected: set[int] = set()
         #: The scaler of the last backward pass.
         self.scaler: Any = None
         self._indices: dict[int, int] = {}
@@ -97,6 +96,7 @@ class Loop:
     def note_backward(self) -> None:
         """Call it within each backward pass, unless `context` is called there."""
         refuse_capture()
+        gains.abandon()
         if torch._C._current_graph_task_id() >= 0:
             self.scaler = scalers.running()
 
@@ -164,7 +164,6 @@ class Loop:
         with self._runtime.ledger.coding():
             self.updates.track(attempt, means, self.optimizers.any_seen)
         self._means_summed = (self._means_summed + 1) * (attempt.outcome is Outcome.FINITE)
-        self._corrected.clear()
         delivery = self.updates.delivery
         self._indices = dict(zip(map(id, self.parameters), range(len(self.parameters))))
         if self._means_summed and delivery and delivery.sample:
@@ -173,6 +172,28 @@ class Loop:
             inflation = exchange.norm_inflation(self._means_summed)
             bound, holds = self._bound if exchange.sends_late else 0, self.updates.awaits_step
             self._noise = norms.Noise(self.parameters, inflation, bound, delivery.sample, holds)
+
+    def coding(self) -> AbstractContextManager[None]:
+        return self._runtime.ledger.coding()
+
+    def gains(self, optimizer: Optimizer) -> list[float]:
+        """For each of its groups, by how much the coding noise would shrink the step."""
+        exchange, groups = self.exchange, optimizer.param_groups
+        if not (exchange and self._means_summed and self.updates.fresh):
+            return [1.0] * len(groups)
+        found = []
+        for group, adapts in zip(groups, gains.adaptive_groups(optimizer)):
+            weights = group["params"] if adapts else []
+            indices = [self._indices[id(w)] for w in weights if id(w) in self._indices]
+            # Those with sparse gradients are known, and go around the exchange.
+            others = (w for w in weights if w.requires_grad and id(w) not in self._indices)
+            exact = sum(w.numel() for w in others if self._runtime.names.find(w))
+            if adapts and self.updates.has_masters(optimizer):
+                indices = list(self._indices.values())
+            found.append(exchange.step_gain(indices, self._means_summed, exact))
+        if max(found, default=1) > 1:
+            self._runtime.ledger.notes["rate"] = noise.CORRECTED_NOTE
+        return found
 
     def before_step(self, optimizer: Optimizer) -> None:
         if (delivery := self.updates.delivery) is None or not self.updates.fresh or is_capturing():
@@ -206,11 +227,6 @@ class Loop:
                 self._restores.note_update(self.parameters)
             others = (other for other in self.optimizers if other is not optimizer)
             self.updates.stepped(set().union(*map(self._indices_of, others)))
-        # A subclass's step may announce itself once more through its base class.
-        if self.exchange and self._means_summed and id(optimizer) not in self._corrected:
-            self._corrected.add(id(optimizer))
-            with self._runtime.ledger.coding():
-                self._correct(self.exchange, optimizer)
 
     def _count_broadcast(self, optimizer: Optimizer) -> None:
         """Frozen weights are sent too. Those that another model trains are that one's to count."""
@@ -229,12 +245,3 @@ class Loop:
         undecided = self.compression._undecided
         self.updates = UpdateTracker(parameters, undecided, self._in_place, linear)
         self._indices, self._noise, self._bound, self._means_summed = {}, None, 0.0, 0
-
-    def _correct(self, exchange: Exchange, optimizer: Optimizer) -> None:
-        options = self._runtime.options
-        wanted = options.adam_correction and not rules.moves_every_weight(options)
-        if wanted and is_plain_adam(optimizer):
-            coded, inflation = exchange.noise(self._means_summed)
-            weights = map(self.parameters.__getitem__, coded)
-            if remove_noise(optimizer, weights, inflation, exchange.kernels):
-                self._runtime.ledger.notes["rate"] = noise.corrected_note(inflation)

@@ -7,6 +7,7 @@ import itertools
 import sys
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import torch
@@ -16,6 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook as add_pre_ho
 
 from ...exchange import Runtime
 from ...policies import rules
+from . import gains
 
 #: A parameter group's own value of the compressor's `weight_decay`.
 DECAY_KEY = "compression_weight_decay"
@@ -23,6 +25,11 @@ DECAY_KEY = "compression_weight_decay"
 
 class Listener(Protocol):
     def before_step(self, optimizer: Optimizer) -> None: ...
+
+    def gains(self, optimizer: Optimizer) -> list[float]: ...
+
+    def coding(self) -> AbstractContextManager[None]:
+        """Counts time that dense training does not spend."""
 
     def after_step(self, optimizer: Optimizer) -> None: ...
 
@@ -39,7 +46,7 @@ def listen(listener: Listener) -> None:
 @functools.cache
 def _add_hooks() -> None:
     add_pre_hook(_before_step)
-    add_post_hook(functools.partial(_announce, "after_step"))
+    add_post_hook(_after_step)
 
 
 class _Closure:
@@ -50,7 +57,7 @@ class _Closure:
 
     def __call__(self, *args: object, **kwargs: object) -> Any:
         loss = self._closure(*args, **kwargs)
-        _announce("before_step", self._optimizer)
+        _announce(self._optimizer)
         return loss
 
     def __getattr__(self, name: str) -> Any:
@@ -62,7 +69,7 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
     """With a closure, the gradients are there only once that has run. `args` begin with `self`."""
     closure: Any = args[1] if len(args) > 1 else kwargs.get("closure")
     if not (_listeners and callable(closure)) or isinstance(closure, torch.nn.Module):
-        return _announce("before_step", optimizer)
+        return _announce(optimizer)
     announcing = _Closure(closure, optimizer)
     if len(args) > 1:
         return (args[0], announcing, *args[2:]), kwargs
@@ -70,9 +77,21 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
 
 
 @torch.compiler.disable
-def _announce(event: str, optimizer: Optimizer, *arguments: object) -> None:
+def _announce(optimizer: Optimizer) -> None:
+    """A group may have the weights of several models, and takes the largest of their gains."""
+    for listener in (listeners := list(_listeners)):
+        listener.before_step(optimizer)
+    if listeners and not gains.applied(optimizer):  # A subclass announces through its base too.
+        found = {listener: listener.gains(optimizer) for listener in listeners}
+        timing = max(found, key=lambda listener: sum(found[listener])).coding
+        gains.apply(optimizer, map(max, zip(*found.values())), timing)
+
+
+@torch.compiler.disable
+def _after_step(optimizer: Optimizer, *arguments: object) -> None:
+    gains.undo(optimizer)
     for listener in list(_listeners):
-        getattr(listener, event)(optimizer)
+        listener.after_step(optimizer)
 
 
 def as_list(given: Any) -> list[Optimizer]:

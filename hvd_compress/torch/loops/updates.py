@@ -117,6 +117,9 @@ class UpdateTracker:
             update = sample.gradients(masters)
             delivery.share = _share(update, sample.means, delivery.work.loss_scale)
 
+    def has_masters(self, optimizer: torch.optim.Optimizer) -> bool:
+        return bool(self._masters.get(optimizer))
+
     def stepped(self, awaited: set[int]) -> None:
         """An optimizer has stepped. Other optimizers may yet take the `awaited` tensors."""
         if (delivery := self.delivery) is not None:

@@ -1,0 +1,104 @@
+"""Gives an adaptive optimizer dense training's steps, though noise has raised its gradients.
+
+It gets the gradients over the gain, and a learning rate times it, as in `torch/loops/gains.py`.
+An optimizer need not know of the exchange, so the exchange leaves its gain with the weights.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from .. import seams
+from ..seams import internals
+from .gradients import Gradient, divide
+from .keys import underlying
+
+#: By the id of a weight: the variable that holds its gain, and the graph that has set it.
+_left: dict[int, tuple[tf.Variable, Any]] = {}
+_watched: set[int] = set()
+
+
+def leave(gain: tf.Variable, weights: Iterable[Any]) -> None:
+    entry = gain, _graph()
+    for weight in weights:
+        if isinstance(weight, tf.Variable):
+            _left[id(weight)] = entry
+            if id(weight) not in _watched:
+                _watched.add(id(weight))
+                weakref.finalize(weight, _forget, id(weight))
+
+
+def take(variables: Iterable[Any]) -> tf.Tensor | None:
+    """For an update of these. What another graph has left stays, since that may run again."""
+    found, here = None, _graph()
+    for key in map(id, map(underlying, variables)):
+        if key in _left:
+            found, graph = _left[key]
+            if graph is here:
+                del _left[key]
+    return None if found is None else found.read_value()
+
+
+def divided(gradients: Sequence[Gradient], gain: tf.Tensor) -> list[Gradient]:
+    return [divide(gradient, gain) for gradient in gradients]
+
+
+def multiplied(rate: Any, gain: tf.Tensor) -> tf.Tensor:
+    rate = tf.convert_to_tensor(rate() if callable(rate) else rate, dtype_hint=tf.float32)
+    return rate * tf.cast(gain, rate.dtype)
+
+
+@contextlib.contextmanager
+def standing_in(owner: object, name: str, value: Any) -> Iterator[None]:
+    """Keras would track what is assigned to an optimizer, and so this goes around that."""
+    members = vars(owner)
+    before = {name: members[name]} if name in members else {}
+    members[name] = value
+    try:
+        yield
+    finally:
+        del members[name]
+        members.update(before)
+
+
+@functools.cache
+def install() -> None:
+    """For the adaptive optimizers of `tf.compat.v1.train`."""
+    internals.check("tensorflow", "tensorflow")
+    for name in ("Adam", "Adadelta", "Adagrad", "RMSProp"):
+        kind = getattr(tf.compat.v1.train, f"{name}Optimizer")
+        seams.wrap(kind, "apply_gradients", "grads_and_vars")(_apply_gradients)
+
+
+def _apply_gradients(
+    original: seams.Original, optimizer: Any, grads_and_vars: Any, *args: object, **kwargs: object
+) -> Any:
+    pairs = list(grads_and_vars)
+    variables = [pair[1] for pair in pairs]
+    if (gain := take(variables)) is None:
+        return original(optimizer, pairs, *args, **kwargs)
+    pairs = list(zip(divided([pair[0] for pair in pairs], gain), variables))
+    name = "_lr" if hasattr(optimizer, "_lr") else "_learning_rate"
+    with standing_in(optimizer, name, multiplied(getattr(optimizer, name), gain)):
+        return original(optimizer, pairs, *args, **kwargs)
+
+
+def _graph() -> Any:
+    """A weak reference to the function that is being traced, or None."""
+    if tf.executing_eagerly():
+        return None
+    graph = tf.compat.v1.get_default_graph()
+    while getattr(graph, "is_control_flow_graph", False):
+        graph = graph.outer_graph
+    return weakref.ref(graph)
+
+
+def _forget(key: int) -> None:
+    _left.pop(key, None)
+    _watched.discard(key)
