@@ -40,7 +40,10 @@ _FREE = {"empty", "detach", "lift_fresh", "_unsafe_view"}
 _BATCH_VALUES = {"ddp": 25 << 18, "horovod": 1 << 20}
 # Shorter messages may be a roll call or a vote, which the host reads.
 _PAYLOAD_BYTES = 4096
-_TIMED_STEPS = 31
+# The first steps also find the silent weights, and each of them samples the scales.
+_FIRST_STEP = 16
+# One step of each run of five samples the scales.
+_TIMED_RUNS, _RUN_STEPS = 7, 5
 
 
 class Counts(collections.Counter):
@@ -137,7 +140,11 @@ def accesses(note: Callable[[str, int, np.ndarray, int], None]) -> Iterator[None
 
 
 def _stepper(
-    compression: Compressor, shapes: Sequence[Sequence[int]], group: Group, front_end: str
+    compression: Compressor,
+    shapes: Sequence[Sequence[int]],
+    group: Group,
+    front_end: str,
+    first: int = _FIRST_STEP,
 ) -> Callable[[list[torch.Tensor]], None]:
     """What takes gradients through a step as this front end does."""
     runtime = compression._runtime
@@ -146,6 +153,8 @@ def _stepper(
     with mock.patch.dict(os.environ, HVD_COMPRESS_BACKEND="triton"):
         loop = Loop(compression, [optimizer := torch.optim.SGD(weights)], warn=False)
         loop.connect(weights, specs, group, back_ends.choose(runtime, {weights[0].device}))
+    for state in runtime.store.tensors.values():
+        state.step, state.learnt["silent"] = first, np.zeros(0, np.float32)
     numbers = np.cumsum([weight.numel() for weight in weights]) // _BATCH_VALUES[front_end]
     batches = [np.flatnonzero(numbers == number).tolist() for number in np.unique(numbers)]
 
@@ -171,10 +180,15 @@ def count_step(
     ranks: int,
     front_end: str,
     run_kernels: bool = False,
+    sampled: bool = False,
 ) -> Counts:
-    """The third step, with gradients at new addresses. Bytes are whole only if the kernels run."""
+    """A later step, with gradients at new addresses. Bytes are whole only if the kernels run.
+
+    If it is `sampled`, it is one of those that update the scales.
+    """
     counts, launch = Counts(), TritonKernels._launch
-    step = _stepper(compression, shapes, Echo(ranks, front_end == "ddp", counts), front_end)
+    group = Echo(ranks, front_end == "ddp", counts)
+    step = _stepper(compression, shapes, group, front_end, _FIRST_STEP + 2 * sampled)
 
     def counted_launch(*arguments: Any) -> None:
         counts["launches"] += 1
@@ -202,7 +216,7 @@ def count_step(
 def time_step(
     compression: Compressor, shapes: Sequence[Sequence[int]], ranks: int, front_end: str
 ) -> float:
-    """The median seconds of a step whose launches and messages return at once.
+    """The mean seconds of a step whose launches and messages return at once, in the median run.
 
     Nothing touches the gradients or the state, so the system gives them no memory. Horovod's
     gradients move in every step, while DDP's stay in its buckets.
@@ -216,11 +230,11 @@ def time_step(
         group = InstantEcho(ranks, front_end == "ddp", Counts())
         step, seconds = _stepper(compression, shapes, group, front_end), []
         places = [list(map(torch.empty, shapes)) for _ in range(1 if front_end == "ddp" else 2)]
-        for number in range(_TIMED_STEPS):
+        for number in range(_TIMED_RUNS * _RUN_STEPS):
             started = time.perf_counter()
             step(places[number % len(places)])
             seconds.append(time.perf_counter() - started)
-    return statistics.median(seconds)
+    return statistics.median(np.reshape(seconds, (-1, _RUN_STEPS)).mean(1))
 
 
 def billion_shapes() -> list[tuple[int, ...]]:

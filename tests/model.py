@@ -1,10 +1,12 @@
 """The maths of a step in plain NumPy, with no buckets, transports or core."""
 
 import fnmatch
+import zlib
 
 import numpy as np
 
 from hvd_compress import Context, from_config
+from hvd_compress.kernels.formats import scaled_sides, split_mix
 
 
 class Model:
@@ -26,7 +28,7 @@ class Model:
         for name in gradients[0]:
             own = [self._ahead((name, r), g[name].ravel()) for r, g in enumerate(gradients)]
             shape = gradients[0][name].shape
-            if self._is_exact(name, own[0]):
+            if exact := self._is_exact(name, own[0]):
                 mean = np.mean(own, 0)
             else:
                 places = [Context(name, 0, shape, self.steps, r) for r in range(self.ranks)]
@@ -36,6 +38,8 @@ class Model:
             if decay := self.options["weight_decay"]:
                 mean = mean + self._ahead((name, "decay"), decay * weights[name].ravel())
             means[name] = mean.reshape(shape)
+            if not exact and getattr(self.codec, "rotate", self.codec.name == "sketch"):
+                self._learn(name, means[name])
         self.steps, self.rate = self.steps + 1, rate
         return means
 
@@ -51,6 +55,28 @@ class Model:
         self.kept[key] = mu * self.kept.get(key, np.float32(0)) + g
         return g + mu * self.kept[key]
 
+    def _factors(self, name, shape):
+        if (name, "columns") not in self.kept:
+            return 1, 1
+        (width, _), ones = scaled_sides(shape), np.ones
+        rows = self.kept.get((name, "rows"), ones(np.prod(shape) // width, np.float32))
+        sides = [np.sqrt((v + 1 / 16) / (17 / 16)) for v in (rows, self.kept[name, "columns"])]
+        return np.outer(*sides).ravel(), np.outer(*(1 / side for side in sides)).ravel()
+
+    def _learn(self, name, mean):
+        """From every step, as the core does in the first 16."""
+        width, height = scaled_sides(mean.shape)
+        first = split_mix(zlib.crc32(name.encode()), 2 * self.steps) >> 1
+        for side in ["columns"] * bool(width) + ["rows"] * bool(height):
+            lines = mean.reshape(-1, width) if side == "rows" else mean.reshape(-1, width).T
+            count = min(length := lines.shape[1], 64)
+            apart = count if side == "rows" else length
+            sums = (
+                lines[:, [(first + k * apart // count) % length for k in range(count)]] ** 2
+            ).sum(1)
+            known = self.kept.setdefault((name, side), np.ones(len(lines), np.float32))
+            known += count / (count + 128) * (sums * (known.sum() / sums.sum()) - known)
+
     def _send(self, g, ctx, carry):
         key = ctx.key, ctx.rank, ctx.stage
         residual = carry * self.kept.get(key, np.float32(0))
@@ -58,8 +84,9 @@ class Model:
         if self.codec.name == "sketch":  # Its second stage scales what it is offered by `kept`.
             kept = (self.codec.payload_size(512) - 2) / 64
             release = np.float32(0.25 if ctx.stage else 0.25 * kept)
-        payload = self.codec.encode(g + release * residual, ctx=ctx)
-        sent = self.codec.decode(payload, g.size, ctx=ctx)
+        scales, inverses = self._factors(ctx.key, ctx.shape)
+        payload = self.codec.encode((g + release * residual) * inverses, ctx=ctx)
+        sent = self.codec.decode(payload, g.size, ctx=ctx) * scales
         if self.options["ef"]:
             self.kept[key] = g + residual - sent
         return sent

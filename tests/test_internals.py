@@ -49,7 +49,8 @@ def test_every_private_name_is_in_the_table():
         for n in needs
         for word in " ".join(n[:2]).split()
     }
-    ours = {"_for_group", "_steps", "_hvd_compress", "_hvd_compress_commits", "_hvd_compress_scale"}
+    ours = {"_for_group", "_steps", "_hvd_compress"}
+    ours |= {f"_hvd_compress_{name}" for name in ("commits", "gain", "scale")}
     assert private_names() - listed - ours == {*PINNED.split(), UNUSED}
 
 

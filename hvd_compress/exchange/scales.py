@@ -90,7 +90,7 @@ class Scales:
 
     def _publish(self) -> None:
         if self._spans:
-            scales = np.sqrt(self._squares + np.float32(_FLOOR))
+            scales = np.sqrt((self._squares + np.float32(_FLOOR)) / np.float32(1 + _FLOOR))
             self._kernels.follow()
             self._factors[:, : len(scales)] = self._kernels.upload(np.stack([scales, 1 / scales]))
             self._arenas.digest = None

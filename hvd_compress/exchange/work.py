@@ -245,6 +245,7 @@ class Work:
             with self._runtime.ledger.coding():
                 self.pipeline.silence.commit(self._silent)
                 self.pipeline.scales.commit(self._squares)
+                arenas.learnt_digest()  # The next backward pass need not wait for this.
             if (factor := clipping.follow(arenas.habits, self.norm, share)) != 1:
                 arenas.shrink(factor)
             self._committed = True

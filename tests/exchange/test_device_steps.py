@@ -116,6 +116,14 @@ def test_a_step_of_gpt2_takes_at_most_120_operations_and_one_wait(ranks, front_e
     assert counts["launches"] > 20 and counts.operations <= 120 and counts["waits"] == 1
 
 
+@counted
+def test_a_step_that_updates_the_scales_takes_one_more_launch_and_wait():
+    plain, sampled = (
+        count_step(OneBit(), [(130, 130)] * 20, 2, "ddp", sampled=flag) for flag in (False, True)
+    )
+    assert [sampled[kind] - plain[kind] for kind in ("launches", "waits")] == [1, 1]
+
+
 @pytest.mark.parametrize(
     ("config", "hosts", "most"),
     [

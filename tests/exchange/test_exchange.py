@@ -12,7 +12,6 @@ import hvd_compress as hc
 from benchmarks.inprocess import World
 from examples.custom_codec import Ternary
 from hvd_compress.plan.layout import Piece, deal, fill
-from hvd_compress.policies import noise
 from tests import model
 from tests.support import CONFIGS, FIXTURES, MAIN, make, normal, relative_error
 
@@ -58,8 +57,8 @@ def test_partial_blocks_are_not_shrunk_nor_is_their_noise_overrated(name, ranks)
     job = Job(lambda: make(name, ef=False), ranks, shapes)
     drawn = [job.draw(step) for step in range(200)]
     sent = [job.step(gradients) for gradients in drawn]
-    for key, (size,) in shapes.items():
-        inflation = noise.in_tensor(job.cluster.exchanges[0].noise()[1], size)
+    for key, factor in zip(shapes, job.cluster.exchanges[0].norm_inflation()):
+        inflation = factor**2
         x, y = np.array([mean_of(each, key) for each in drawn]), np.array([s[key] for s in sent])
         assert (x * y).sum() / (x * x).sum() == pytest.approx(1, abs=0.12), key
         assert 0.9 < (y * y).sum() / (x * x).sum() / inflation < 4, key
@@ -96,7 +95,7 @@ def test_stats_count_the_bytes_that_the_group_carried(name, ranks):
     assert stats.dense_bytes == pytest.approx(3 * 4 * 6701 * 2 * (ranks - 1) / ranks, abs=1)
 
 
-@pytest.mark.parametrize(("name", "ratio"), [("onebit", 30), ("topk", 14)])
+@pytest.mark.parametrize(("name", "ratio"), [("onebit", 29.5), ("topk", 14)])
 def test_bytes_a_rank_stay_flat_as_ranks_grow(name, ratio):
     for ranks in (2, 8, 16):
         job = Job(lambda: make(name), ranks, {"w": (512, 1024)})
@@ -191,7 +190,7 @@ def test_residuals_take_one_gradient_and_a_shard(ranks):
     job.train(range(2))
     for compression in job.compressors:
         lengths = compression.state_dict()["tensors"]["w"]["lengths"]
-        assert sum(lengths.values()) == 512 * 512 * (1 + 1 / ranks)
+        assert sum(lengths.values()) == 512 * 512 * (1 + 1 / ranks) + 512  # The scales.
 
 
 @pytest.mark.parametrize("name", ["onebit", "topk", "powersgd"])

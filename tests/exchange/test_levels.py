@@ -202,7 +202,7 @@ def test_the_ratio_holds_as_hosts_grow_and_each_rank_keeps_its_part(layout, rati
     for compression in job.compressors:
         assert compression.stats().ratio > ratio
         lengths = compression.state_dict()["tensors"]["w"]["lengths"]
-        assert sum(lengths.values()) == 1024 * 1024 / sizes[0] * (1 + second)
+        assert sum(lengths.values()) == 1024 * 1024 / sizes[0] * (1 + second) + 1024  # The scales.
 
 
 @pytest.mark.parametrize(

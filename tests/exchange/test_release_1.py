@@ -7,6 +7,7 @@ import pytest
 
 import hvd_compress as hc
 from benchmarks.inprocess import Cluster
+from hvd_compress.exchange.scales import Scales
 from hvd_compress.state import Arenas, TensorSpec
 from tests.support import FIRST_CONFIGS, FIXTURES, assert_same_bits, normal
 
@@ -18,7 +19,8 @@ LATER_OPTIONS = ("hierarchical", "adam_correction")
 # PowerSGD is left out, since BLAS libraries round differently.
 @pytest.mark.parametrize("name", [n for n in (*FIRST_CONFIGS, "ternary") if "powersgd" not in n])
 def test_the_means_have_the_same_bits(name, monkeypatch):
-    # In that release, an overflow zeroed the residuals.
+    # In that release, an overflow zeroed the residuals, and all scales were 1.
+    monkeypatch.setattr(Scales, "sample", lambda _: None)
     monkeypatch.setattr(Arenas, "back_up", lambda *_: None)
     stored = json.loads((FIXTURES / "means-1.json").read_text())
     for label, config, ranks, dtype, summed in runs([name]):

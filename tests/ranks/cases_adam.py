@@ -1,9 +1,8 @@
-"""Adam's second moment keeps little of the inflation that the codec's noise would give it."""
-
-import contextlib
+"""An adaptive optimizer's second moment is as large as dense training's, despite the noise."""
 
 import pytest
 import torch
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 import hvd_compress as hc
@@ -13,7 +12,7 @@ from tests.support import make, normal
 from .routes_torch import Weights, start_distributed
 from .world import RANK, SIZE, assert_equal_on_all_ranks, hvd
 
-SHAPES, STEPS = {"coded": (64, 128), "exact": (64, 128)}, 40
+SHAPES, STEPS = {"first": (64, 128), "second": (64, 128)}, 40
 
 
 def inflations(compression, ddp=False, kind=torch.optim.AdamW, passes=1, scaler=None, **options):
@@ -44,22 +43,40 @@ def inflations(compression, ddp=False, kind=torch.optim.AdamW, passes=1, scaler=
 @pytest.mark.ranks(2, 3)
 @pytest.mark.parametrize("ddp", [False, True])
 @pytest.mark.parametrize(
-    ("name", "options", "left"),
+    ("name", "options"), [("onebit", {}), ("onebit", {"ef": False}), ("sketch", {})]
+)
+def test_the_moment_is_dense_trainings(name, options, ddp):
+    """A sketch's gain stops short of its noise."""
+    compression = make(name, **options)
+    wanted = [1.15, 1.95][SIZE - 2] if name == "sketch" else 1
+    assert inflations(compression, ddp) == pytest.approx([wanted] * 2, rel=0.06)
+    assert "keep dense training's learning rate" in str(compression.stats())
+
+
+@pytest.mark.parametrize(
+    ("config", "how"),
     [
-        ("onebit", {}, (1.02, 1.17)),
-        ("onebit", {"ef": False}, (1.01, 1.1)),
-        ("sketch", {}, (1.85, 2.4)),
+        ({}, {"kind": torch.optim.Adam, "weight_decay": 0.01, "amsgrad": True}),
+        ({}, {"kind": type("Subclass", (torch.optim.NAdam,), {})}),
+        ({"weight_decay": 0.01}, {"weight_decay": 0}),
     ],
 )
-def test_coded_weights_are_corrected_and_exact_ones_are_not(name, options, left, ddp):
-    """This beta2 averages only about 20 steps, so the floor keeps some of the noise."""
-    compression = make(name, exclude="exact", **options)
-    with contextlib.nullcontext() if RANK else pytest.warns(UserWarning, match="`exclude`"):
-        coded, exact = inflations(compression, ddp)
-    assert coded == pytest.approx(left[SIZE - 2], rel=0.15 if name == "sketch" else 0.04)
-    assert exact == pytest.approx(1, abs=0.02)
-    assert "keep dense training's learning rate" in (text := str(compression.stats()))
-    assert ("try 1.5 times" in text) == (name == "sketch")
+def test_so_it_is_for_other_optimizers_of_horovod(config, how):
+    assert inflations(make("onebit", **config), **how) == pytest.approx([1, 1], abs=0.04)
+
+
+def test_a_sharded_optimizer_gets_the_gain_once():
+    start_distributed()
+    model = DistributedDataParallel(Weights(SHAPES))
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, lr=1.0)
+    attach(make("onebit"), model, optimizer)
+    model({name: normal(shape, RANK) for name, shape in SHAPES.items()}).backward()
+    optimizer.step()
+    # Adam's first step is as long as its rate, whatever the gradient.
+    assert [float(w.detach().abs().median()) for w in model.parameters()] == pytest.approx(
+        [1.31] * 2
+    )
+    assert optimizer.param_groups[0]["lr"] == 1
 
 
 def test_a_sum_of_means_has_less_noise_to_correct():
@@ -78,19 +95,8 @@ def test_loss_scaling_and_a_skipped_step_do_not_disturb_it(fused):
     assert got == pytest.approx([1, 1], abs=0.05)
 
 
-@pytest.mark.parametrize(
-    ("config", "how"),
-    [
-        ({"adam_correction": False}, {}),
-        ({"version": 1}, {}),
-        ({}, {"kind": torch.optim.Adam, "weight_decay": 0.01}),
-        ({}, {"kind": torch.optim.NAdam}),
-        ({}, {"kind": type("Subclass", (torch.optim.AdamW,), {})}),
-        ({}, {"amsgrad": True}),
-        ({"weight_decay": 0.01}, {"weight_decay": 0}),
-    ],
-)
-def test_where_it_is_not_corrected_the_stats_give_the_rate(config, how):
+@pytest.mark.parametrize("config", [{"adam_correction": False}, {"version": 1}])
+def test_where_it_is_not_corrected_the_stats_give_the_rate(config):
     compression = hc.from_config({"compressor": "onebit", "min_bytes": 0, **config})
-    assert inflations(compression, **how) == pytest.approx([1.7, 1.7], abs=0.04)
-    assert "learning rate by about 1.2" in str(compression.stats())
+    assert inflations(compression) == pytest.approx([1.7, 1.7], abs=0.04)
+    assert "learning rate by about 1.3" in str(compression.stats())
