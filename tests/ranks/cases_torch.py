@@ -379,15 +379,14 @@ def test_sparse_gradients_sum_repeats_and_show_a_bypass(as_dense):
     assert ("bypassed" in compression.stats().tensors["weight"].method) != as_dense
 
 
-@pytest.mark.parametrize("exclude", [(), "weight"])
-def test_exclude_keeps_unused_rows_still_under_adam(exclude):
+def test_unused_rows_stay_still_under_adam():
     torch.manual_seed(0)
     model = nn.Embedding(50, 7)
     before = model.weight.detach().clone()
     adam = torch.optim.Adam(model.parameters())
-    optimizer = distribute(model, make("onebit", exclude=exclude), adam)
+    optimizer = distribute(model, make("onebit"), adam)
     train(model, optimizer, range(3), lambda model, step: model(torch.tensor(RANK)).norm())
-    assert model.weight[2:].equal(before[2:]) == bool(exclude)
+    assert model.weight[2:].equal(before[2:]) and not model.weight[:2].equal(before[:2])
 
 
 def test_complex_weights_are_refused_at_construction():

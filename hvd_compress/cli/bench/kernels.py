@@ -12,12 +12,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...codecs import Context, PowerSGDCodec, bucket_of
+from ...codecs import Bucket, Context, PowerSGDCodec, bucket_of
 from ...codecs.kernel import KernelCodec
 from ...compressors import Compressor, from_config
 from ...config.options import DEFAULT_BUCKET_BYTES
 from ...exchange import Exchange, StepContext
-from ...kernels import Array, Kernels, Native, default_threads, instruction_sets
+from ...kernels import (
+    SCALES_PADDING,
+    Array,
+    Kernels,
+    Native,
+    Table,
+    default_threads,
+    instruction_sets,
+    marks_size,
+)
 from ...kernels.torch import TorchKernels
 from ...plan.buckets import make_plan
 from ...state import TensorSpec
@@ -30,6 +39,8 @@ _SECONDS, _MOST_REPEATS, _RUN = 0.4, 200, 4
 _PIECE = DEFAULT_BUCKET_BYTES // 4
 # A matrix of this side takes next to no time to code, and is still worth factoring.
 _SIDE = 64
+# Rotated codecs get a matrix of this width, which has scales for its rows as well as its columns.
+_WIDTH = 768
 
 
 class _Twins(Solo):
@@ -120,6 +131,8 @@ def _passes(
         span = slice(offset, offset + piece)
         ctx = Context("x", offset, None if isinstance(codec, PowerSGDCodec) else (len(x),))
         bucket = bucket_of(codec, kernels, x[span], ctx)
+        if codec.traits.format.rotate:
+            bucket = _as_matrix(bucket)
         bucket.table.tensors.feedback_rate = codec.traits.feedback_rate
         bucket.table.tensors.bind("mean", [0], [out[span]])
         if fed:
@@ -138,6 +151,16 @@ def _passes(
     return sum(len(payload) for _, payload in buckets), encode, decode
 
 
+def _as_matrix(bucket: Bucket) -> Bucket:
+    tensors, pieces = bucket.table.tensors, bucket.table.pieces.copy()
+    pieces["width"] = _WIDTH
+    pieces["height"] = height = -(-tensors.sizes[0] // _WIDTH)
+    pieces["length"] += marks_size(tensors.sizes[0], _WIDTH)
+    ones = bucket.kernels.zeros(_WIDTH + height + SCALES_PADDING) + 1
+    tensors.bind_scales([0], [ones], [ones])
+    return bucket.with_table(Table(tensors, pieces))
+
+
 def _bare_step(compression: Compressor, kernels: Kernels, size: int) -> Callable[[], None]:
     """A whole step with as many buckets as `size` values make, but with next to nothing in them."""
     runtime, on_device = compression._runtime, isinstance(kernels, TorchKernels)
@@ -149,7 +172,7 @@ def _bare_step(compression: Compressor, kernels: Kernels, size: int) -> Callable
     small = from_config({**compression.get_config(), **options})
     specs = [TensorSpec(str(number), (_SIDE, _SIDE)) for number in range(count)]
     exchange = Exchange(small._runtime, specs, _Twins(), kernels)
-    gradients = [kernels.zeros(spec.size) for spec in specs]
+    gradients = [kernels.zeros(spec.size) + 1 for spec in specs]
 
     def step() -> None:
         work = exchange.start(StepContext(rates=[1.0] * count))
