@@ -13,6 +13,7 @@
 enum { HVDC_BLOCK = 512, HVDC_CHUNK = 4096 };
 /* This many floats after a tensor's scales may be read, and are not used. */
 enum { HVDC_SCALES_PADDING = 16 };
+enum { HVDC_TRIM_STEPS = 4 };
 enum { HVDC_SCALAR, HVDC_AVX2, HVDC_AVX512, HVDC_NEON, HVDC_ISA_COUNT };
 enum { HVDC_FLOAT32, HVDC_FLOAT16, HVDC_BFLOAT16 };
 /* Functions that return an int return these flags, or 0. */
@@ -118,6 +119,10 @@ int hvdc_has_openmp(void);
  * by their scales after it is undone. The blocks are followed by a bit for each row of each chunk,
  * which is set if x has a value there that is not zero. A row whose bit is clear in all payloads
  * has a mean of zero, and what the first stage has sent of it goes back into a residual.
+ *
+ * Such a residual is offered again in every step, and would keep its block's noise high after the
+ * gradients have shrunk. So every HVDC_TRIM_STEPS steps, before a chunk of a matrix is encoded: if
+ * what it offers where x is zero has over twice the norm of x, and x is not all zero, it is zeroed there.
  */
 
 /* How many words of `scratch` the next three functions need. */

@@ -53,7 +53,8 @@ typedef int hvdc_kernel(const hvdc_job *job, size_t begin, size_t end);
 
 typedef struct {
     hvdc_kernel *encode, *decode, *narrow, *mean, *accumulate;
-    hvdc_kernel *add, *multiply, *nesterov, *mark, *expand, *zero_marked, *add_squares;
+    hvdc_kernel *add, *multiply, *nesterov, *mark, *expand, *zero_marked, *where_zero;
+    hvdc_kernel *add_squares;
     uint64_t (*checksum)(const uint8_t *bytes, size_t size);
     double (*squares)(const float *x, size_t size);
 } hvdc_kernels;

@@ -40,5 +40,5 @@ INLINE void prefetch(const void *p) { __builtin_prefetch((const void *)((uintptr
 
 const hvdc_kernels KERNELS = {
     encode, decode, narrow, mean, accumulate, add, multiply, nesterov, mark, expand, zero_marked,
-    add_squares, checksum, squares,
+    where_zero, add_squares, checksum, squares,
 };

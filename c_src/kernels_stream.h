@@ -134,6 +134,17 @@ static int zero_marked(const hvdc_job *job, size_t begin, size_t end) {
     return 0;
 }
 
+/* out = before where x is zero, and else 0. Where it finds no zero, it returns 0 instead. */
+static int where_zero(const hvdc_job *job, size_t begin, size_t end) {
+    const hvdc_job j = *job;
+    vi least = (vi)splat(MAGNITUDE);
+    EACH_VECTOR(begin, end, prefetch(j.x + i); least = min_int(least, magnitude(load(j.x + i, m))););
+    if (!top_bits((vu)(least == 0))) return 0;
+    EACH_VECTOR(begin, end,
+        store(j.out + i, (vf)((vu)load(j.before + i, m) & (vu)(magnitude(load(j.x + i, m)) == 0)), m););
+    return 1;
+}
+
 /* out += x^2. */
 static int add_squares(const hvdc_job *job, size_t begin, size_t end) {
     const hvdc_job j = *job;

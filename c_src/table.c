@@ -144,7 +144,10 @@ static int decode_values(const call *c, const chunk *k, float *y) {
 static int encode_chunk(const call *c, const chunk *k) {
     BUFFER(buffer);
     const float *x = read_gradient(c, k, buffer);
-    encode_values(c, k, x, from(k->tensor->residual, k->offset), c->table->counter, 0);
+    float *residual = from(k->tensor->residual, k->offset);
+    if (k->piece->width && residual && c->table->counter / 2 % HVDC_TRIM_STEPS == 0)
+        trim_idle(c, k, x, residual);
+    encode_values(c, k, x, residual, c->table->counter, 0);
     if (k->piece->width) mark_rows(c, k, x);
     return checksum_chunk(c, k);
 }

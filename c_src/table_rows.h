@@ -41,6 +41,15 @@ static int join_marks(const call *c, const chunk *k, uint8_t *marks) {
     return 0;
 }
 
+static void trim_idle(const call *c, const chunk *k, const float *x, float *residual) {
+    BUFFER(idle);
+    if (!KERNEL(where_zero, .x = x, .before = residual, .out = idle)) return;
+    const double share = c->table->feedback_rate * k->tensor->residual_scale;
+    const double fresh = c->kernels->squares(x, k->size);
+    if (!(fresh > 0 && share * share * c->kernels->squares(idle, k->size) > 4 * fresh)) return;
+    for (size_t i = 0; i < k->size; i++) residual[i] = x[i] == 0 ? 0 : residual[i];
+}
+
 static void drop_rows(const chunk *k, const uint8_t *marks, float *y, float *residual) {
     EACH_UNTOUCHED_ROW(k, marks) {
         for (size_t i = begin; residual && i < end; i++) residual[i] += y[i];
@@ -48,14 +57,14 @@ static void drop_rows(const chunk *k, const uint8_t *marks, float *y, float *res
     }
 }
 
-/* `kept` gets the residual that untouched rows have if nothing of them is sent. */
+/* `kept` gets the residual that untouched rows have if nothing of them is sent. None is offered. */
 static void set_aside(const chunk *k, const uint8_t *marks, float *y, float *residual, float *kept,
-                      int zeroes) {
+                      int zeroes_y) {
     const float scale = k->tensor->residual_scale;
     EACH_UNTOUCHED_ROW(k, marks) {
         for (size_t i = begin; residual && i < end; i++) kept[i] = y[i] + scale * residual[i];
-        if (zeroes) memset(y + begin, 0, (end - begin) * sizeof *y);
-        if (zeroes && residual) memset(residual + begin, 0, (end - begin) * sizeof *y);
+        if (zeroes_y) memset(y + begin, 0, (end - begin) * sizeof *y);
+        if (residual) memset(residual + begin, 0, (end - begin) * sizeof *y);
     }
 }
 

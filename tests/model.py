@@ -19,6 +19,9 @@ class Model:
         wanted, allowed = self.options["exchange"], self.codec.exchanges
         many = ranks > {"auto": 4, "fewest_bytes": 2}.get(wanted, ranks)
         self.sharded = wanted == "sharded" or (many and "allreduce" not in allowed)
+        stages, rate = self.codec.traits.noise_inflation, self.codec.traits.feedback_rate
+        fed = [s + (s - 1) / (2 / (rate * stages[0]) - 1) for s in stages]
+        self._floor = np.float32(np.prod(fed[: 1 + self.sharded]) / 16)
 
     def step(self, gradients, weights=None, rate=1.0):
         """The means by name, from each rank's gradients by name."""
@@ -60,7 +63,10 @@ class Model:
             return 1, 1
         (width, _), ones = scaled_sides(shape), np.ones
         rows = self.kept.get((name, "rows"), ones(np.prod(shape) // width, np.float32))
-        sides = [np.sqrt((v + 1 / 16) / (17 / 16)) for v in (rows, self.kept[name, "columns"])]
+        sides = [
+            np.sqrt((v + self._floor) / (1 + self._floor))
+            for v in (rows, self.kept[name, "columns"])
+        ]
         return np.outer(*sides).ravel(), np.outer(*(1 / side for side in sides)).ravel()
 
     def _learn(self, name, mean):
@@ -75,6 +81,7 @@ class Model:
                 lines[:, [(first + k * apart // count) % length for k in range(count)]] ** 2
             ).sum(1)
             known = self.kept.setdefault((name, side), np.ones(len(lines), np.float32))
+            sums = np.minimum(sums * (known.sum() / sums.sum()), 2 * (known + self._floor))
             known += count / (count + 128) * (sums * (known.sum() / sums.sum()) - known)
 
     def _send(self, g, ctx, carry):

@@ -77,7 +77,8 @@ class Preemptions:
                 wanted = states[done]["tensors"][key] if done else {"arrays": {}}
                 assert got.get("mark") == wanted.get("mark"), story
                 for name, array in got["arrays"].items():
-                    np.testing.assert_array_equal(array, wanted["arrays"].get(name, 0), story)
+                    fresh = name == "squares"  # These start at 1, and all others at 0.
+                    np.testing.assert_array_equal(array, wanted["arrays"].get(name, fresh), story)
         return [done] * int(kind == "save" and done < STEPS)
 
     def _resume(self, step, weights):

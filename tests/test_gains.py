@@ -7,6 +7,8 @@ import pytest
 import torch
 from torch import optim
 
+from hvd_compress.policies import noise
+from hvd_compress.state import TensorSpec
 from tests.echo import Model
 from tests.support import assert_same_bits, make
 
@@ -24,7 +26,7 @@ class Lamb(optim.Adam):
 
 
 class Copying(optim.Optimizer):
-    """Gives its settings to another optimizer and takes them back, as ZeroRedundancyOptimizer does."""
+    """Like ZeroRedundancyOptimizer, it lends its settings to another optimizer."""
 
     def __init__(self, weights, lr):
         self.inner = optim.Adam(weights, lr)
@@ -52,7 +54,7 @@ ADAPTIVE = {
 def trained(kind, steps=40, closure=False, **options):
     """How far the weights have gone, on a gradient of which a fifth is the same in each step."""
     model = Model(make("onebit", **options))
-    noise, model.loss = model.loss, lambda gain: noise() - sum(w.sum() for w in model.weights) / 5
+    drawn, model.loss = model.loss, lambda gain: drawn() - sum(w.sum() for w in model.weights) / 5
     optimizer = kind(model.weights, lr=0.01)
     for _ in range(steps):
         model.zero_grad()
@@ -101,7 +103,17 @@ def test_each_group_gets_the_gain_of_its_own_weights():
     ]
     muon = optim.Adam([{"params": model.weights, "use_muon": True}], 1.0)
     assert seen_in_a_step(model, muon) == [1]
+    prodigy = optim.Adam([{"params": model.weights, "d": 1e-6, "k": 0}], 1.0)
+    assert seen_in_a_step(model, prodigy) == [1]
     assert "keep dense training's learning rate" in str(model.compression.stats())
+
+
+def test_with_copies_in_other_shards_only_what_all_treat_alike_counts():
+    specs = [TensorSpec("large", (8,), whole_size=20_000), TensorSpec("small", (8,), whole_size=90)]
+    norm = TensorSpec("norm", (8,), copied=True)
+    assert noise.gain_weights(specs, chooses=True).tolist() == [20_000, 90]
+    assert noise.gain_weights([*specs, norm], chooses=False).tolist() == [20_000, 0, 0]
+    assert not noise.gain_weights([*specs, norm], chooses=True).any()
 
 
 def test_a_step_leaves_the_settings_and_the_gradients_as_it_found_them():
@@ -126,6 +138,7 @@ def test_a_step_that_fails_leaves_no_gain_behind(retried):
             with pytest.raises(ZeroDivisionError):
                 optimizer.step()
             handle.remove()
+            assert optimizer.state_dict()["param_groups"][0]["lr"] == 0.1
         if retried:
             optimizer.step()
         model.zero_grad()
@@ -135,6 +148,19 @@ def test_a_step_that_fails_leaves_no_gain_behind(retried):
         return float(optimizer.state[model.weights[0]]["exp_avg_sq"].mean())
 
     assert run(True) == pytest.approx(run(False), rel=0 if retried else 0.2)
+
+
+def test_clipping_within_the_step_sees_the_same_norm_as_before_it():
+    model, norms = Model(), []
+
+    def clip(*arguments):
+        norms.append(float(torch.nn.utils.clip_grad_norm_(model.weights, 1e9)))
+
+    (optimizer := optim.Adam(model.weights)).register_step_pre_hook(clip)
+    model.backward()
+    clip()
+    optimizer.step()
+    assert norms[1] == pytest.approx(norms[0], rel=1e-5)
 
 
 def test_an_optimizer_that_lowers_its_own_rate_does_not_keep_the_gain():

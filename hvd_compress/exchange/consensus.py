@@ -25,7 +25,7 @@ from .handshake import STATE_DIFFERS
 from .pipeline import Pipeline
 
 #: A vote's flags. The client's own follow them.
-WITHDRAWN, FAILED, WOKEN, CLIENT_FLAG = 1, 2, 4, 8
+WITHDRAWN, FAILED, WOKEN, DETACHED, CLIENT_FLAG = 1, 2, 4, 8, 16
 # An answer as it travels: twice the step plus 1 if it is binding, and the other fields in turn.
 _WIRE = struct.Struct("<IHHIIQ")
 # These stand in the place of an exchange's number. Horovod sends zeros for a rank that has joined.

@@ -67,7 +67,8 @@ class Exchange:
         ledger.start_span()
         #: The index of each tensor, by its key.
         self.keys = {spec.key: index for index, spec in enumerate(specs)}
-        self._whole_sizes = np.array([spec.whole_size or spec.size for spec in specs], np.int64)
+        self._has_copies = any(spec.copied for spec in specs)
+        self._gain_weights = noise.gain_weights(specs, runtime.ledger.chooses)
         group.topology = self._topology
         self._order = [self.keys[key] for key in order]
         levels = self._topology.levels
@@ -111,18 +112,17 @@ class Exchange:
     def norm_inflation(self, steps: int = 1) -> list[float]:
         """How many times the noise raises each tensor's norm, in a sum of this many means."""
         assert self._pipeline is not None
-        known, plan = self._pipeline.norm_inflation, self._pipeline.plan
-        if steps not in known:
-            inflation = noise.inflation_of(plan, bool(self.runtime.options.ef), steps)
-            known[steps] = noise.in_norms(inflation, self.specs, plan)
-        return known[steps]
+        inflation, left = self._unmasked_inflation(steps), self._pipeline.silence.noise_left
+        return noise.masked(inflation, left) if left else inflation
 
     def step_gain(self, indices: Sequence[int], steps: int = 1, exact: int = 0) -> float:
         """For an adaptive optimizer of these tensors, and of `exact` values that are sent apart."""
         if not (self.runtime.options.adam_correction and indices):
             return 1.0
-        inflation = np.take(self.norm_inflation(steps), indices)
-        return noise.step_gain(inflation, self._whole_sizes.take(indices), exact)
+        # Each shard has its own silent weights, and a tensor's copies must get the same rate.
+        known = self._unmasked_inflation if self._has_copies else self.norm_inflation
+        inflation = np.take(known(steps), indices)
+        return noise.step_gain(inflation, self._gain_weights.take(indices), exact)
 
     @property
     def sends_late(self) -> bool:
@@ -201,6 +201,14 @@ class Exchange:
         """Tell the other ranks, in their next step, that this one needs a new exchange."""
         self._history.retired = True
         self.start(StepContext()).drain()
+
+    def _unmasked_inflation(self, steps: int) -> list[float]:
+        assert self._pipeline is not None
+        known, plan = self._pipeline.norm_inflation, self._pipeline.plan
+        if steps not in known:
+            inflation = noise.inflation_of(plan, bool(self.runtime.options.ef), steps)
+            known[steps] = noise.in_norms(inflation, self.specs, plan)
+        return known[steps]
 
     def _arrange(self, hosts: Sequence[str]) -> Topology:
         runtime, options = self.runtime, self.runtime.options

@@ -17,13 +17,17 @@ import numpy as np
 
 from ..kernels import SAMPLES, SCALES_PADDING, Array, Kernels, Table, make_pieces, scaled_sides
 from ..plan.buckets import Plan
+from ..policies import noise
 from ..state import Arenas, TensorSpec
 
-# It is added to each mean square, whose average is 1. This bounds what a quiet line that suddenly
-# turns loud can add to the noise of the others.
+# A floor is added to each mean square, whose average is 1. It bounds what a quiet line that turns
+# loud can add to the noise of the others. It is this share of the noise inflation, since the noisier
+# the means are, the less they hold the scales in place.
 _FLOOR = 1 / 16
 # A sample of this many values counts as much as all that is known of their line.
 _MEMORY = 128
+# A sample counts for at most this many times a line's mean square, since a burst soon passes.
+_MOST_RISE = 2
 # The means are sampled in each of the first steps, and then in one of so many.
 _FIRST_STEPS, _PERIOD = 16, 5
 
@@ -35,6 +39,7 @@ class Scales:
         self, plan: Plan, specs: Sequence[TensorSpec], kernels: Kernels, arenas: Arenas
     ) -> None:
         self._kernels, self._arenas = kernels, arenas
+        self._floor = np.float32(_FLOOR * noise.inflation_of(plan, feedback=True))
         #: Where each matrix's lines lie among all.
         self._spans: dict[int, slice] = {}
         sides, total = [], 0
@@ -82,15 +87,20 @@ class Scales:
         if sample is None:
             return
         squares, sides, heard = self._squares, self._sides, (sample > 0) & (sample < np.inf)
-        sample = np.where(heard, sample, 0)
-        before, now = np.bincount(sides, squares * heard), np.bincount(sides, sample)
-        news = (sample * (before / np.where(now, now, 1))[sides]).astype(np.float32)
+        totals = np.bincount(sides, squares * heard)
+
+        def summing_alike(values: np.ndarray) -> np.ndarray:
+            sums = np.bincount(sides, values)
+            return (values * (totals / np.where(sums, sums, 1))[sides]).astype(np.float32)
+
+        news = summing_alike(np.where(heard, sample, 0))
+        news = summing_alike(np.minimum(news, _MOST_RISE * (squares + self._floor)))
         squares += (news - squares) * (self._weights * heard)
         self._publish()
 
     def _publish(self) -> None:
         if self._spans:
-            scales = np.sqrt((self._squares + np.float32(_FLOOR)) / np.float32(1 + _FLOOR))
+            scales = np.sqrt((self._squares + self._floor) / (np.float32(1) + self._floor))
             self._kernels.follow()
             self._factors[:, : len(scales)] = self._kernels.upload(np.stack([scales, 1 / scales]))
             self._arenas.digest = None

@@ -13,13 +13,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..kernels import Array, Finite, Kernels, Table, make_pieces, scaled_sides
+from ..kernels import BLOCK, Array, Finite, Kernels, Table, make_pieces, scaled_sides
 from ..state import Arenas, TensorSpec
 from ..stats import Ledger
 from ..transport.group import Group
 from ..transport.union import Union
 
 _NONE = np.zeros(0, np.float32)
+_BITS_SET = np.array([bin(byte).count("1") for byte in range(256)], np.uint8)
 
 
 class Silence:
@@ -36,6 +37,10 @@ class Silence:
         self._bits = np.zeros(0, np.uint8)
         self._silent: Array = None
         self._woken: Array = None
+        #: For each tensor that is followed, the share of the noise that is left in the last means,
+        #: and that which the bits that count would leave. Neither is ever changed in place.
+        self.noise_left: dict[int, float] = {}
+        self._noise_left: dict[int, float] = {}
 
     def fit(self, indices: Sequence[int], parts: Sequence[Table]) -> None:
         """Follow these tensors. With two levels, the `parts` have their residuals."""
@@ -71,6 +76,7 @@ class Silence:
 
     def zero_means(self, agreed: np.ndarray | None) -> None:
         """Go by the bits that were `agreed` in this step, if any were. They do not count yet."""
+        self.noise_left = self._noise_left if agreed is None else self._shares(agreed)
         if not self._spans:
             return
         tensors = self._arenas.tensors
@@ -104,6 +110,10 @@ class Silence:
             self._follow(followed)
         else:
             self._bits, self._silent[:] = agreed, self._kernels.upload(agreed)
+            self._noise_left = self.noise_left
+
+    def _shares(self, bits: np.ndarray) -> dict[int, float]:
+        return {i: _live_share(bits[span], self._specs[i].size) for i, span in self._spans.items()}
 
     def _follow(self, bits: dict[int, np.ndarray]) -> None:
         kernels, tensors, indices = self._kernels, self._arenas.tensors, list(bits)
@@ -111,6 +121,7 @@ class Silence:
         self._spans = dict(zip(indices, map(slice, ends, ends[1:])))
         self._bits = np.concatenate([np.zeros(0, np.uint8), *bits.values()])
         self._silent, self._woken = (kernels.zeros(ends[-1], "uint8") for _ in range(2))
+        self._noise_left = self._shares(self._bits)
         tensors.unbind("silent", "woken")
         if not bits:
             return
@@ -131,6 +142,16 @@ def _all_of(size: int) -> np.ndarray:
     words = np.full(-(-size // 32), 2**32 - 1, "<u4")
     words[-1:] >>= -size % 32
     return words.view(np.uint8)
+
+
+def _live_share(bits: np.ndarray, size: int) -> float:
+    """How much of its block is not silent, for an average weight that is not."""
+    if bits.min() == bits.max():
+        return 1.0
+    starts = np.arange(0, size, BLOCK)
+    filled = np.minimum(size - starts, BLOCK)
+    live = filled - np.add.reduceat(_BITS_SET[bits], starts // 8, dtype=np.int64)
+    return int(live @ live) / max(int(live @ filled), 1) or 1.0
 
 
 def _in_whole_rows(bits: np.ndarray, spec: TensorSpec) -> bool:

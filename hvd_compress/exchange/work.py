@@ -22,7 +22,7 @@ from ..state import Habits
 from ..transport import signals
 from ..transport.group import Rounds
 from ..transport.scheduler import Scheduler
-from .consensus import CLIENT_FLAG, FAILED, WITHDRAWN, WOKEN, Answer, Consensus
+from .consensus import CLIENT_FLAG, DETACHED, FAILED, WITHDRAWN, WOKEN, Answer, Consensus
 from .context import Outcome
 from .meter import Meter
 from .pipeline import Pipeline
@@ -182,10 +182,15 @@ class Work:
         """Add weight decay to these tensors' means. Call it before `wait`."""
         self._arenas.bind_decay(indices, weights, rates)
 
-    def close(self, flags: int = 0) -> None:
-        """After the last `add`: let the vote carry `flags` to all ranks. It does not wait."""
+    def close(self, flags: int = 0, detached: bool = False) -> None:
+        """After the last `add`: let the vote carry `flags` to all ranks. It does not wait.
+
+        A `detached` client may wait at another place among its own collectives than other ranks
+        do. Then `wait` cannot start one, and so leaves the noise on the silent weights.
+        """
         if not self._closed:
             self._closed, scheduler = True, self._scheduler
+            self._conditions[DETACHED] = detached
 
             def own() -> int:
                 unsound = WITHDRAWN * (self.withdrawn or self.ended)
@@ -359,10 +364,12 @@ class Work:
     def _learn(self) -> None:
         """Take the noise off the silent weights, and sample what is left for the scales."""
         pipeline, votes, waiting = self.pipeline, self._consensus.votes, self._scheduler.waiting
-        if votes is not None and (votes & WOKEN).any():
-            with waiting():
-                self._silent = pipeline.silence.agree(pipeline.ranks, self._runtime.ledger)
-        pipeline.silence.zero_means(self._silent)
+        assert votes is not None
+        if not (votes & DETACHED).any():
+            if (votes & WOKEN).any():
+                with waiting():
+                    self._silent = pipeline.silence.agree(pipeline.ranks, self._runtime.ledger)
+            pipeline.silence.zero_means(self._silent)
         if (sample := pipeline.scales.sample()) is not None:
             with waiting():
                 self._squares = pipeline.kernels.fetch(True, sample)[1][0].view(np.float32)

@@ -14,6 +14,10 @@ CHUNK = 4096
 SAMPLES = 64
 # The floats that a kernel may read after a matrix's scales.
 SCALES_PADDING = 16
+# In one of so many steps, a residual is zeroed where it has outlasted its gradient.
+TRIM_STEPS = 4
+# Shorter rows are too many, and say too little, to have scales.
+_LEAST_SCALED_ROW = 8
 # The bytes of a sketch's scale, which is a bfloat16.
 SKETCH_HEAD = 2
 # Bytes a value, in the order of the C library's constants.
@@ -134,7 +138,7 @@ def scaled_sides(shape: Sequence[int]) -> tuple[int, int]:
     if len(shape) < 2 or not size:
         return 0, 0
     width = min((math.prod(shape[at:]) for at in range(1, len(shape))), key=lambda w: w + size // w)
-    return width, size // width if width % BLOCK else 0
+    return width, size // width if width % BLOCK and width >= _LEAST_SCALED_ROW else 0
 
 
 def marks_size(size: int, width: int) -> int:

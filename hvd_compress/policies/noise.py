@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from ..config.options import SMALL_BYTES
 from ..kernels import BLOCK
 from ..plan.buckets import Plan
 from ..state import TensorSpec
@@ -44,6 +45,26 @@ def in_norms(inflation: float, specs: Sequence[TensorSpec], plan: Plan) -> list[
         1.0 if reason else round(in_tensor(inflation, spec.whole_size or spec.size) ** 0.5, 2)
         for spec, reason in zip(specs, plan.reasons)
     ]
+
+
+def masked(norms: Sequence[float], left: Mapping[int, float]) -> list[float]:
+    """The same, where only these shares of some tensors' noise are left."""
+    result = list(norms)
+    for index, share in left.items():
+        result[index] = round(math.sqrt(1 + (norms[index] * norms[index] - 1) * share), 2)
+    return result
+
+
+def gain_weights(specs: Sequence[TensorSpec], chooses: bool) -> np.ndarray:
+    """How many values each tensor counts for in a gain. With `chooses`, the codec is `Auto`.
+
+    A tensor's copies in other shards must get the same rate. Then only what all shards are sure to
+    treat alike counts, since each finds its own small tensors, and its own choice of codec.
+    """
+    sizes = np.array([spec.whole_size or spec.size for spec in specs], np.int64)
+    if any(spec.copied for spec in specs):
+        sizes *= (4 * sizes >= SMALL_BYTES) & (not chooses)
+    return sizes
 
 
 def step_gain(inflations: np.ndarray, sizes: np.ndarray, exact: int) -> float:

@@ -197,10 +197,10 @@ class GradientExchange:
         dtypes += [tf.float32, tf.int64] * len(sparse)
         outputs = iter(_results(functools.partial(step.finish, clip), dtypes, last))
 
-        gain = _shaped(next(outputs), (), tf.float32)
-        if self.peers.gain is not None:
-            self.peers.gain.assign(gain)
-            gains.leave(self.peers.gain, (weights[position] for position in dense))
+        gain, runtime = _shaped(next(outputs), (), tf.float32), self._runtime
+        noisy = runtime.ledger.chooses or runtime.codec.traits.noise_inflation != (1, 1)
+        may_gain = noisy and runtime.options.adam_correction
+        gains.leave(gain, [weights[position] for position in dense], may_gain)
         inflations = _shaped(next(outputs), (len(dense),), tf.float32)
         for index, position in enumerate(dense):
             spec = specs[position]

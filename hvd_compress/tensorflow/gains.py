@@ -7,6 +7,7 @@ An optimizer need not know of the exchange, so the exchange leaves its gain with
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,29 +20,40 @@ from ..seams import internals
 from .gradients import Gradient, divide
 from .keys import underlying
 
-#: By the id of a weight: the variable that holds its gain, and the graph that has set it.
-_left: dict[int, tuple[tf.Variable, Any]] = {}
-_watched: set[int] = set()
+
+@dataclasses.dataclass
+class _Record:
+    #: It holds the gain of the exchanges whose first weight this is, whatever their compressor.
+    carrier: tf.Variable | None = None
+    #: The carrier of this weight's next update, and the graph that has set it.
+    left: tuple[tf.Variable, Any] | None = None
 
 
-def leave(gain: tf.Variable, weights: Iterable[Any]) -> None:
-    entry = gain, _graph()
-    for weight in weights:
-        if isinstance(weight, tf.Variable):
-            _left[id(weight)] = entry
-            if id(weight) not in _watched:
-                _watched.add(id(weight))
-                weakref.finalize(weight, _forget, id(weight))
+#: By the id of a weight, for as long as that lives.
+_records: dict[int, _Record] = {}
+
+
+def leave(gain: tf.Tensor, weights: Sequence[Any], may_gain: bool) -> None:
+    """Unless the compressor `may_gain`, only an earlier one's gain must be replaced."""
+    variables = [weight for weight in weights if isinstance(weight, tf.Variable)]
+    if not variables or not (may_gain or id(variables[0]) in _records):
+        return
+    if (first := _record(variables[0])).carrier is None:
+        with tf.init_scope():
+            first.carrier = tf.Variable(1.0, trainable=False, name="hvd_compress_gain")
+    first.carrier.assign(gain)
+    left = first.carrier, _graph()
+    for variable in variables:
+        _record(variable).left = left
 
 
 def take(variables: Iterable[Any]) -> tf.Tensor | None:
     """For an update of these. What another graph has left stays, since that may run again."""
     found, here = None, _graph()
-    for key in map(id, map(underlying, variables)):
-        if key in _left:
-            found, graph = _left[key]
-            if graph is here:
-                del _left[key]
+    for record in map(_records.get, map(id, map(underlying, variables))):
+        if record and record.left:
+            found, graph = record.left
+            record.left = None if graph is here else record.left
     return None if found is None else found.read_value()
 
 
@@ -99,6 +111,8 @@ def _graph() -> Any:
     return weakref.ref(graph)
 
 
-def _forget(key: int) -> None:
-    _left.pop(key, None)
-    _watched.discard(key)
+def _record(variable: tf.Variable) -> _Record:
+    if id(variable) not in _records:
+        _records[id(variable)] = _Record()
+        weakref.finalize(variable, _records.pop, id(variable))
+    return _records[id(variable)]

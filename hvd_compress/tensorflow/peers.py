@@ -59,12 +59,6 @@ class Peers:
         self._group: HorovodGroup | None = None
         self._exchanges = ExchangePool()
         self._disputes: dict[str, str] = {}
-        #: The last step's gain for adaptive optimizers, if the compressor can have one.
-        self.gain: tf.Variable | None = None
-        noisy = runtime.ledger.chooses or runtime.codec.traits.noise_inflation != (1, 1)
-        if noisy and runtime.options.adam_correction:
-            with tf.init_scope():
-                self.gain = tf.Variable(1.0, trainable=False, name="hvd_compress_gain")
 
     @classmethod
     def of(cls, compression: Compressor, process_set: hvd.ProcessSet) -> Peers:

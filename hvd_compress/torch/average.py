@@ -66,7 +66,9 @@ def average(
         runtime.front_end = _Averages(runtime)
     with signals.deferred():
         ranks, ordered = connect(), {name: tensors[name] for name in names}
-        handle = runtime.front_end.start(ordered, devices, ranks) if ranks else Handle(None)
+        handle = (
+            runtime.front_end.start(ordered, devices, ranks, async_op) if ranks else Handle(None)
+        )
         if async_op:
             return handle
         handle.wait()
@@ -82,7 +84,11 @@ class _Averages:
         self._latest: dict[str, Handle] = {}
 
     def start(
-        self, tensors: Mapping[str, torch.Tensor], devices: set[torch.device], group: Group
+        self,
+        tensors: Mapping[str, torch.Tensor],
+        devices: set[torch.device],
+        group: Group,
+        detached: bool,
     ) -> Handle:
         for earlier in dict.fromkeys(filter(None, map(self._latest.get, tensors))):
             earlier.wait()  # A name has one residual.
@@ -103,7 +109,7 @@ class _Averages:
         work = TensorWork(exchange, context)
         try:
             work.add(range(len(tensors)), list(tensors.values()))
-            work.attempt.close()
+            work.attempt.close(detached=bool(detached))
         except BaseException:
             exchange.drain()  # The other ranks must hear of it.
             raise

@@ -137,6 +137,42 @@ def test_an_embeddings_rows_get_a_mean_only_in_steps_that_use_them(name, layout)
     assert len(set(np.diff(messages))) == 1 and messages[0] > np.diff(messages)[0]
 
 
+@layouts
+@pytest.mark.parametrize("name", ROTATED[:2])
+def test_a_spikes_residual_does_not_linger_on_rows_that_are_no_longer_used(name, layout):
+    job, used = job_on(layout, name, (200, 40)), np.arange(200)[:, None] % 2
+    usual = noise_of(job, used, range(20)).mean()
+    job.step(times(job, 20, 100))
+    assert noise_of(job, used, range(21, 81 if name == "onebit" else 281)).mean() < 2 * usual
+
+
+@pytest.mark.parametrize("layout", ["1x2", "1x3"])
+@pytest.mark.parametrize("name", ROTATED[:2])
+def test_the_noise_that_a_mask_removes_does_not_count_in_the_norm_or_the_gain(name, layout):
+    job, kept = job_on(layout, name), normal(SHAPE, 77) > 1.3
+    for step in range(30):
+        mean = job.step(gradients := times(job, step, kept))["w"]
+    exchange, found = (
+        job.cluster.exchanges[0],
+        np.linalg.norm(mean) / np.linalg.norm(mean_of(gradients, "w")),
+    )
+    assert exchange.step_gain([0]) == exchange.norm_inflation()[0] == pytest.approx(found, rel=0.15)
+
+
+def test_no_rank_masks_or_gathers_if_one_may_wait_among_other_collectives():
+    job, kept = job_on("1x2"), masks()["pruned"]
+
+    def run(rank):
+        work = job.cluster.exchanges[rank].start(StepContext())
+        work.add([0], [own := times(job, 0, kept)[rank]["w"].ravel()])
+        work.close(detached=rank == 1)
+        work.wait()
+        return own
+
+    assert_same_bits(*(means := job.cluster.world.each(run)))
+    assert mostly(means[0][~kept.ravel()])
+
+
 def test_a_vector_and_a_sum_with_momentum_keep_their_masks():
     kept = normal(3000) > 0
     job = Job(lambda: make("onebit", momentum=0.5), 3, {"w": (3000,)}, summed=True)

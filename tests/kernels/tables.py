@@ -100,6 +100,8 @@ def as_matrix(tensors, index, rng):
     for column in ("gradient", "momentum"):
         if (array := tensors.arrays[column][index]) is not None:
             array[untouched] = 0
+    if (residual := tensors.arrays["residual"][index]) is not None:
+        residual *= np.float32(rng.choice([1, 100]))  # A large one is trimmed in every fourth step.
     return width, height
 
 

@@ -56,6 +56,19 @@ def test_random_cases_match_the_plain_model(route, seed):
 
 
 @pytest.mark.ranks(2, 3)
+def test_weights_that_have_had_no_gradient_get_none(route):
+    job, heard = route(make("onebit"), SHAPES), False
+    for step in range(4):
+        gradients = draw(step)
+        for rank, own in enumerate(gradients):
+            own["matrix"] *= (normal((60, 90), 77) > 0) & (normal((60, 90), 88, step, rank) > 1)
+        heard |= mean_of(gradients) != 0
+        got = job.step(gradients[RANK])["matrix"]
+        assert not got[~heard].any() and np.count_nonzero(got) > 0.7 * heard.sum()
+    assert_equal_on_all_ranks([got])
+
+
+@pytest.mark.ranks(2, 3)
 @pytest.mark.routes("torch", "ddp", "tape", "graph-keras")
 @pytest.mark.parametrize("name", MAIN)
 def test_every_framework_gives_the_bits_and_bytes_of_the_bare_core(route, name):

@@ -40,7 +40,7 @@ class Job:
         torch.manual_seed(0)
         self.model = LAYOUTS[layout](torch.nn.Linear(32, 32, False))
         self.optimizer = torch.optim.SGD(self.model.parameters(), 0)
-        self.compression = hc.OneBit()
+        self.compression = hc.OneBit(min_bytes=0)
         attach(self.compression, self.model, self.optimizer)
         if seed is not None:
             self.step(seed)

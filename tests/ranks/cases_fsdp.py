@@ -48,6 +48,7 @@ from .fsdp_world import (
     shard,
     train,
     weights,
+    whole,
 )
 
 
@@ -179,6 +180,21 @@ def test_what_was_applied_and_what_is_pending_add_up_to_the_gradients(name, opti
     wanted = gradients(plain)["second.weight"]
     assert relative_error(sent + pending(compression, "second.weight"), wanted) < 1e-5
     assert relative_error(sent, wanted) > 1e-5
+
+
+def test_masked_weights_stay_still_under_adam():
+    model, kept = shard(Network()), torch.from_numpy(normal((131, 65)) > 0)
+    optimizer = torch.optim.Adam(model.parameters())
+    attach(make("onebit"), model, optimizer)
+    before = whole(model.second.weight)
+
+    def masked(layer, inputs, output):
+        weight = torch.where(kept, layer.weight, layer.weight.detach())
+        return torch.nn.functional.linear(*inputs, weight, layer.bias)
+
+    model.second.register_forward_hook(masked, prepend=True)
+    train(model, optimizer, range(5))
+    assert np.array_equal(whole(model.second.weight) != before, kept)
 
 
 def test_adams_second_moment_is_corrected():

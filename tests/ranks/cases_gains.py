@@ -70,6 +70,27 @@ def test_the_weights_go_as_far_as_in_dense_training(name, how):
     assert abs(ours - dense) < abs(uncorrected - dense) / 3
 
 
+def test_each_models_gain_is_that_of_its_own_last_exchange():
+    weights = [tf.Variable(tf.zeros(SHAPE), name=name) for name in "ab"]
+    optimizers = [keras.optimizers.Adam(1.0, 0.0, 0.0) for _ in weights]
+
+    @tf.function(autograph=False)
+    def update(means):
+        for optimizer, own, weight in zip(optimizers, means, weights):
+            optimizer.apply_gradients(zip(own, [weight]))
+
+    for compression, wanted in ((make("onebit", exclude="b*"), 1.31), (make("fp16"), 1)):
+        means, before = [], [weight.numpy() for weight in weights]
+        for weight in weights:
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_sum(weight * normal(SHAPE, RANK))
+            tape = hvd.DistributedGradientTape(tape, compression=compression)
+            means.append(tape.gradient(loss, [weight]))
+        update(means)
+        steps = [np.median(abs(weight.numpy() - old)) for weight, old in zip(weights, before)]
+        assert steps == pytest.approx([wanted, 1], abs=1e-3)
+
+
 def test_sgd_and_an_update_that_follows_no_exchange_are_left_alone():
     ours, plain = (
         trained(make("onebit", adam_correction=on), keras.optimizers.SGD(0.1), "tape")

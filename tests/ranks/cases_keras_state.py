@@ -191,7 +191,7 @@ def test_format_4_opens_whole_and_knows_its_weights(same):
     weight[0, 3].assign(weight[0, 3] + (not same))
     hc.load(compression := make("onebit"), FIXTURES / "marks-4.hvdc")
     with tf.GradientTape() as tape:
-        loss = tf.reduce_sum(0 * weight)
+        loss = tf.reduce_sum(1e-36 * weight)  # Rows with no gradient at all would get no mean.
     mean = hvd.DistributedGradientTape(tape, compression=compression).gradient(loss, weight)
     np.testing.assert_array_equal(mean, same * stored["next"])
     assert stored["next"].any()

@@ -12,7 +12,18 @@ import math
 import numpy as np
 
 from ..arrays import Arrays
-from ..formats import BLOCK, SAMPLES, TINY, WIDTHS, Array, Finite, Format, Squares
+from ..formats import (
+    BLOCK,
+    CHUNK,
+    SAMPLES,
+    TINY,
+    TRIM_STEPS,
+    WIDTHS,
+    Array,
+    Finite,
+    Format,
+    Squares,
+)
 from ..table import Table
 from . import matrices
 from .blocks import BlockCoder, as_blocks, block_sum
@@ -36,7 +47,10 @@ class Kernels(Arrays):
         """Encode each piece with momentum and feedback."""
         coder = CODERS[form.scheme](self, form)
         for row in rows_of(table, form):
-            coder.encode(row, x := self._read(row), row.state("residual"), payload[row.span])
+            x, residual = self._read(row), row.state("residual")
+            if row.width and residual is not None and table.tensors.step % TRIM_STEPS == 0:
+                self._trim_idle(row, x, residual)
+            coder.encode(row, x, residual, payload[row.span])
             if row.width:
                 payload[row.marks] = coder.pack_bits(matrices.touched_rows(self, row, x))
 
@@ -63,9 +77,9 @@ class Kernels(Arrays):
             untouched, where = matrices.untouched(self, row, marks), self.xp.where
             if residual is not None:
                 kept = y[: row.size] + row.factor("residual_scale") * residual
+                residual[:] = where(untouched, 0, residual)
             if form.kept_share == 1:
-                for array in [y] if residual is None else [y, residual]:
-                    array[:] = where(untouched, 0, array)
+                y = where(untouched, 0, y)
             coder.encode(again, y, residual, reply[row.span])
             if residual is not None:
                 residual[:] = where(untouched, kept, residual)
@@ -192,6 +206,19 @@ class Kernels(Arrays):
             raise ValueError(f"a tensor has no {column}")
         own = words[row.values.start // 32 : -(-row.values.stop // 32)]
         return own.view(self.xp.uint8)
+
+    def _trim_idle(self, row: Row, x: Array, residual: Array) -> None:
+        def squares(values: Array) -> Array:
+            padded = self.xp.concatenate([values, self.zeros(-row.size % CHUNK)])
+            sums = self.cast(block_sum(as_blocks(self, padded * padded)), "float64")
+            return sums.reshape(-1, CHUNK // BLOCK).sum(1)
+
+        rate = np.float32(row.table.tensors.feedback_rate) * np.float32(
+            row.factor("residual_scale")
+        )
+        fresh, idle = squares(x), squares(self.xp.where(x == 0, residual, 0))
+        trimmed = (fresh > 0) & (float(rate) ** 2 * idle > 4 * fresh)
+        residual[:] = self.xp.where(trimmed[self.arange(row.size) // CHUNK] & (x == 0), 0, residual)
 
     def _drop(self, dropped: Array, y: Array, residual: Array | None, gain: float) -> Array:
         if residual is not None:

@@ -27,6 +27,7 @@ from .values import (
     LANES,
     ROWS,
     SAMPLES,
+    TRIM_STEPS,
     blocks,
     gather,
     lanes,
@@ -131,6 +132,25 @@ def _give_back(
 
 
 @triton.jit
+def _squares(x: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.where(lanes(1) == 0, block_sum(x * x), 0.0).to(tl.float64))
+
+
+@triton.jit
+def _trim_idle(
+    x: tl.tensor, tensor: tl.tensor, offset: tl.tensor, size: tl.tensor, rate: tl.tensor
+) -> None:
+    residual = tl.load(tensor + _RESIDUAL)
+    if residual != 0:
+        before = load(residual, FLOAT32, offset, size)
+        share = (_column(tensor, _RESIDUAL_SCALE, tl.float32) * rate).to(tl.float64)
+        fresh = _squares(x)
+        if (fresh > 0) & (share * share * _squares(tl.where(x == 0, before, 0.0)) > 4 * fresh):
+            store(residual, FLOAT32, offset, size, tl.where(x == 0, 0.0, before))
+            tl.debug_barrier()
+
+
+@triton.jit
 def _read_gradient(
     number: tl.tensor,
     tensor: tl.tensor,
@@ -145,8 +165,7 @@ def _read_gradient(
         terms = g.to(tl.int32, bitcast=True).to(tl.int64) * (2 * (at + tile()) + 1)
         tl.atomic_add(pointer(checksums, tl.int64) + number, tl.sum(terms), sem="relaxed")
     if squares != 0:
-        own = tl.where(lanes(1) == 0, block_sum(g * g), 0.0).to(tl.float64)
-        tl.atomic_add(pointer(squares, tl.float64), tl.sum(own), sem="relaxed")
+        tl.atomic_add(pointer(squares, tl.float64), _squares(g), sem="relaxed")
     return g
 
 
@@ -192,6 +211,7 @@ def _send(
         carried = load(residual, FLOAT32, offset, size)
         carried *= _column(tensor, _RESIDUAL_SCALE, tl.float32)
         total += carried
+        carried = tl.where(untouched, 0.0, carried)
         x = total if form.scheme == "cast" else x + carried * feedback_rate
     if form.scheme == "cast":
         sent = store(own, wire, at, size, x)
@@ -305,6 +325,8 @@ def encode(
         width, first = tl.load(piece + _WIDTH), tl.load(piece + _ORIGIN) + at
         if width != 0:
             matrices.mark_rows(x, payload + _marks_start(piece, at, form), first, size, width)
+            if counter // 2 % TRIM_STEPS == 0:
+                _trim_idle(x, tensor, offset, size, feedback_rate)
     e, rate, none = tl.load(tensor + _RESIDUAL), feedback_rate, tile() < 0
     _send(x, none, piece, tensor, at, size, e, offset, payload, errors, counter, rate, wire, form)
 

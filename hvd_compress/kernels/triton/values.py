@@ -18,6 +18,7 @@ BLOCK, CHUNK = tl.constexpr(formats.BLOCK), tl.constexpr(formats.CHUNK)
 BLOCKS = tl.constexpr(formats.CHUNK // formats.BLOCK)
 LANES, ROWS = tl.constexpr(32), tl.constexpr(formats.BLOCK // 32)
 THREADS = tl.constexpr(BLOCKS.value * LANES.value)
+TRIM_STEPS = tl.constexpr(formats.TRIM_STEPS)
 TINY, SAMPLES = tl.constexpr(formats.TINY), tl.constexpr(formats.SAMPLES)
 FLOAT32, FLOAT16 = (tl.constexpr(list(formats.WIDTHS).index(n)) for n in ("float32", "float16"))
 # The bits of infinity, of the NaN that the C library writes, and of float16's overflow at 65520.

@@ -130,6 +130,7 @@ class Synchronizer:
                 optimizer._should_synchronize = False
                 result = update(closure and reduced)
             except BaseException:
+                gains.undo(optimizer)
                 self._loop.updates.abort()
                 self._means = None
                 self.reset()

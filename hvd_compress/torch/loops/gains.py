@@ -35,6 +35,7 @@ class _Change(NamedTuple):
 
 
 _changes: weakref.WeakKeyDictionary[Optimizer, list[_Change]] = weakref.WeakKeyDictionary()
+_hooked: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
 def adaptive_groups(optimizer: Optimizer) -> Iterator[bool]:
@@ -43,11 +44,21 @@ def adaptive_groups(optimizer: Optimizer) -> Iterator[bool]:
     for group in optimizer.param_groups:
         # Some optimizers give Muon a few groups, and Adam the others.
         is_muon = group.get("use_muon", normalises or "ns_steps" in group)
-        yield "eps" in group and group.get("lr") is not None and not is_muon
+        finds_rate = {
+            "d",
+            "k",
+        } <= group.keys()  # Prodigy and D-Adaptation do, and refuse unequal rates.
+        yield "eps" in group and group.get("lr") is not None and not (is_muon or finds_rate)
 
 
 def applied(optimizer: Optimizer) -> bool:
     return optimizer in _changes
+
+
+def has_divided(gradient: torch.Tensor) -> bool:
+    """Whether a step has it now, so that its norm is about the exact mean's already."""
+    changes = [change for changes in _changes.values() for change in changes]
+    return any(_values(gradient).data_ptr() in change.gradients for change in changes)
 
 
 def apply(optimizer: Optimizer, gains: Iterable[float], timing: Timing) -> None:
@@ -64,6 +75,9 @@ def apply(optimizer: Optimizer, gains: Iterable[float], timing: Timing) -> None:
         gradients = {at: own for own in values if (at := own.data_ptr()) not in divided}
         change = _Change(group, inherited or gain, settings, gradients, timing)
         _changes.setdefault(optimizer, []).append(change)
+        if optimizer not in _hooked:
+            _hooked.add(optimizer)
+            optimizer.register_state_dict_post_hook(_store_own_settings)
         group.update({key: ours for key, (_, ours) in settings.items()})
         _multiply(change, 1 / change.gain)
 
@@ -79,6 +93,14 @@ def abandon() -> None:
     while _changes:
         for change in _changes.popitem()[1]:
             _restore_settings(change)
+
+
+def _store_own_settings(optimizer: Optimizer, state: dict[str, Any]) -> None:
+    """For a checkpoint that is made within a step, or after one that has failed."""
+    for change in _changes.get(optimizer, ()):
+        for group, stored in zip(optimizer.param_groups, state["param_groups"]):
+            if group is change.group:
+                _restore_settings(change._replace(group=stored))
 
 
 def _restore_settings(change: _Change) -> None:

@@ -22,6 +22,7 @@ from ...policies import clipping
 from ...policies.updates import norm_of
 from ...state import Habits
 from ..work import local
+from . import gains
 from .samples import Sample
 
 Norm = Callable[[list[torch.Tensor]], torch.Tensor]
@@ -135,7 +136,8 @@ def _groups(tensors: list[torch.Tensor]) -> dict[float | Noise, list[torch.Tenso
         keys.update(dict.fromkeys(ids, noise) if noise.bound else zip(ids, noise.inflation))
     groups = collections.defaultdict(list)
     for tensor in tensors:
-        groups[keys.get(id(tensor), 1)].append(tensor)
+        noisy = id(tensor) in keys and not gains.has_divided(tensor)
+        groups[keys[id(tensor)] if noisy else 1].append(tensor)
     return groups
 
 
