@@ -116,9 +116,10 @@ int hvdc_has_openmp(void);
  * the second keeps, and is offered there without the gain that makes up for the others.
  *
  * A value of a matrix is multiplied by its column's and its row's inverse before the rotation, and
- * by their scales after it is undone. The blocks are followed by a bit for each row of each chunk,
- * which is set if x has a value there that is not zero. A row whose bit is clear in all payloads
- * has a mean of zero, and what the first stage has sent of it goes back into a residual.
+ * by their scales after it is undone. A whole block within one row leaves the row's out, since its
+ * own scale absorbs that. The blocks are followed by a bit for each row of each chunk, which is set
+ * if x has a value there that is not zero. A row whose bit is clear in all payloads has a mean of
+ * zero, and what the first stage has sent of it goes back into a residual.
  *
  * Such a residual is offered again in every step, and would keep its block's noise high after the
  * gradients have shrunk. So every HVDC_TRIM_STEPS steps, before a chunk of a matrix is encoded: if

@@ -12,7 +12,7 @@ static const float *block_factors(const hvdc_matrix *m, const float *lines, size
     if (!m->width) return ONES;
     const size_t width = m->width, filled = min_size(HVDC_BLOCK, m->size - at);
     size_t row = (m->origin + at) / width, column = (m->origin + at) % width;
-    if (!m->height && filled == HVDC_BLOCK && column + HVDC_BLOCK <= width) return lines + column;
+    if (filled == HVDC_BLOCK && column + HVDC_BLOCK <= width) return lines + column;
     const float *rows = m->height ? lines + width : NULL;
     for (size_t done = 0, length; done < filled; done += length, row++, column = 0) {
         const float gain = rows ? rows[row] : 1;

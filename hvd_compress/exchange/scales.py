@@ -21,8 +21,8 @@ from ..policies import noise
 from ..state import Arenas, TensorSpec
 
 # A floor is added to each mean square, whose average is 1. It bounds what a quiet line that turns
-# loud can add to the noise of the others. It is this share of the noise inflation, since the noisier
-# the means are, the less they hold the scales in place.
+# loud can add to the noise of the others. It is this share of the noise inflation, since noisier
+# means hold the scales in place less well.
 _FLOOR = 1 / 16
 # A sample of this many values counts as much as all that is known of their line.
 _MEMORY = 128

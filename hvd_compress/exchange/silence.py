@@ -146,7 +146,7 @@ def _all_of(size: int) -> np.ndarray:
 
 def _live_share(bits: np.ndarray, size: int) -> float:
     """How much of its block is not silent, for an average weight that is not."""
-    if bits.min() == bits.max():
+    if bits.max() == 0 or bits.min() == 255:
         return 1.0
     starts = np.arange(0, size, BLOCK)
     filled = np.minimum(size - starts, BLOCK)

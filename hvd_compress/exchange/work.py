@@ -198,7 +198,7 @@ class Work:
 
             vote = self._consensus.vote(own, self._conditions, self._revocable)
             with self._sending():
-                if not (self.ended or any(self._missing)):
+                if not (detached or self.ended or any(self._missing)):
                     self._conditions[WOKEN] = self.pipeline.silence.find_woken()
                 scheduler.add_missing(self._buckets())
                 scheduler.add(self._buckets().stop, vote)

@@ -88,7 +88,7 @@ def single(form, x, residual=None, count=1):
 
 def as_matrix(tensors, index, rng):
     """Give a tensor scales and rows without a gradient, and say its width and scaled rows."""
-    size, width = tensors.sizes[index], int(rng.choice([0, 1, 9, 16, 100, 512, 1024, 4500]))
+    size, width = tensors.sizes[index], int(rng.choice([0, 1, 9, 16, 100, 512, 700, 4500]))
     if not width or (width == 1 and size > 300):  # That is slow in Triton's interpreter.
         return 0, 0
     rows = -(-size // width)

@@ -18,7 +18,11 @@ def scaled(arrays: Arrays, row: Row, column: str, blocks: Array) -> Array:
     factors = arrays.zeros(BLOCK * len(blocks)) + 1
     factors[: row.size] = lines[places % row.width]
     if row.height:
-        factors[: row.size] *= lines[row.width + places // row.width]
+        starts = arrays.arange(row.size) // BLOCK * BLOCK
+        in_row = ((row.origin + starts) % row.width + BLOCK <= row.width) & (
+            starts + BLOCK <= row.size
+        )
+        factors[: row.size] *= arrays.xp.where(in_row, 1, lines[row.width + places // row.width])
     return blocks * factors.reshape(-1, BLOCK)
 
 

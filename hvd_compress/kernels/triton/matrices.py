@@ -8,7 +8,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from .values import CHUNK, pointer, tile
+from .values import BLOCK, CHUNK, blocks, places, pointer, tile
 
 # A power of two that is at least the bytes of a chunk's marks.
 _MOST_BYTES = tl.constexpr(CHUNK.value // 4)
@@ -36,7 +36,9 @@ def scaled(
         own, inside = pointer(lines, tl.float32), tile() < size
         factors = tl.load(own + columns, inside, 1.0)
         if height != 0:
-            factors *= tl.load(own + width + first // width + rows, inside, 1.0)
+            start = columns - places()
+            needed = (start < 0) | (start + BLOCK > width) | ((blocks() + 1) * BLOCK > size)
+            factors *= tl.load(own + width + first // width + rows, inside & needed, 1.0)
         x *= factors
     return x
 
@@ -63,27 +65,27 @@ def mark_rows(
 ) -> None:
     out, length, touched = pointer(marks, tl.uint8), marks_length(size, width), x != 0
     if tl.sum(touched.to(tl.int32)) == size:
-        places = tl.arange(0, _MOST_BYTES)
+        at = tl.arange(0, _MOST_BYTES)
         count = ((first % width + size - 1) // width + 1).to(tl.int32)
-        bits = tl.minimum(tl.maximum(count - 8 * places, 0), 8)
-        tl.store(out + places, ((1 << bits) - 1).to(tl.uint8), places < length)
+        bits = tl.minimum(tl.maximum(count - 8 * at, 0), 8)
+        tl.store(out + at, ((1 << bits) - 1).to(tl.uint8), at < length)
     else:
         rows, _ = rows_and_columns(first, width)
-        at = tl.full((), 0, tl.int32)
-        while at < length:
-            low, high = _four_marks(touched, rows, 2 * at), _four_marks(touched, rows, 2 * at + 1)
-            tl.store(out + at, (low | high << 4).to(tl.uint8))
-            at += 1
+        n = tl.full((), 0, tl.int32)
+        while n < length:
+            low, high = _four_marks(touched, rows, 2 * n), _four_marks(touched, rows, 2 * n + 1)
+            tl.store(out + n, (low | high << 4).to(tl.uint8))
+            n += 1
 
 
 @triton.jit
 def _union(
-    marks: tl.tensor, stride: tl.tensor, count: tl.tensor, places: tl.tensor, inside: tl.tensor
+    marks: tl.tensor, stride: tl.tensor, count: tl.tensor, at: tl.tensor, inside: tl.tensor
 ) -> tl.tensor:
-    union = places * 0
+    union = at * 0
     rank = tl.full((), 0, tl.int64)
     while rank < count:
-        union |= tl.load(pointer(marks + rank * stride, tl.uint8) + places, inside, 0).to(tl.int32)
+        union |= tl.load(pointer(marks + rank * stride, tl.uint8) + at, inside, 0).to(tl.int32)
         rank += 1
     return union
 
@@ -92,9 +94,9 @@ def _union(
 def join_marks(
     marks: tl.tensor, stride: tl.tensor, count: tl.tensor, reply: tl.tensor, length: tl.tensor
 ) -> None:
-    places = tl.arange(0, _MOST_BYTES)
-    union = _union(marks, stride, count, places, places < length)
-    tl.store(pointer(reply, tl.uint8) + places, union.to(tl.uint8), places < length)
+    at = tl.arange(0, _MOST_BYTES)
+    union = _union(marks, stride, count, at, at < length)
+    tl.store(pointer(reply, tl.uint8) + at, union.to(tl.uint8), at < length)
 
 
 @triton.jit

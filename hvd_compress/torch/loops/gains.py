@@ -44,10 +44,8 @@ def adaptive_groups(optimizer: Optimizer) -> Iterator[bool]:
     for group in optimizer.param_groups:
         # Some optimizers give Muon a few groups, and Adam the others.
         is_muon = group.get("use_muon", normalises or "ns_steps" in group)
-        finds_rate = {
-            "d",
-            "k",
-        } <= group.keys()  # Prodigy and D-Adaptation do, and refuse unequal rates.
+        # Prodigy and D-Adaptation find their own rate, and refuse groups with unequal ones.
+        finds_rate = "d" in group and "k" in group
         yield "eps" in group and group.get("lr") is not None and not (is_muon or finds_rate)
 
 
@@ -57,13 +55,12 @@ def applied(optimizer: Optimizer) -> bool:
 
 def has_divided(gradient: torch.Tensor) -> bool:
     """Whether a step has it now, so that its norm is about the exact mean's already."""
-    changes = [change for changes in _changes.values() for change in changes]
-    return any(_values(gradient).data_ptr() in change.gradients for change in changes)
+    return any(_values(gradient).data_ptr() in change.gradients for change in _all_changes())
 
 
 def apply(optimizer: Optimizer, gains: Iterable[float], timing: Timing) -> None:
     """A wrapper that is stepping may have changed the same groups, or copied its rates to these."""
-    outer = [change for changes in _changes.values() for change in changes]
+    outer = _all_changes()
     rates = {id(change.settings["lr"][1]): change.gain for change in outer if change.settings}
     divided = {address for change in outer for address in change.gradients}
     for group, gain in zip(optimizer.param_groups, gains):
@@ -93,6 +90,10 @@ def abandon() -> None:
     while _changes:
         for change in _changes.popitem()[1]:
             _restore_settings(change)
+
+
+def _all_changes() -> list[_Change]:
+    return [change for changes in _changes.values() for change in changes]
 
 
 def _store_own_settings(optimizer: Optimizer, state: dict[str, Any]) -> None:
