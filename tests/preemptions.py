@@ -94,7 +94,9 @@ class Preemptions:
         hc.load(compression, self._folder / str(step))
         with warnings.catch_warnings(record=True) as seen:
             warnings.simplefilter("always")
-            job.step({name: np.zeros(s, np.float32) for name, s in SHAPES.items()}, lambda _: None)
+            # These move no weight. Rows with no gradient at all would get no residual either.
+            faint = {name: np.full(s, 1e-36, np.float32) for name, s in SHAPES.items()}
+            job.step(faint, lambda _: None)
         after = job.weights()
         assert_same_bits(after["second"], weights["second"])
         assert (after["first"] != weights["first"]).any()

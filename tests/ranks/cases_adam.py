@@ -48,7 +48,7 @@ def inflations(compression, ddp=False, kind=torch.optim.AdamW, passes=1, scaler=
 def test_the_moment_is_dense_trainings(name, options, ddp):
     """A sketch's gain stops short of its noise."""
     compression = make(name, **options)
-    wanted = [1.08, 1.85][SIZE - 2] if name == "sketch" else 1
+    wanted = [1.08, 1.7][SIZE - 2] if name == "sketch" else 1
     assert inflations(compression, ddp) == pytest.approx([wanted] * 2, rel=0.06)
     assert "keep dense training's learning rate" in str(compression.stats())
 

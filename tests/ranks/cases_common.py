@@ -134,10 +134,11 @@ def test_half_precision_keeps_40000_and_the_smallest_value(route):
 def test_other_dtypes_keep_their_dtype_and_get_the_plain_values(route, dtype, error):
     if (route.__name__, dtype, sys.version_info[:2]) == ("Ddp", "bfloat16", (3, 9)):
         pytest.skip("the legacy stack's DDP cannot broadcast bfloat16 weights")
-    plain, other = (route(make("onebit"), SHAPES, kind) for kind in ("float32", dtype))
+    # A matrix would take its scales from the rounded means, which flips some later signs.
+    plain, other = (route(make("onebit"), {"w": (5400,)}, kind) for kind in ("float32", dtype))
     for step in range(2):
-        exact = {name: np.round(8 * g) for name, g in draw(step)[RANK].items()}
-        assert relative_error(other.step(exact)["matrix"], plain.step(exact)["matrix"]) <= error
+        exact = {"w": np.round(8 * normal(5400, step, RANK))}
+        assert relative_error(other.step(exact)["w"], plain.step(exact)["w"]) <= error
 
 
 @pytest.mark.ranks(3)

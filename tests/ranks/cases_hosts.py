@@ -124,7 +124,7 @@ def test_a_checkpoint_resumes_bit_equal_and_keeps_the_pending_mean_when_flat(rou
     hc.save(first, tmp_path / "state")
     hc.load(second, tmp_path / "state")
     hc.load(flat, tmp_path / "state")
-    sent = other.step({name: np.zeros(shape) for name, shape in SHAPES.items()})["matrix"]
+    sent = other.step({name: np.full(shape, 1e-36) for name, shape in SHAPES.items()})["matrix"]
     np.testing.assert_allclose(sent + pending(flat), pending(first), atol=1e-5)
     assert abs(sent).max() > 0.01
     assert_same_means(train(resumed, range(2, 4)), train(straight, range(2, 4)))
