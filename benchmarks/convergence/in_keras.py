@@ -8,6 +8,7 @@ from __future__ import annotations
 import horovod.tensorflow.keras as hvd
 import numpy as np
 import tensorflow as tf
+from horovod.tensorflow import allgather_object
 from tensorflow import keras
 
 import hvd_compress
@@ -72,7 +73,7 @@ def main() -> None:
     seeds = range(_TASK.seeds)
     ours, ratios = np.transpose([train(seed, coded=True) for seed in seeds])
     own = [train(seed, coded=False)[0] for seed in seeds[hvd.rank() :: hvd.size()]]
-    dense = np.concatenate(hvd.allgather_object(own))
+    dense = np.concatenate(allgather_object(own))
     if hvd.rank() == 0:
         gap = ours.mean() / dense.mean() - 1
         print(f"dense {dense.round(4)}, OneBit {ours.round(4)}: {gap:+.2%} at {ratios.mean():.1f}")

@@ -17,9 +17,7 @@ def _ours(name: str, seeds: int = 3, **options: object) -> Recipe:
 
 
 ONE_BIT = "OneBit(ef=True)"
-UNCORRECTED = "OneBit(adam_correction=False)"
 SHORTER = "dense, a fifth fewer steps"
-ON_HOSTS = f"{ONE_BIT} on 2 hosts of 8"
 SGD_RECIPE = "OneBit(momentum=0.9)"
 FOUR_BITS = 'Quantize(bits=4, exchange="sharded")'
 SKETCH = "Sketch(100)"
@@ -30,8 +28,6 @@ RECIPES = {
     "dense, Nesterov": Recipe(nesterov=True),
     SHORTER: Recipe(length=0.8, seeds=1),
     ONE_BIT: _ours("onebit"),
-    UNCORRECTED: _ours("onebit", seeds=1, adam_correction=False),
-    ON_HOSTS: Recipe({"compressor": "onebit"}, hosts=2, seeds=1),
     SGD_RECIPE: _ours("onebit", momentum=0.9),
     "OneBit(rotate=False)": _ours("onebit", rotate=False),
     FOUR_BITS: _ours("quantize", seeds=1, bits=4, exchange="sharded"),
@@ -44,7 +40,6 @@ RECIPES = {
     "TopK(0.0125), 16 bits": _ours("topk", k=0.0125, exchange="sharded", **_HALVES),
     "RandomK(0.02), 16 bits": _ours("randomk", k=0.02, **_HALVES),
     **{f"PowerSGD({n}), 16 bits": _ours("powersgd", rank=n, **_HALVES) for n in (1, 2, 3)},
-    "PowerSGD(12), 16 bits": _ours("powersgd", rank=12, wire_dtype="bfloat16"),
 }
 
 
@@ -58,19 +53,16 @@ _OTHERS = ["OneBit(rotate=False)", "TopK(0.01)", "TopK(0.01, momentum=0.9)", "Po
 #: Recipes by task and number of ranks.
 STUDY = {
     ("mlp", 4): [*_ONE_BIT, SKETCH, *_rivals(3), *_NESTEROV, *_OTHERS, PEER],
-    ("mlp", 16): [*_ONE_BIT, ON_HOSTS, PEER],
-    ("cnn", 4): [*_ONE_BIT, SKETCH, *_rivals(1), PEER],
+    ("cnn", 4): [*_ONE_BIT, *_rivals(1), PEER],
     ("small", 2): _ONE_BIT,
     ("text", 2): _ONE_BIT,
-    ("text", 4): [*_ONE_BIT, SHORTER, SKETCH, FOUR_BITS, *_rivals(1)],
+    ("text", 4): [*_ONE_BIT, SKETCH, FOUR_BITS, *_rivals(1)],
     ("text", 16): _ONE_BIT,
     ("gpt", 2): [*_ONE_BIT, SHORTER],
-    ("gpt", 4): [*_ONE_BIT, SHORTER, UNCORRECTED, SKETCH, FOUR_BITS, *_rivals(2)],
+    ("gpt", 4): [*_ONE_BIT, SHORTER, SKETCH, FOUR_BITS, *_rivals(2)],
     ("gpt", 16): [*_ONE_BIT, SHORTER],
     ("llama", 2): [*_ONE_BIT, SHORTER],
-    ("llama", 4): [*_ONE_BIT, SHORTER, SKETCH],
-    ("wide", 4): [*_ONE_BIT, SHORTER],
-    ("distilgpt2", 4): [*_ONE_BIT, *_rivals(12)],
+    ("wide", 4): _ONE_BIT,
     ("long", 2): [*_ONE_BIT, SHORTER],
 }
 

@@ -14,7 +14,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.optim import Optimizer
 
 import hvd_compress
-from benchmarks.inprocess import Cluster, World
+from benchmarks.inprocess import Cluster
 from hvd_compress.state import TensorSpec
 from hvd_compress.torch.loops import gains, norms
 from hvd_compress.torch.loops.samples import Sample
@@ -32,8 +32,6 @@ class Recipe:
     config: dict[str, Any] | None = None
     nesterov: bool = False
     hook_rank: int = 0
-    #: The ranks are divided among this many hosts.
-    hosts: int = 1
     #: It multiplies the number of steps, and stretches the schedule to them.
     length: float = 1
     seeds: int = 3
@@ -113,8 +111,7 @@ def _engine(
     specs = [TensorSpec(name, tuple(p.shape)) for name, p in zip(names, parameters)]
     config = {**recipe.config, "seed": seed, "min_bytes": task.min_bytes}
     compressors = [hvd_compress.from_config(config) for _ in range(ranks)]
-    world = World(ranks, hosts=[rank * recipe.hosts // ranks for rank in range(ranks)])
-    cluster = Cluster(compressors, specs, world)
+    cluster = Cluster(compressors, specs)
 
     def backward(step: int) -> None:
         losses = (task.loss(model, *task.batch(seed, step, rank, ranks)) for rank in range(ranks))

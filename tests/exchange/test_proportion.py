@@ -137,7 +137,7 @@ def test_an_embeddings_rows_get_a_mean_only_in_steps_that_use_them(name, layout)
     assert len(set(np.diff(messages))) == 1 and messages[0] > np.diff(messages)[0]
 
 
-@layouts
+@pytest.mark.parametrize("layout", ["1x2", "1x3"])
 @pytest.mark.parametrize("name", ROTATED[:2])
 def test_a_spikes_residual_does_not_linger_on_rows_that_are_no_longer_used(name, layout):
     job, used = job_on(layout, name, (200, 40)), np.arange(200)[:, None] % 2
