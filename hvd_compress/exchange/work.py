@@ -247,10 +247,11 @@ class Work:
                 arenas.freeze(list(dropped))
             arenas.postpone({i: mean for i, mean in self.postponing.items() if i not in dropped})
             arenas.commit(self._notes.factors, self._group.rank, self._group.size)
-            with self._runtime.ledger.coding():
-                self.pipeline.silence.commit(self._silent)
-                self.pipeline.scales.commit(self._squares)
-                arenas.learnt_digest()  # The next backward pass need not wait for this.
+            if self._silent is not None or self._squares is not None:
+                with self._runtime.ledger.coding():
+                    self.pipeline.silence.commit(self._silent)
+                    self.pipeline.scales.commit(self._squares)
+                    arenas.learnt_digest()  # The next backward pass need not wait for this.
             if (factor := clipping.follow(arenas.habits, self.norm, share)) != 1:
                 arenas.shrink(factor)
             self._committed = True

@@ -30,11 +30,6 @@ def _gain(optimizer: Optimizer, variables: Iterable[Any]) -> tf.Tensor | None:
     return gain if is_adaptive(optimizer) and not noise.normalises(optimizer) else None
 
 
-def _divided(pairs: list[Any], gain: tf.Tensor) -> list[Any]:
-    gradients, variables = zip(*pairs)
-    return list(zip(gains.divided(gradients, gain), variables))
-
-
 def _update(
     original: seams.Original,
     optimizer: Optimizer,
@@ -54,7 +49,7 @@ def _internal_apply(original: seams.Original, optimizer: Optimizer, grads_and_va
     rate, own = optimizer.learning_rate, optimizer.learning_rate.read_value()
     rate.assign(gains.multiplied(own, gain))
     try:
-        return original(optimizer, _divided(grads_and_vars, gain))
+        return original(optimizer, gains.divided_pairs(grads_and_vars, gain))
     finally:
         rate.assign(own)
 
@@ -70,4 +65,4 @@ def _prepare(original: seams.Original, optimizer: Optimizer, var_list: Any) -> A
 
 def _last(original: seams.Original, optimizer: Optimizer, grads_and_vars: Any) -> Any:
     gain, pairs = optimizer.__dict__.pop(_GAIN, None), original(optimizer, grads_and_vars)
-    return pairs if gain is None else _divided(list(pairs), gain)
+    return pairs if gain is None else gains.divided_pairs(pairs, gain)

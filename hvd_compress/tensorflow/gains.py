@@ -61,6 +61,10 @@ def divided(gradients: Sequence[Gradient], gain: tf.Tensor) -> list[Gradient]:
     return [divide(gradient, gain) for gradient in gradients]
 
 
+def divided_pairs(pairs: Iterable[Any], gain: tf.Tensor) -> list[tuple[Gradient, Any]]:
+    return [(divide(gradient, gain), variable) for gradient, variable in pairs]
+
+
 def multiplied(rate: Any, gain: tf.Tensor) -> tf.Tensor:
     rate = tf.convert_to_tensor(rate() if callable(rate) else rate, dtype_hint=tf.float32)
     return rate * tf.cast(gain, rate.dtype)
@@ -92,10 +96,9 @@ def _apply_gradients(
     original: seams.Original, optimizer: Any, grads_and_vars: Any, *args: object, **kwargs: object
 ) -> Any:
     pairs = list(grads_and_vars)
-    variables = [pair[1] for pair in pairs]
-    if (gain := take(variables)) is None:
+    if (gain := take(pair[1] for pair in pairs)) is None:
         return original(optimizer, pairs, *args, **kwargs)
-    pairs = list(zip(divided([pair[0] for pair in pairs], gain), variables))
+    pairs = divided_pairs(pairs, gain)
     name = "_lr" if hasattr(optimizer, "_lr") else "_learning_rate"
     with standing_in(optimizer, name, multiplied(getattr(optimizer, name), gain)):
         return original(optimizer, pairs, *args, **kwargs)
