@@ -117,8 +117,8 @@ def _state(kernels: Kernels) -> Iterator[tuple[str, list[Any]]]:
     yield "checksum", [sums[1:] == sums[0]]
     kernels.advance_decay(table)
     yield "advance_decay", list(arrays["decay"])
-    for column in ("silent", "woken"):  # Only the first word has bits that are set.
-        words = [_values(kernels, -(-size // 32), 12) for size in _SIZES.values()]
+    for seed, column in enumerate(("silent", "woken"), 12):  # Only the first word has bits set.
+        words = [_values(kernels, -(-size // 32), seed) for size in _SIZES.values()]
         words[0][1:] = words[1][:] = words[2][:] = 0
         table.tensors.bind(column, range(len(words)), words)
     yield "find_woken", [bool(kernels.find_woken(table)), *arrays["woken"]]
