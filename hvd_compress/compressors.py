@@ -50,6 +50,14 @@ class Compressor:
             raise TypeError(f"since must be what an earlier stats() gave, not {since!r}")
         return self._runtime.ledger.report(since)
 
+    def meet(self) -> None:
+        """Under `local_steps`, give all hosts the same weights now. Call it on all ranks.
+
+        It does nothing if they have taken no step since they last met, or without `local_steps`.
+        """
+        for _, meet in sorted(self._runtime.unmet.items()):
+            meet()
+
     def get_config(self) -> dict[str, Any]:
         """Every option but `loss_scale`, resolved, in JSON's types. `from_config` reads it."""
         return copy.deepcopy(dict(self._runtime.config))
@@ -117,6 +125,14 @@ class Compressor:
                     f"the state was saved with {name}={theirs!r}, but this compressor has "
                     f"{name}={ours!r}. Use the same setting, or start without the state."
                 )
+        if bool(config.get("local_steps")) != bool(self._runtime.options.local_steps):
+            raise ValueError(
+                "the state was saved with local_steps={}, but this compressor has local_steps={}. "
+                "Residuals of gradients and of the weights' change cannot stand in for each other, "
+                "so start without the state.".format(
+                    config.get("local_steps", 0), self._runtime.options.local_steps
+                )
+            )
         for decision in decisions.values():
             if isinstance(self.codec, AutoCodec):
                 self.codec.check_decision(decision)

@@ -65,7 +65,7 @@ def test_the_installed_torch_has_what_is_needed_and_a_loss_is_found(front_end, m
 @pytest.mark.parametrize(
     ("front_end", "owner", "method", "fault"),
     [
-        ("horovod.torch", torch.amp.GradScaler, "step", "GradScaler no longer uses found_inf"),
+        ("horovod.torch", torch.amp.GradScaler, "unscale_", "no longer uses _unscale_grads_"),
         ("ddp", DistributedDataParallel, "__init__", "Parallel lacks _use_python_reducer"),
     ],
 )

@@ -178,7 +178,7 @@ class Gpt(Text):
     """The words and symbols of Python's standard library. Every tenth module is held out."""
 
     title = "Token-level GPT"
-    steps = dict.fromkeys((1, 2, 4, 16), 400)
+    steps = dict.fromkeys((1, 2, 4, 8, 16), 400)
     rate, batch_size, divides_batch = 1.5e-3, 32, True
     words, width, layers = 2048, 128, 2
 
@@ -199,6 +199,11 @@ class Gpt(Text):
         for weight in (model.embed.weight, model.place):
             nn.init.normal_(weight, std=0.02)
         return model
+
+
+class MuonGpt(Gpt):
+    title, optimizer = "Token-level GPT, Muon", "muon"
+    rate = 3e-3
 
 
 class WideGpt(Gpt):
@@ -263,6 +268,6 @@ class LongFineTune(FineTune):
 
 TASKS = {
     **{"mlp": Mlp(), "cnn": Cnn(), "small": SmallCnn()},
-    **{"text": Text(), "gpt": Gpt(), "llama": Llama(), "wide": WideGpt()},
+    **{"text": Text(), "gpt": Gpt(), "muon": MuonGpt(), "llama": Llama(), "wide": WideGpt()},
     **{"distilgpt2": FineTune(), "long": LongFineTune()},
 }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -46,7 +47,7 @@ class Recipe:
         if task.optimizer == "sgd":
             return [torch.optim.SGD(model.parameters(), rate, momentum, nesterov=self.nesterov)]
         weights = dict(model.named_parameters())
-        inner = [name for name, w in weights.items() if ".layers." in name and w.ndim == 2]
+        inner = [n for n, w in weights.items() if re.search("layers|blocks", n) and w.ndim == 2]
         matrices = [weights.pop(name) for name in inner if task.optimizer == "muon"]
         adamw = torch.optim.AdamW(weights.values(), rate, (momentum, 0.999), fused=True)
         if not matrices:

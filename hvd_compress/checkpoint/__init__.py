@@ -27,7 +27,8 @@ Opener = Callable[[], Place]
 def save(compression: Compressor, path: str | os.PathLike[str] | None) -> None:
     """Write every rank's state to rank 0's `path`. Call it on all ranks.
 
-    The file appears whole or not at all, so a kill leaves the previous one.
+    The file appears whole or not at all, so a kill leaves the previous one. Under `local_steps`
+    the hosts meet first, so save the weights afterwards.
     """
     _run(_save, "save", compression, path)
 
@@ -72,6 +73,8 @@ def _run(
         path: Any = transfer.check(as_path, name) if group.rank == 0 and not stream else None
         transfer.attempt(transfer.reserve)
         transfer.share()
+        if work is _save and not stream:  # A trainer has already put its weights in the stream.
+            compression.meet()
         work(compression, stream or (lambda: path), transfer)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ..codecs import Codec, option_names
+from ..codecs import Codec, OneBitCodec, option_names
 from ..kernels import BLOCK
 from . import validation
 
@@ -29,6 +29,9 @@ class Options:
     weight_decay: float
     adam_correction: bool
     warmup_steps: int
+    local_steps: int  # 0 exchanges the gradients of every step
+    outer_lr: float
+    outer_momentum: float
     min_bytes: int | str  # a number or "auto"
     exclude: tuple[str, ...]
     wire_dtype: str
@@ -40,6 +43,11 @@ class Options:
     loss_scale: Any
     #: Whether `bucket_bytes` was "auto", so that a device may join buckets. It is no option.
     joins_buckets: bool
+
+    @property
+    def mu(self) -> float:
+        """The Nesterov momentum ahead of the codec, whether of gradients or of weights' changes."""
+        return self.momentum or self.outer_momentum
 
     def current_scale(self) -> float:
         source = self.loss_scale
@@ -93,12 +101,15 @@ def resolve(codec: Codec, given: Mapping[str, Any]) -> Options:
             stacklevel=4,
         )
     min_bytes = _bytes("min_bytes", get("min_bytes", codec.default_min_bytes), 0)
-    return Options(
+    options = Options(
         ef="vanilla" if ef is True else ef,
         momentum=validation.number("momentum", get("momentum", 0), below=1),
         weight_decay=validation.number("weight_decay", get("weight_decay", 0)),
         adam_correction=validation.choice("adam_correction", correction, (True, False)),
         warmup_steps=validation.integer("warmup_steps", get("warmup_steps", 0)),
+        local_steps=validation.integer("local_steps", get("local_steps", 0)),
+        outer_lr=validation.number("outer_lr", get("outer_lr", 1)),
+        outer_momentum=validation.number("outer_momentum", get("outer_momentum", 0), below=1),
         min_bytes="auto" if min_bytes is None else min_bytes,
         exclude=_patterns(get("exclude", ())),
         wire_dtype=validation.choice(
@@ -116,6 +127,28 @@ def resolve(codec: Codec, given: Mapping[str, Any]) -> Options:
         loss_scale=loss_scale,
         joins_buckets=bucket_bytes is None,
     )
+    _check_local_steps(codec, options)
+    return options
+
+
+def _check_local_steps(codec: Codec, options: Options) -> None:
+    if not options.local_steps:
+        if options.outer_momentum or options.outer_lr != 1:
+            raise ValueError("outer_lr and outer_momentum go with local_steps; set that too")
+        return
+    if not options.outer_lr:
+        raise ValueError("outer_lr must be above 0, or every meeting would undo the local steps")
+    of_gradients = {
+        "momentum": (options.momentum, "Give it to the optimizer, or set outer_momentum"),
+        "weight_decay": (options.weight_decay, "Give it to the optimizer"),
+        "ef='corrected'": (options.ef == "corrected", "Use ef=True"),
+        "scaling=False": (isinstance(codec, OneBitCodec) and not codec.scaling, "Leave it out"),
+    }
+    for name, (given, fix) in of_gradients.items():
+        if given:
+            raise ValueError(
+                f"{name} is for gradients, and local_steps sends the weights' change. {fix}."
+            )
 
 
 def check_own_options(codec: Codec) -> None:

@@ -72,10 +72,10 @@ class Exchange:
         group.topology = self._topology
         self._order = [self.keys[key] for key in order]
         levels = self._topology.levels
-        self._arenas = Arenas(runtime.store, specs, self.kernels, options.momentum, levels)
+        self._arenas = Arenas(runtime.store, specs, self.kernels, options.mu, levels)
         gain = levels.gain(group.size) if levels else 1
         self._arenas.tensors.factor = gain * (group.size if summed else 1)
-        if options.ef or options.momentum or not isinstance(runtime.codec, CastCodec):
+        if options.ef or options.mu or not isinstance(runtime.codec, CastCodec):
             self._arenas.tensors.squares = self.kernels.zeros(1, "float64")
         self.frozen = FrozenWeights(list(self.keys))
         self._history = History(self.frozen)
@@ -98,6 +98,11 @@ class Exchange:
     def busy(self) -> bool:
         """Whether `start` would wait for other ranks, to drain a step that was cut short."""
         return self._work is not None and self._work.owes_messages
+
+    @property
+    def step(self) -> int:
+        """How many finite means its tensors have had."""
+        return self._arenas.progress(self.group.rank, self.group.size)[0]
 
     @property
     def tuning(self) -> bool:
@@ -166,7 +171,7 @@ class Exchange:
         self.drain()
         self._work = None  # It would keep the buffers of a pipeline that is being replaced.
         self.kernels.follow()
-        return self._choose_pipeline(self._arenas.progress(self.group.rank, self.group.size)[0])
+        return self._choose_pipeline(self.step)
 
     def start(self, context: StepContext) -> Work:
         runtime, pipeline, answer = self.runtime, self.prepare(context), self.answer()
@@ -195,7 +200,7 @@ class Exchange:
 
         The codec must be `settled`, or whether that step counts could change the messages.
         """
-        abstain(self._choose_pipeline(self._arenas.progress(self.group.rank, self.group.size)[0]))
+        abstain(self._choose_pipeline(self.step))
 
     def retire(self) -> None:
         """Tell the other ranks, in their next step, that this one needs a new exchange."""

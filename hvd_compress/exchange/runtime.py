@@ -33,6 +33,9 @@ class Runtime:
         self.codec, self.options, self.config = codec, options, config
         self.store, self.ledger, self.names = Store(), Ledger(), Names()
         self.ledger.chooses = isinstance(codec, AutoCodec)
+        self.ledger.local_steps = options.local_steps
+        #: Under local steps: what makes the hosts meet, for each model on which they now differ.
+        self.unmet: dict[int, Callable[[], None]] = {}
         #: Makes the group that this compressor trains with, or gives None on a rank outside it.
         self.connect: Callable[[], Group | None] | None = None
         #: What the front end shares among all its users of this compressor.
@@ -162,8 +165,9 @@ class Runtime:
         self.ledger.count_gathered(key, sent, ranks)
 
     def note_rate(self, note: str) -> None:
-        """It is left out where no optimizer divides by a second moment."""
-        self.ledger.notes["rate"] = "" if self._adaptive == {False} else note
+        """It is left out where no optimizer divides coded values by their second moment."""
+        unaffected = self._adaptive == {False} or self.options.local_steps
+        self.ledger.notes["rate"] = "" if unaffected else note
 
     def check_optimizer(self, traits: OptimizerTraits, warn: bool) -> None:
         """Refuse a wrong pair, and warn once of a poor one."""

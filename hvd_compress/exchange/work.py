@@ -15,7 +15,7 @@ from collections.abc import Collection, Iterator, Sequence
 import numpy as np
 
 from ..kernels import Array, Finite, Kernels
-from ..policies import clipping, rules
+from ..policies import clipping
 from ..policies.frozen import FrozenWeights
 from ..reducers import Mean, StepNotes
 from ..state import Habits
@@ -61,7 +61,8 @@ class Work:
         self._notes = StepNotes(errors={} if meter.samples_error else None)
         coding = functools.partial(_coding, pipeline.kernels)
         self._scheduler = Scheduler(pipeline.collectives, pipeline.turns, coding)
-        self._consensus = Consensus(pipeline, rules.moves_every_weight(runtime.options))
+        options = runtime.options
+        self._consensus = Consensus(pipeline, bool(options.mu or options.weight_decay))
         self._added = [False] * len(pipeline.specs)
         self._missing = list(pipeline.tensor_counts)
         #: The numbers of the buckets that were encoded, in that order.

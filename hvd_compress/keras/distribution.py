@@ -42,6 +42,7 @@ class Distribution:
     def __init__(self, compression: Compressor, settings: Settings) -> None:
         self.compression, self.settings = compression, settings
         self._runtime = compression._runtime
+        rules.refuse_local_steps(self._runtime.options, "Keras", "compress every step")
         self.local: list[tf.Variable] = []
         self._inside = False
         self._accumulator: Accumulator | None = None

@@ -76,7 +76,7 @@ class Divider:
         summed: bool,
     ) -> None:
         self._topology, self._rank, self._lay_out = topology, rank, lay_out
-        self._specs, self._momentum = specs, options.momentum
+        self._specs, self._momentum = specs, options.mu
         #: Whether a mean is only rounded to its gradient's dtype, once it has been shared.
         self._final = not (summed or options.weight_decay or len(set(map(len, topology.hosts))) > 1)
         #: The values that each column has been given whole.

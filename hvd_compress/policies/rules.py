@@ -55,6 +55,14 @@ def require_rate(options: Options, front_end: str, fix: str) -> None:
         raise ValueError(f"ef='corrected' needs a learning rate, which {front_end} lacks; {fix}")
 
 
+def refuse_local_steps(options: Options, front_end: str, fix: str) -> None:
+    if options.local_steps:
+        raise ValueError(
+            f"local_steps is for PyTorch's models and optimizers, and {front_end} does not take "
+            f"it; leave it out, and {fix}"
+        )
+
+
 def refuse_doubling(options: Options, optimizer: OptimizerTraits) -> None:
     for name in ("momentum", "weight_decay"):
         ours, theirs = getattr(options, name), getattr(optimizer, name)

@@ -118,7 +118,7 @@ def _serve(model: torch.nn.Module) -> None:
     options = (compression := job.compressor())._runtime.options
     needs_settings = options.ef == "corrected" or options.weight_decay
     own = [each for each in _optimizers if needs_settings and trains_any(each, model.parameters())]
-    if (loop := attach_model(compression, model, own)) and needs_settings:
+    if isinstance(loop := attach_model(compression, model, own), Loop) and needs_settings:
         _awaiting[model] = loop
 
 

@@ -72,7 +72,6 @@ _TORCH = (
         "distributed.algorithms._checkpoint.checkpoint_wrapper.ActivationWrapper",
         "_checkpoint_wrapped_module",
     ),
-    Uses("amp.GradScaler", "found_inf", since=(2, 3)),
 )
 NEEDS: dict[str, tuple[Has, ...]] = {
     "horovod.torch": (
@@ -85,6 +84,11 @@ NEEDS: dict[str, tuple[Has, ...]] = {
         Has(_DDP, "_build_params_for_reducer _get_ddp_logging_data"),
         Uses(_DDP, "_divide_by_initial_world_size _join_config"),
         Has(_DDP, "_use_python_reducer _comm_hooks", since=(2, 3)),
+    ),
+    "local steps under ddp": (
+        Has("distributed.Reducer", "_update_process_group"),
+        Has("distributed", "_broadcast_coalesced"),
+        Uses(f"{_DDP}._default_broadcast_coalesced", "_distributed_broadcast_coalesced"),
     ),
     "replicate": (Has("distributed._composable.replicate:_ReplicateState", "_ddp lazy_init"),),
     "fsdp": (

@@ -177,6 +177,8 @@ class Store:
         self.sharding: Sharding | None = None
         #: The weights that this state has been trained with since it was loaded.
         self.trails = Trails()
+        #: How often the state has been replaced.
+        self.loads = 0
 
     def declare(self, shapes: Shapes) -> None:
         """Announce tensors. They take the state that was loaded ahead of them."""
@@ -242,7 +244,7 @@ class Store:
     def replace(self, tensors: Mapping[str, TensorState], decisions: Mapping[str, Any]) -> None:
         fresh = {key: TensorState(shape) for key, shape in self.declared.items()}
         self.tensors, self.decisions = {**fresh, **tensors}, copy.deepcopy(dict(decisions))
-        self.trails = Trails()
+        self.trails, self.loads = Trails(), self.loads + 1
 
     def snapshot(self, states: Mapping[str, TensorState]) -> dict[str, Any]:
         tensors = {key: state.describe() for key, state in states.items()}

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import dataclasses
+import functools
 import itertools
 import logging
 from collections.abc import Iterable, Iterator
@@ -25,6 +28,14 @@ _IDLE = (
     "Each backward pass sends the whole model, and some left weights without a gradient. If a step "
     "has several passes, set_requires_all_reduce(False) on the whole model until the last."
 )
+_EXACT_MEETING = (
+    "At a meeting the hosts sent their weights uncompressed, since they had loaded other weights, "
+    "had started from different ones, or had moved them further than the codec can send."
+)
+_APART = (
+    "The hosts took %d steps after they last met, so each has ended with weights of its own. Call "
+    "compression.meet() on all ranks before you evaluate or save."
+)
 _BROADCAST = (
     f"{BROADCAST} broadcasts all weights uncompressed in each step, and both sides of the ratio "
     "count that. Use a plain optimizer, or give it a process_group of one host's ranks."
@@ -40,6 +51,15 @@ class Account:
         self.local_bytes = 0.0
         self.messages = 0
 
+    @functools.cached_property
+    def of_meeting(self) -> Account:
+        """The same bytes, in the place of no dense ones: the local steps have counted those."""
+        account = copy.copy(self)
+        account.tensors = {
+            key: dataclasses.replace(sent, dense_bytes=0) for key, sent in self.tensors.items()
+        }
+        return account
+
 
 class Ledger:
     """One compressor's counters."""
@@ -52,6 +72,10 @@ class Ledger:
         self._layout, self._source = "", next(_SERIALS)
         #: Whether `Auto` chooses the codec.
         self.chooses = False
+        #: With these, an exchange is a meeting and no step.
+        self.local_steps = self.meetings = 0
+        #: For each model, the steps since the hosts last met.
+        self.unmet_steps: dict[int, int] = {}
         #: The slow link, once it has been timed.
         self.link: Link | None = None
         #: The part of `codec_seconds` that other threads have spent.
@@ -70,10 +94,24 @@ class Ledger:
         self._span_start = perf_counter()
 
     def count(self, account: Account, finite: bool) -> None:
+        if self.local_steps:
+            account = account.of_meeting
+        else:
+            self.steps += 1
+            self.skipped_steps += not finite
+        self._count(account)
+
+    def count_local_step(self, account: Account) -> None:
+        self.steps += 1
+        self._count(account)
+
+    def count_exact_meeting(self, size: float) -> None:
+        self.count_aside(size * self._rings, messages=1)
+        self.notes["exact meeting"] = _EXACT_MEETING
+
+    def _count(self, account: Account) -> None:
         self._span_seconds += perf_counter() - self._span_start
         self.start_span()
-        self.steps += 1
-        self.skipped_steps += not finite
         if account not in self._uncounted and len(self._uncounted) >= 8:
             self._add_up()
         self._uncounted[account] = self._uncounted.pop(account, 0) + 1
@@ -83,10 +121,20 @@ class Ledger:
         """For a front end's work after an exchange, which dense training does not have."""
         started = perf_counter()
         yield
+        self.codec_seconds += self._add_to_span(started)
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        """For a front end's own messages."""
+        started = perf_counter()
+        yield
+        self.wait_seconds += self._add_to_span(started)
+
+    def _add_to_span(self, started: float) -> float:
         seconds = perf_counter() - started
-        self.codec_seconds += seconds
         self._span_seconds += seconds
         self._span_start += seconds
+        return seconds
 
     def count_waste(self, account: Account) -> None:
         """Count the bytes and messages of a step that had to be made again."""
@@ -124,7 +172,7 @@ class Ledger:
 
     def add(self, key: str, sent: TensorStats, times: float = 1) -> None:
         total = self._tensors.setdefault(key, TensorStats())
-        total.method = sent.method
+        total.method = sent.method or total.method
         total.dense_bytes += times * sent.dense_bytes
         total.wire_bytes += times * sent.wire_bytes
 
@@ -163,6 +211,11 @@ class Ledger:
         if why := self.why_idle():
             logging.getLogger(__name__).warning("%s has compressed nothing. %s", codec, why)
 
+    def say_if_apart(self) -> None:
+        if self.unmet_steps:
+            logging.getLogger(__name__).warning(_APART, max(self.unmet_steps.values()))
+            self.unmet_steps.clear()
+
     def _add_up(self) -> None:
         for account, times in self._uncounted.items():
             self._overhead += times * account.overhead
@@ -192,13 +245,13 @@ class Ledger:
             notes.append(
                 f"On a link faster than {format_speed(even)}, coding takes longer than it saves."
             )
-        elif dense:
+        elif dense and (wire or not self.local_steps):
             notes.append("No bytes were saved: see how each tensor is sent.")
         stats = Stats(
             self.steps, self.skipped_steps, dense, wire, self.messages, self.codec_seconds,
             self.wait_seconds, _relative(list(squares.values())), tensors, notes,
             round(self._local_bytes), _span_seconds=self._span_seconds, _source=self._source,
-            _aside_seconds=self.aside_seconds,
+            _aside_seconds=self.aside_seconds, meetings=self.meetings,
         )  # fmt: skip
         stats = stats._since(since) if since else stats
         link = self.link and self.link._replace(size=self.link.size * self._rings)
@@ -206,6 +259,8 @@ class Ledger:
             stats.link_gbit, stats.round_trip_seconds = link.gbit, link.trip
         if self.notes.get("ranks"):
             stats.verdict = "Compression changes nothing until the job has a second rank."
+        elif self.local_steps and stats.steps and not stats.meetings:
+            stats.verdict = "The hosts have not met in these steps, so nothing has been sent."
         else:
             judged = verdict.judge(stats, link, self._sharers, self.queued, self.chooses)
             stats.saved_range, stats.verdict = judged

@@ -9,6 +9,7 @@ from .text import format_bytes, format_table
 #: The fields of `Stats` that only grow.
 COUNTERS = (
     *("steps", "skipped_steps", "dense_bytes", "wire_bytes", "local_bytes", "messages"),
+    "meetings",
     *("codec_seconds", "wait_seconds"),
 )
 #: The method of a sparse gradient that was gathered as it is.
@@ -57,6 +58,7 @@ class Stats:
     round_trip_seconds: float = 0.0  # what a message of almost no bytes took on that link
     #: The least and the most seconds saved against dense gradients. A loss is negative.
     saved_range: tuple[float, float] = (0.0, 0.0)
+    meetings: int = 0  # of the hosts, under `local_steps`
     #: The time from each step's first gradient to its end.
     _span_seconds: float = dataclasses.field(default=0.0, repr=False, compare=False)
     #: The part of `codec_seconds` that may have been hidden, since other threads have spent it.
@@ -105,6 +107,8 @@ class Stats:
             f"{self.codec_seconds * each:.1f} ms in codecs and "
             f"{self.wait_seconds * each:.1f} ms waiting"
         )
+        if self.meetings:
+            times += f"; the hosts met {self.meetings} times"
         if self.local_bytes:
             times += (
                 f"\nThe table has this rank's share of what left its host. Its share of what "

@@ -47,6 +47,7 @@ class GradientExchange:
     ) -> None:
         if op not in (hvd.Average, hvd.Sum):
             raise ValueError(rules.OP_REFUSAL)
+        rules.refuse_local_steps(compression._runtime.options, "TensorFlow", "compress every step")
         self.peers, runtime = Peers.of(compression, process_set), compression._runtime
         norms.install()
         gains.install()

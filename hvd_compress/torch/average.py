@@ -59,6 +59,7 @@ def average(
     rules.require_rate(runtime.options, "average", "use ef=True")
     if runtime.options.weight_decay:
         raise ValueError("average has no weights to decay; leave weight_decay out")
+    rules.refuse_local_steps(runtime.options, "average", "call it less often")
     devices = {tensor.device for tensor in tensors.values() if torch.is_tensor(tensor)}
     name, connect = _transport(group, next(iter(devices), None))
     runtime.join(("average", name), connect)

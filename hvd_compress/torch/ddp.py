@@ -17,10 +17,12 @@ from torch.optim import Optimizer
 from ..compressors import Compressor, require_compressor
 from ..policies import rules
 from ..seams import internals
-from ..state import user_names
+from ..state import TensorSpec, user_names
 from ..stats import BYPASSED, TensorStats
 from ..transport.torch_distributed import connect
 from . import back_ends
+from .local.ddp import LocalDdp
+from .local.steps import LocalSteps
 from .loops.loop import Loop, describe
 from .loops.optimizers import as_list, require_own
 from .loops.unused import Unused, Usage
@@ -37,7 +39,8 @@ _OUT_OF_ORDER = (
 
 
 #: The state of the hook that `hvd-compress run` has given each model, until another replaces it.
-_provisional: "weakref.WeakKeyDictionary[torch.nn.Module, _State]" = weakref.WeakKeyDictionary()
+_provisional: "weakref.WeakKeyDictionary[torch.nn.Module, Union[_State, LocalDdp]]"
+_provisional = weakref.WeakKeyDictionary()
 
 
 def ddp_hook(
@@ -49,7 +52,7 @@ def ddp_hook(
     require_compressor(compression)
     if not isinstance(getattr(model, "module", None), torch.nn.Module):
         raise TypeError(f"model must be a DistributedDataParallel, not {type(model).__name__}")
-    return _State(compression, model, as_list(optimizer)), _hook
+    return _make_state(compression, model, as_list(optimizer)), _hook
 
 
 def attach_ddp(
@@ -57,9 +60,9 @@ def attach_ddp(
     model: DistributedDataParallel,
     optimizers: list[Optimizer],
     module: Optional[torch.nn.Module] = None,
-) -> Loop:
+) -> Union[Loop, LocalSteps]:
     """The weights have their names in `module`, if that is not the model's own."""
-    model.register_comm_hook(state := _State(compression, model, optimizers, module), _hook)
+    model.register_comm_hook(state := _make_state(compression, model, optimizers, module), _hook)
     if compression._runtime.provisional:
         _provisional[model] = state
         vars(model).get("_comm_hooks", []).clear()  # Or a pickle of the model would name our hook.
@@ -73,13 +76,36 @@ def is_our_hook(hook: object) -> bool:
 def replace_provisional(model: torch.nn.Module, state: object, hook: Callable[..., Any]) -> bool:
     """DDP takes only one hook, so a provisional one passes its calls on. Say if there was one."""
     if earlier := _provisional.pop(model, None):
-        earlier.successor = functools.partial(hook, state)
+        earlier.give_way(functools.partial(hook, state))
         earlier.loop.compression._runtime.displaced = True
     return earlier is not None
 
 
-def _hook(state: "_State", bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+def _hook(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
     return (state.successor or state.reduce)(bucket)
+
+
+def _make_state(
+    compression: Compressor,
+    model: DistributedDataParallel,
+    optimizers: list[Optimizer],
+    module: Optional[torch.nn.Module] = None,
+) -> Union["_State", LocalDdp]:
+    runtime, group = compression._runtime, model.process_group
+    parameters, sparse = _reduced_parameters(model)
+    require_own(optimizers, list(model.parameters()))
+    ranks = functools.partial(connect, group, model.device)
+    runtime.join(("ddp", tuple(dist.get_process_group_ranks(group))), ranks)
+    named = (model.module if module is None else module).named_parameters()
+    aliases = {parameter: name for name, parameter in named}
+    names = dict(zip(aliases, user_names(list(aliases.values()))))
+    runtime.note_names([*aliases.values(), *names.values()])
+    if runtime.options.local_steps:
+        specs = {p: describe(runtime, names[p], aliases[p], p) for p in parameters}
+        return LocalDdp(compression, model, specs, optimizers)
+    loop = Loop(compression, optimizers, warn=dist.get_rank() == 0)
+    specs = {p: describe(runtime, names[p], aliases[p], p) for p in parameters}
+    return _State(loop, model, specs, sparse)
 
 
 @dataclasses.dataclass
@@ -107,26 +133,17 @@ class _State:
 
     def __init__(
         self,
-        compression: Compressor,
+        loop: Loop,
         model: DistributedDataParallel,
-        optimizers: list[Optimizer],
-        module: Optional[torch.nn.Module] = None,
+        specs: dict[torch.Tensor, TensorSpec],
+        sparse: list[bool],
     ) -> None:
-        self._runtime = runtime = compression._runtime
-        self._group = group = model.process_group
-        parameters, sparse = _reduced_parameters(model)
-        require_own(optimizers, list(model.parameters()))
-        self._model = weakref.ref(model)
-        self._ranks = functools.partial(connect, group, model.device)
-        runtime.join(("ddp", tuple(dist.get_process_group_ranks(group))), self._ranks)
-        self.loop = Loop(compression, optimizers, warn=dist.get_rank() == 0)
-        named = (model.module if module is None else module).named_parameters()
-        aliases = {parameter: name for name, parameter in named}
-        names = dict(zip(aliases, user_names(list(aliases.values()))))
-        runtime.note_names([*aliases.values(), *names.values()])
-        self._specs = {p: describe(runtime, names[p], aliases[p], p) for p in parameters}
+        self.loop, self._specs = loop, specs
+        self._runtime = runtime = loop.compression._runtime
+        self._model, self._group = weakref.ref(model), model.process_group
+        self._ranks = functools.partial(connect, self._group, model.device)
         densify = rules.moves_every_weight(runtime.options)
-        self._coded = [p for p, around in zip(parameters, sparse) if densify or not around][::-1]
+        self._coded = [p for p, around in zip(specs, sparse) if densify or not around][::-1]
         self._indices = {id(parameter): index for index, parameter in enumerate(self._coded)}
         self._device, self._usage = model.device, None
         if model.find_unused_parameters:
@@ -139,6 +156,9 @@ class _State:
     def __reduce__(self) -> tuple[Any, ...]:
         """DDP registers no hook on a copy of itself, so the copy needs nothing of ours."""
         return dict, ()
+
+    def give_way(self, successor: Callable[[dist.GradBucket], Any]) -> None:
+        self.successor = successor
 
     def reduce(self, bucket: dist.GradBucket) -> torch.futures.Future:
         buffer, parameters = bucket.buffer(), bucket.parameters()

@@ -12,6 +12,7 @@ from ..compressors import Compressor
 from ..policies.rules import UnservedError
 from ..seams import internals
 from .ddp import attach_ddp
+from .local.steps import LocalSteps
 from .loops.loop import Loop
 
 FIRST_FSDP = "That is the first FSDP: shard the model with torch.distributed.fsdp.fully_shard."
@@ -22,7 +23,7 @@ _REPLICATE = "torch.distributed._composable.replicate"
 
 def attach_model(
     compression: Compressor, model: object, optimizers: list[torch.optim.Optimizer]
-) -> Loop | None:
+) -> Loop | LocalSteps | None:
     """A provisional compressor passes over a model that it cannot serve, and notes why."""
     runtime = compression._runtime
     try:
@@ -36,7 +37,9 @@ def attach_model(
         return None
 
 
-def _attach(compression: Compressor, inner: Any, optimizers: list[torch.optim.Optimizer]) -> Loop:
+def _attach(
+    compression: Compressor, inner: Any, optimizers: list[torch.optim.Optimizer]
+) -> Loop | LocalSteps:
     if isinstance(inner, DistributedDataParallel):
         return attach_ddp(compression, inner, optimizers)
     if _is_composed(inner):

@@ -26,7 +26,7 @@ from transformers import Trainer
 
 import hvd_compress as hc
 from hvd_compress.torch import attach
-from hvd_compress.torch.trainers import accelerator, meeting  # noqa: F401
+from hvd_compress.torch.trainers import accelerator, rendezvous  # noqa: F401
 from tests.preemptions import POINTS, FaultError
 from tests.support import assert_same_bits, normal
 from tests.trainers import Network, optimizer_for
@@ -195,7 +195,7 @@ def act(train, rank, number, notes):
     how = {"rank": number, "world_size": 2, "timeout": datetime.timedelta(seconds=60)}
     dist.init_process_group("gloo", f"file://{notes}/store", **how)
     hc.state.arenas._FEW_VALUES *= train is not in_hugging_face  # As if the model were large.
-    meeting._PATIENCE_SECONDS = 0.1 if len(rank.stopped) == 1 else 30
+    rendezvous._PATIENCE_SECONDS = 0.1 if len(rank.stopped) == 1 else 30
     with contextlib.suppress(FaultError):  # Any other error has hidden the job's own.
         weights = [weight.detach().flatten() for weight in train(rank).parameters()]
         np.save(notes / f"{number}.npy", torch.cat(weights))

@@ -14,7 +14,8 @@ from torch.distributed.tensor import DTensor
 from hvd_compress.torch import attach
 from tests.support import assert_same_bits, normal
 
-dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
+if not dist.is_initialized():
+    dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
 RANK, SIZE = dist.get_rank(), dist.get_world_size()
 
 

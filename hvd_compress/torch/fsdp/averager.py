@@ -6,7 +6,6 @@ mesh then agrees on what to send, unless it has a forecast of that and has begun
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import math
 
@@ -16,13 +15,16 @@ import torch.distributed as dist
 from ...compressors import Compressor
 from ...exchange import Outcome, StepContext, handshake
 from ...policies import rules
-from ...state import Cut, Sharding, TensorSpec, check_dtype, user_names
+from ...state import user_names
 from ...transport import signals
 from ...transport.agreement import require_equal
 from .. import back_ends
+from ..local.steps import LocalSteps
 from ..loops.loop import Loop
 from ..loops.optimizers import require_own
-from ..work import TensorWork, dtype_name, local
+from ..work import TensorWork, local
+from .catalogue import Catalogue
+from .local import LocalFsdp
 from .mesh import Mesh
 from .overlap import Attempt, Forecast
 from .seam import Shard, ShardedModel, installed_in
@@ -33,7 +35,7 @@ _SPOILED = 1
 
 def attach_fsdp(
     compression: Compressor, root: torch.nn.Module, optimizers: list[torch.optim.Optimizer]
-) -> Loop:
+) -> Loop | LocalSteps:
     runtime, model = compression._runtime, installed_in(root)
     if not (model and model.runtime and model.runtime.provisional):
         model = ShardedModel(root)
@@ -51,44 +53,35 @@ def attach_fsdp(
     require_equal(mesh.everyone, facts)
     mesh.find_hosts(runtime.options.hierarchical)
 
+    catalogue = Catalogue(runtime, model, mesh, names)
+
     # Nothing changes until all is checked. Stored state may fit some shards and not others.
     with mesh.together():
         if runtime.connect is None and runtime.store.tensors:
             runtime.store.check_shard(mesh.shard)
         require_own(optimizers, [shard.parameter for shard in shards])
-        loop = Loop(compression, optimizers, warn=dist.get_rank() == 0, in_place=False)
-    averager = _Averager(loop, model, mesh, names)
+        kind = LocalFsdp if runtime.options.local_steps else _Averager
+        listener = kind(compression, catalogue, optimizers)
     with mesh.together():
-        averager.declare()
-    model.install(runtime, averager)
-    return loop
+        catalogue.declare()
+    model.install(runtime, listener)
+    return listener.loop
 
 
 class _Averager:
     """Turns the shards' pending gradients into means, and adds those to what the loop sees."""
 
     def __init__(
-        self, loop: Loop, model: ShardedModel, mesh: Mesh, names: dict[Shard, tuple[str, str]]
+        self, compression: Compressor, catalogue: Catalogue, optimizers: list[torch.optim.Optimizer]
     ) -> None:
-        self._loop, self._runtime = loop, loop.compression._runtime
-        self._model, self._mesh, self._names = model, mesh, names
+        self.loop = Loop(compression, optimizers, warn=dist.get_rank() == 0, in_place=False)
+        self._runtime, self._catalogue = compression._runtime, catalogue
+        self._model, self._mesh = catalogue.model, catalogue.mesh
         #: Those in the exchange. The first step makes it, as they may be on the meta device before.
         self._shards: list[Shard] = []
         self._overflowed = False
-        self._sharding = Sharding(mesh.places(), ways=mesh.ways)
         self._forecast = Forecast(self._runtime.ledger.notes)
         self._attempt: Attempt | None = None
-
-    def declare(self) -> None:
-        """Announce the weights, so that their state can be loaded before the first step."""
-        runtime, store, mesh = self._runtime, self._runtime.store, self._mesh
-        runtime.join(("fsdp", *self._model.layout.ranks), lambda: mesh.everyone)
-        store.shard = mesh.shard
-        store.sharding = self._sharding = store.sharding or self._sharding
-        for shard, (name, _) in self._names.items():  # Frozen weights may have stored state too.
-            self._sharding.weights.setdefault(name, self._cut_of(shard))
-        runtime.note_names(itertools.chain(*self._names.values()))
-        runtime.declare([self._describe(s) for s in self._names if s.parameter.requires_grad])
 
     def before_reduction(self, shards: list[Shard]) -> None:
         if self._attempt:
@@ -99,7 +92,7 @@ class _Averager:
             self._open_attempt().send(final)
 
     def after_backward(self, due: list[Shard]) -> None:
-        self._loop.note_backward()
+        self.loop.note_backward()
         if not due:
             return
         self._model.join_streams()
@@ -121,12 +114,14 @@ class _Averager:
         if self._attempt is None:
             assert self._forecast.used is not None
             what = self._shards, self._forecast.used, self._mesh.replicas.size
-            self._attempt = Attempt(self._loop, self._model, *what, self._check_forecast)
+            self._attempt = Attempt(self.loop, self._model, *what, self._check_forecast)
         return self._attempt
 
     def _check_forecast(self) -> None:
         self._check(has_gradients=True)
-        if any(shard.parameter.requires_grad for shard in self._names.keys() - self._shards):
+        if any(
+            shard.parameter.requires_grad for shard in {*self._catalogue.shards} - {*self._shards}
+        ):
             raise LookupError("a weight was thawed")
         if self._forecast.shares_passes:
             raise LookupError("the pass goes through another sharded model")
@@ -142,7 +137,7 @@ class _Averager:
             attempt.withdraw()
         else:
             try:
-                finite = self._loop.wait(work, _SPOILED * self._is_spoiled()) is Outcome.FINITE
+                finite = self.loop.wait(work, _SPOILED * self._is_spoiled()) is Outcome.FINITE
             except Exception as failure:
                 error = failure
             if not work.attempt.any_withdrawn:
@@ -154,7 +149,7 @@ class _Averager:
         return False
 
     def _check(self, has_gradients: bool) -> None:
-        loop = self._loop
+        loop = self.loop
         loop.parameters[:] = [s.parameter for s in self._shards]  # Loading may have replaced them.
         if has_gradients:  # `autograd.grad` leaves none.
             self._model.check_hooks()
@@ -162,11 +157,11 @@ class _Averager:
                 raise ValueError(rules.ACCUMULATION_REFUSAL)
 
     def _is_spoiled(self) -> bool:
-        return self._overflowed and not all(map(_has_finite_gradient, self._names))
+        return self._overflowed and not all(map(_has_finite_gradient, self._catalogue.shards))
 
     def _average(self, own: set[Shard]) -> None:
         """`own` has the shards that this rank has gradients for."""
-        loop, shards, spoiled, error = self._loop, list(self._names), False, None
+        loop, shards, spoiled, error = self.loop, list(self._catalogue.shards), False, None
         try:
             self._check(bool(own))
             spoiled = self._is_spoiled()
@@ -232,7 +227,7 @@ class _Averager:
                 means[index] = shard.parameter.grad
         if work.exchange.sends_late:
             norm = self._mesh.norm(work.attempt.norm)
-        self._loop.deliver(work, not self._overflowed, means=means, norm=norm)
+        self.loop.deliver(work, not self._overflowed, means=means, norm=norm)
 
     def _prepare(
         self, trained: set[Shard], used: set[Shard]
@@ -241,13 +236,15 @@ class _Averager:
 
         A weight joins the exchange once it is thawed, so frozen ones cost nothing until then.
         """
-        runtime, mesh, loop = self._runtime, self._mesh, self._loop
+        runtime, mesh, loop = self._runtime, self._mesh, self.loop
         wanted = trained.union(self._shards if loop.exchange else ())
         if loop.exchange is None or len(wanted) > len(self._shards):
-            self._shards = shards = [shard for shard in self._names if shard in wanted][::-1]
+            self._shards = shards = [shard for shard in self._catalogue.shards if shard in wanted][
+                ::-1
+            ]
             try:
                 with mesh.together():
-                    runtime.declare(specs := list(map(self._describe, shards)))
+                    runtime.declare(specs := list(map(self._catalogue.describe, shards)))
                     kernels = back_ends.choose(runtime, {s.parameter.device for s in shards})
                 with mesh.together():
                     loop.connect([s.parameter for s in shards], specs, mesh.replicas, kernels)
@@ -271,17 +268,6 @@ class _Averager:
             shard.pending = shard.zeros()
         gradient = local(shard.pending)
         return gradient.mul_(self._mesh.replicas.size) if shard.is_summed else gradient
-
-    def _describe(self, shard: Shard) -> TensorSpec:
-        (name, alias), names = self._names[shard], self._runtime.names
-        dtype = check_dtype(name, dtype_name(shard.reduce_dtype))
-        spec = names.find(shard) or names.add(shard, name, shard.shape, dtype, alias)
-        cut = self._sharding.weights[spec.key] = self._cut_of(shard)
-        copied, size = self._mesh.ways > 1 and cut.split is None, shard.parameter.numel()
-        return dataclasses.replace(spec, dtype=dtype, whole_size=size, copied=copied, due=shard.due)
-
-    def _cut_of(self, shard: Shard) -> Cut:
-        return Cut(shard.whole_shape, shard.dim, self._model.layout.split_of(shard.parameter))
 
 
 def _has_finite_gradient(shard: Shard) -> bool:

@@ -146,8 +146,8 @@ class ShardedModel:
         internals.check("fsdp", "torch")
         #: Under manual finalization, the shards that are due once FSDP has been waited for.
         self._finalized: list[Shard] = []
-        modules: list[Any] = [m for m in root.modules() if hasattr(m, "_get_fsdp_state")]
-        self._states = list(dict.fromkeys(module._get_fsdp_state() for module in modules))
+        self._modules: list[Any] = [m for m in root.modules() if hasattr(m, "_get_fsdp_state")]
+        self._states = list(dict.fromkeys(module._get_fsdp_state() for module in self._modules))
         self._groups = [group for state in self._states for group in state._fsdp_param_groups]
         if self._states[0]._is_root is False:
             raise ValueError(_NOT_ROOT)
@@ -258,6 +258,11 @@ class ShardedModel:
             group._wait_for_post_backward()
         for group in self._groups:  # This forgets the events above, and awaits copies to the host.
             group.finalize_backward()
+
+    def reshard(self) -> None:
+        """Drop the weights that are gathered, which a forward pass would use as they are."""
+        for module in self._modules:
+            module.reshard()
 
     def _check_last_pass(self) -> None:
         within_backward = torch._C._current_graph_task_id() >= 0  # Activations may be recomputed.

@@ -17,7 +17,9 @@ from ...policies.rules import OP_REFUSAL
 from ...seams import internals
 from ...transport import horovod_unnamed
 from ..loops.scalers import GradScaler
-from .synchronizer import Synchronizer, owner_of
+from .local import LocalOptimizer
+from .owners import owner_of
+from .synchronizer import Synchronizer
 
 
 def install(module: ModuleType) -> None:
@@ -33,7 +35,8 @@ def install(module: ModuleType) -> None:
                 raise ValueError(OP_REFUSAL)
             group = "torch", optimizer.process_set.process_set_id
             compression = compressor_of(optimizer._compression, group)
-            optimizer._hvd_compress = Synchronizer(optimizer, compression)
+            kind = LocalOptimizer if compression._runtime.options.local_steps else Synchronizer
+            optimizer._hvd_compress = kind(optimizer, compression)
             horovod_unnamed.install()
             _install_scaler()
 
@@ -94,5 +97,5 @@ def _install_scaler() -> None:
         return original(scaler, optimizer, *args, **kwargs)
 
 
-def _synchronizer(optimizer: torch.optim.Optimizer) -> Synchronizer | None:
+def _synchronizer(optimizer: torch.optim.Optimizer) -> Synchronizer | LocalOptimizer | None:
     return vars(optimizer).get("_hvd_compress")

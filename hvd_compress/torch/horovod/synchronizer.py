@@ -28,6 +28,7 @@ from ..loops.loop import Loop
 from ..loops.samples import is_blank
 from .arrivals import Arrivals
 from .overlap import Overlap
+from .owners import claim
 from .sparse import SparseGradients
 from .speculation import Speculation
 from .weights import Weights
@@ -46,13 +47,11 @@ _REPLACED = (
 _BATCH_VALUES = 1 << 20
 # What a rank tells the others in the vote.
 _FROM_BACKWARD, _WAITED_LONG = 1, 2
-# The synchronizer of each weight, by the weight's id.
-_owners: weakref.WeakValueDictionary[int, Synchronizer] = weakref.WeakValueDictionary()
 
 
 class Synchronizer:
     def __init__(self, optimizer: _DistributedOptimizer, compression: Compressor) -> None:
-        self._optimizer, self.compression = optimizer, compression
+        self.optimizer, self.compression = optimizer, compression
         self._runtime, process_set = compression._runtime, optimizer.process_set
         self._runtime.join(("torch", process_set.process_set_id), lambda: connect(process_set))
         self._loop = Loop(compression, [optimizer], warn=process_set.rank() == 0)
@@ -92,7 +91,7 @@ class Synchronizer:
         self._loop.scaler = scaler  # This rank may have had no backward pass.
         if not (self._means and not self._means.unscaled and self._holds_means()):
             self._means = None
-            self._optimizer.synchronize()
+            self.optimizer.synchronize()
         if self._means:
             self._means.unscaled = True
 
@@ -101,7 +100,7 @@ class Synchronizer:
         self, update: Callable[[Callable[[], T] | None], T], closure: Callable[[], T] | None
     ) -> T:
         """Run the optimizer's own `update`, and commit the step whose means that applies."""
-        optimizer = self._optimizer
+        optimizer = self.optimizer
         synchronizes = optimizer._should_synchronize
 
         def reduce() -> None:
@@ -145,7 +144,7 @@ class Synchronizer:
 
     def zero_grad(self) -> None:
         """Gradients that have not been exchanged are dropped. The means' fate shows later."""
-        if self._after_backward and not self._optimizer._handles:
+        if self._after_backward and not self.optimizer._handles:
             self._drop_gradients()
         self._means = None
 
@@ -153,7 +152,7 @@ class Synchronizer:
         """Forget a backward pass that has not been exchanged."""
         if self._after_backward:
             self._drop_gradients()
-        self._optimizer._handles.clear()
+        self.optimizer._handles.clear()
 
     def _drop_gradients(self) -> None:
         self._loop.updates.hand_over()  # The means that they were added to are gone too.
@@ -175,13 +174,11 @@ class Synchronizer:
 
     def _enlist(self) -> None:
         for parameter in self._weights.enlist():
-            if older := _owners.get(id(parameter)):
-                older._retire()
-            _owners[id(parameter)] = self
+            claim(parameter, self)
             if self._hooked:
                 self._arrivals.add(parameter)
 
-    def _retire(self) -> None:
+    def retire(self) -> None:
         self.reset()
         self._loop.updates.conclude()
         self._retired, self._loop.exchange, self._means = True, None, None
@@ -191,7 +188,7 @@ class Synchronizer:
     def _on_gradients(self, last: int) -> None:
         with self._lock:
             arrivals, trained = self._arrivals, self._weights.trained
-            arrivals.most_passes = self._optimizer.backward_passes_per_step
+            arrivals.most_passes = self.optimizer.backward_passes_per_step
             if arrivals.passes[last] > arrivals.most_passes:
                 raise AssertionError(_TOO_MANY_PASSES)
             if not self._after_backward:
@@ -238,7 +235,7 @@ class Synchronizer:
         return self._loop.context(frozen, revocable=True)
 
     def _synchronize(self) -> None:
-        optimizer, runtime = self._optimizer, self._runtime
+        optimizer, runtime = self.optimizer, self._runtime
         if self._retired:
             raise RuntimeError(_REPLACED)
         if optimizer.process_set.included():
@@ -299,7 +296,7 @@ class Synchronizer:
 
     def _connect(self) -> None:
         """Make a new exchange, unless all ranks can go on with the last one."""
-        loop, optimizer = self._loop, self._optimizer
+        loop, optimizer = self._loop, self.optimizer
         loop.updates.conclude()
         if (exchange := loop.exchange) and exchange.usable:
             exchange.drain()  # This may show that another rank has retired it.
@@ -336,11 +333,3 @@ class _Means:
 
 def _dense(parameter: torch.Tensor, gradient: torch.Tensor | None) -> torch.Tensor:
     return torch.zeros_like(parameter) if gradient is None else gradient.detach().to_dense()
-
-
-def owner_of(optimizer: torch.optim.Optimizer) -> Synchronizer | None:
-    """The synchronizer of this optimizer, or of one that it wraps and shares its groups with."""
-    groups = optimizer.param_groups
-    first = next((p for group in groups for p in group["params"] if p.requires_grad), None)
-    owner = _owners.get(id(first))
-    return owner if owner and owner._optimizer.param_groups is groups else None

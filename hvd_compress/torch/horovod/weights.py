@@ -32,7 +32,7 @@ class Weights:
                     self._untrained.append(p)
         self._group_sizes = self._sizes()
         woken = [p for p in self._untrained if p.requires_grad]
-        self._runtime.declare(list(map(self._describe, woken)))
+        self._runtime.declare(list(map(self.describe, woken)))
         self._untrained = [p for p in self._untrained if not p.requires_grad]
         self.trained += woken
         return woken
@@ -43,7 +43,7 @@ class Weights:
         return bool(thawed) or self._group_sizes != self._sizes()
 
     def specs(self) -> dict[torch.Tensor, TensorSpec]:
-        return {parameter: self._describe(parameter) for parameter in self.trained}
+        return {parameter: self.describe(parameter) for parameter in self.trained}
 
     def gradients(self) -> list[torch.Tensor | None]:
         return [parameter.grad for parameter in self.trained]
@@ -52,7 +52,7 @@ class Weights:
         """The ids of those that have been trainable, and are not now."""
         return {id(parameter) for parameter in self.trained if not parameter.requires_grad}
 
-    def _describe(self, parameter: torch.Tensor) -> TensorSpec:
+    def describe(self, parameter: torch.Tensor) -> TensorSpec:
         alias = self._aliases[parameter]
         return describe(self._runtime, self._names.get(alias, alias), alias, parameter)
 

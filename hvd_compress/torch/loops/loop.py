@@ -93,6 +93,10 @@ class Loop:
         self.exchange = Exchange(self._runtime, specs, group, kernels, summed)
         self._follow(parameters, linear=not summed)
 
+    def restart(self) -> None:
+        """The compressor's state of these weights is gone."""
+        self.exchange = None
+
     def note_backward(self) -> None:
         """Call it within each backward pass, unless `context` is called there."""
         refuse_capture()

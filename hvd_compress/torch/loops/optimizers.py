@@ -34,13 +34,14 @@ class Listener(Protocol):
     def after_step(self, optimizer: Optimizer) -> None: ...
 
 
-_listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
+# They are told in the order in which they came, since they may wait for other ranks.
+_listeners: weakref.WeakKeyDictionary[Listener, None] = weakref.WeakKeyDictionary()
 
 
 def listen(listener: Listener) -> None:
     """Tell it of every optimizer's steps in this process, for as long as it lives."""
     _add_hooks()
-    _listeners.add(listener)
+    _listeners[listener] = None
 
 
 @functools.cache

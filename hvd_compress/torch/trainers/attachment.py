@@ -15,6 +15,7 @@ from ...checkpoint import companion
 from ...compressors import Compressor
 from ...policies import rules
 from ...stats import ALONE, Stats
+from ..local.steps import LocalSteps
 from ..loops.loop import Loop
 from ..loops.optimizers import trains_any
 from ..models import attach_model, is_trained, unwrapped
@@ -38,7 +39,8 @@ class Attachment:
         self._reset()
 
     def _reset(self) -> None:
-        self._served: weakref.WeakKeyDictionary[torch.nn.Module, Loop] = weakref.WeakKeyDictionary()
+        self._served: weakref.WeakKeyDictionary[torch.nn.Module, Loop | LocalSteps]
+        self._served = weakref.WeakKeyDictionary()
         self._reading: Stats | None = None
         self._frozen: list[weakref.ref[torch.nn.Module]] = []
         self._has_served = False
@@ -72,8 +74,8 @@ class Attachment:
     def begin_run(self, model: torch.nn.Module, open_ended: bool = False) -> None:
         """On all ranks, before the model or its parts are served."""
         if runs.begin(self.compression, model, open_ended):
-            for loop in self._served.values():  # Their state is gone.
-                loop.exchange = None
+            for loop in self._served.values():
+                loop.restart()
 
     def serve(self, model: torch.nn.Module, optimizers: Sequence[Any]) -> None:
         """On all ranks, before each run. Of the optimizers it takes those of this model."""
@@ -89,8 +91,9 @@ class Attachment:
             if (loop := attach_model(self.compression, model, own)) is None:
                 return
             self._served[model] = loop
-        for optimizer in own:
-            self._served[model].optimizers.add(optimizer, warn=False)
+        if isinstance(served := self._served[model], Loop):
+            for optimizer in own:
+                served.optimizers.add(optimizer, warn=False)
         self._has_served = True
 
     def serve_thawed(self, optimizers: Sequence[Any]) -> None:
@@ -100,20 +103,23 @@ class Attachment:
             if model is not None:
                 self.serve(model, optimizers)
 
+    def meet_first(self, original: Callable[..., Any], *args: object, **kwargs: object) -> Any:
+        """For a trainer's method that all ranks call, and that needs one model."""
+        self.compression.meet()
+        return original(*args, **kwargs)
+
     def models(self) -> list[torch.nn.Module]:
         return [] if self.compression._runtime.displaced else list(self._served)
 
     def logs(self) -> dict[str, float]:
-        """The figures of the steps since the last logs, or the same again if there were none."""
+        """The figures of the steps since the last logs, or the same again if nothing was sent."""
         if self.compression._runtime.displaced:
             return {}
         reading = self.compression.stats(since=self._reading)
-        if reading.steps or self._reading is None:
+        if reading.meetings if self.compression._runtime.options.local_steps else reading.steps:
             self._reading = reading
-        return {
-            "compression_ratio": self._reading.ratio,
-            "compression_error": self._reading.relative_error,
-        }
+        shown = self._reading or reading
+        return {"compression_ratio": shown.ratio, "compression_error": shown.relative_error}
 
     def resume(self, load: Callable[[], None], name: object) -> None:
         """On all ranks, once the trainer has loaded the weights."""

@@ -29,10 +29,11 @@ def attach(compression: Compressor, fabric: Any) -> None:
     check_strategy(fabric.strategy)
     if fabric._models_setup:
         raise too_late("Fabric", "before setup, or with the model and optimizer that setup gave")
-    hooks = _Hooks(Attachment(compression, fabric))
+    hooks = _Hooks(attachment := Attachment(compression, fabric))
     for name in ("setup", "setup_module", "setup_optimizers"):
         wrap(fabric, name, hooks.set_up)
     wrap(fabric, "backward", hooks.backward)
+    wrap(fabric, "save", attachment.meet_first)
 
 
 def is_module(model: object) -> bool:

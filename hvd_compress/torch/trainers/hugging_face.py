@@ -37,12 +37,14 @@ def attach(compression: Compressor, trainer: Any) -> None:
 def add_hooks(compression: Compressor, trainer: Any) -> Hooks:
     accelerator.check(trainer.accelerator)
     internals.check("transformers", "transformers")
-    callback = Hooks(Attachment(compression, trainer), trainer)
+    callback = Hooks(attachment := Attachment(compression, trainer), trainer)
     wrap(trainer, "train", callback.train)
     wrap(trainer, "_save_checkpoint", callback.save)
     wrap(trainer, "_push_from_checkpoint", callback.push)
     wrap(trainer, "_save_optimizer_and_scheduler", callback.note_folder)
     wrap(trainer, "_load_optimizer_and_scheduler", callback.load)
+    for name in ("evaluate", "predict", "save_model"):
+        wrap(trainer, name, attachment.meet_first)
     compression._runtime.saves_within_steps |= trainer.args.enable_jit_checkpoint
     # It goes ahead of those that report the logs. The trainer may be going through the old list.
     trainer.callback_handler.callbacks = [callback, *trainer.callback_handler.callbacks]
@@ -72,6 +74,14 @@ class Hooks(TrainerCallback):
         else:
             self._attachment.begin_run(trainer.model_wrapped)
             self._attachment.serve(trainer.model_wrapped, [trainer.optimizer])
+
+    def on_epoch_end(self, args: object, state: object, control: Any, **kwargs: object) -> None:
+        """`on_train_end` comes only after the best model has been loaded."""
+        if control.should_training_stop:
+            self._attachment.compression.meet()
+
+    def on_train_end(self, *args: object, **kwargs: object) -> None:
+        self._attachment.compression.meet()
 
     def on_log(self, args: object, state: Any, control: object, **kwargs: Any) -> None:
         if "loss" in (logs := kwargs["logs"]):

@@ -21,7 +21,7 @@ from ...seams import internals
 from ..models import replicated_parts
 from .attachment import Attachment, too_late, wrap
 from .fabric import check_strategy
-from .meeting import Meeting
+from .rendezvous import Rendezvous
 
 KEY = "hvd_compress"
 _PACKAGES = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}
@@ -36,6 +36,7 @@ def attach(compression: Compressor, trainer: Any) -> None:
     hooks = _make(package, Attachment(compression, trainer))
     trainer.callbacks = [hooks, *trainer.callbacks]  # Lightning may be going through the old list.
     wrap(trainer._signal_connector, "_slurm_sigusr_handler_fn", hooks.requeue)
+    wrap(trainer, "save_checkpoint", functools.partial(hooks.save, trainer))
 
 
 def _has_wrapped(trainer: Any) -> bool:
@@ -58,7 +59,7 @@ class _Hooks:
     def __init__(self, package: str, attachment: Attachment) -> None:
         self._package, self._attachment = package, attachment
         self._started = self._requeuing = False
-        self._meeting: Meeting | None = None
+        self._rendezvous: Rendezvous | None = None
         self._parts: list[torch.nn.Module] = []
         #: Some strategies restore a checkpoint before they distribute the model, and some after.
         self._restored: dict[str, Any] | None = None
@@ -73,7 +74,7 @@ class _Hooks:
         if trainer.world_size == 1:
             self._attachment.stay_alone()
             return
-        self._meeting = Meeting()
+        self._rendezvous = Rendezvous()
         self._attachment.begin_run(trainer.strategy.model)
         # Under FSDP2 the LightningModule is not sharded itself, but holds modules that are.
         self._parts = replicated_parts(trainer.strategy.model) or [trainer.strategy.model]
@@ -99,6 +100,18 @@ class _Hooks:
         if trainer._logger_connector.should_update_logs:
             pl_module.log_dict(self._attachment.logs(), batch_size=1)
 
+    def on_validation_start(self, trainer: Any, pl_module: object) -> None:
+        self._attachment.compression.meet()
+
+    on_train_end = on_validation_start
+
+    def save(
+        self, trainer: Any, original: Callable[..., None], *args: object, **kwargs: object
+    ) -> None:
+        if not (trainer.interrupted or self._requeuing):
+            self._attachment.compression.meet()
+        original(*args, **kwargs)
+
     def requeue(self, original: Callable[..., None], *args: object) -> None:
         self._requeuing = True
         try:
@@ -107,10 +120,10 @@ class _Hooks:
             self._requeuing = False
 
     def on_save_checkpoint(self, trainer: Any, pl_module: object, stored: dict[str, Any]) -> None:
-        if not (self._attachment.distributed and self._meeting):
+        if not (self._attachment.distributed and self._rendezvous):
             return
         with companion.saving():
-            if (trainer.interrupted or self._requeuing) and not self._meeting.is_complete():
+            if (trainer.interrupted or self._requeuing) and not self._rendezvous.is_complete():
                 raise TimeoutError("not all ranks have stopped at this point.")
             checkpoint.save_to(self._attachment.compression, archive := io.BytesIO())
             if archive.tell():  # Only rank 0 has it. `weights_only` loads tensors, but no bytes.

@@ -1,0 +1,199 @@
+"""The weights that all hosts had at their last meeting, and the outer step that moves them.
+
+With s those weights and w a host's own, a meeting takes the compressed mean d of s - w, with the
+core's Nesterov momentum. Then s = s - outer_lr d, and w = s.
+
+Each of a host's n ranks keeps an nth of every tensor of s. It offers n times the change in that
+part, and zeros in the rest, so that the mean over all ranks is the mean over the hosts.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import zlib
+from collections.abc import Sequence
+
+import torch
+
+from ...exchange import Exchange, Outcome, Runtime, StepContext
+from ...plan.traffic import link_sharers
+from ...policies import updates
+from ...state import TensorSpec
+from ...stats import Account, TensorStats
+from ...transport.agreement import require_equal
+from .. import back_ends
+from ..loops.samples import mark_of
+from ..work import TensorWork, local
+from .hosts import Hosts
+from .jumps import Jumps
+from .replica import Replica
+
+
+class SharedWeights:
+    """It covers the weights that were trained in this round. Frozen ones cost nothing."""
+
+    def __init__(self, runtime: Runtime, replica: Replica) -> None:
+        self._runtime, self._replica = runtime, replica
+        self.exchange: Exchange | None = None
+        #: What dense training would send in a step.
+        self.account = Account()
+        #: The weights in the exchange, and those that have been trained since the last meeting.
+        self._indices: list[int] = []
+        self._trained: set[int] = set()
+        #: This rank's part of each shared weight, by index.
+        self._parts: dict[int, torch.Tensor] = {}
+        #: Of the weights that were copied since the last meeting, and so may differ among hosts.
+        self._marks: dict[int, str] = {}
+        self._loads = runtime.store.loads
+        self._jumps, self._sampled = Jumps(), [0]
+
+    @functools.cached_property
+    def hosts(self) -> Hosts:
+        return self._replica.find_hosts()
+
+    def connect(self) -> None:
+        """On all ranks. The handshake comes first, since it names the options that differ."""
+        runtime, replica, weights = self._runtime, self._replica, self._replica.weights()
+        self._indices = indices = sorted(self._parts or _trainable(weights), reverse=True)
+        specs = list(map(replica.describe, indices))
+        kernels = back_ends.choose(runtime, {weights[index].device for index in indices})
+        self.exchange = None  # Free its buffers first.
+        changes = [dataclasses.replace(spec, dtype="float32") for spec in specs]
+        self.exchange = Exchange(runtime, changes, replica.group, kernels)
+        replica.after_connecting()
+        self.account = self._make_account(specs)
+
+    def follow(self) -> None:
+        """After each backward pass, and before its update: copy the weights that have no copy."""
+        weights, store = self._replica.weights(), self._runtime.store
+        if self.exchange is None or self._loads != store.loads:
+            self._parts, self._marks, self._loads = {}, {}, store.loads
+            self._jumps, self._sampled = Jumps(), updates.sampled(_trainable(weights)) or [0]
+            if self.exchange is None:
+                self.connect()
+            assert self.exchange is not None
+            self.exchange.prepare(StepContext())  # Loaded state must meet the loaded weights.
+        self._trained.update(_trainable(weights))
+        for index in self._trained - self._parts.keys():
+            self._parts[index] = self._part_of(local(weights[index])).clone()
+            self._marks[index] = mark_of(weights[index])
+        self._jumps.note(self._sample())
+
+    def survey(self) -> tuple[bool, int, int]:
+        """Before a meeting: if the weights are finite, their jump, and a digest of the copy."""
+        if self._loads != self._runtime.store.loads:
+            self.follow()
+        for index in self._parts.keys() - self._trained if self._trained else ():
+            del self._parts[index]
+            self._marks.pop(index, None)
+        self._jumps.note(self._sample())
+        sums = [weight.sum(dtype=torch.float32) for weight in self._own(sorted(self._parts))]
+        finite = bool(torch.stack([each.to(sums[0].device) for each in sums]).isfinite().all())
+        marks = sorted((self._key_of(index), self._marks.get(index, "")) for index in self._parts)
+        return finite, self._jumps.find(), zlib.crc32(repr(marks).encode())
+
+    def step(self, share: float, exact: bool) -> None:
+        """On all ranks: make the weights equal. This rank's count `share` times in the mean.
+
+        If the shared weights are no base for a change, the mean is `exact`, of the weights.
+        """
+        if exact:
+            facts = {f"the weight {self._key_of(index)!r}": "trained" for index in self._parts}
+            require_equal(self._replica.group, facts, "Train the same weights on every host.")
+        if self._parts.keys() != set(self._indices):
+            self.connect()
+        if exact or not self._step_by_change(share):
+            self._average_weights(share)
+        self._marks = {}
+        self._begin_round()
+
+    def go_back(self) -> None:
+        """In the place of `step`: drop the round."""
+        self._spread(indices := sorted(self._parts), self._new_changes(indices))
+        self._begin_round()
+
+    def _step_by_change(self, share: float) -> bool:
+        """False if the change is too large for the codec."""
+        assert self.exchange is not None
+        indices, coding = self._indices, self._runtime.ledger.coding
+        with coding():
+            changes = self._new_changes(indices)
+            for index, weight, change in zip(indices, self._own(indices), changes if share else ()):
+                part = self._part_of(change).copy_(self._parts[index]).sub_(self._part_of(weight))
+                part.mul_(share * self.hosts.inside.size)
+        work = TensorWork(self.exchange, StepContext())
+        work.add(range(len(changes)), changes)
+        if work.wait() is not Outcome.FINITE:
+            return False
+        work.attempt.commit()
+        with coding():
+            for index, change in zip(indices, changes):
+                self._parts[index].sub_(self._part_of(change), alpha=self._runtime.options.outer_lr)
+            self._spread(indices, changes)
+        return True
+
+    def _average_weights(self, share: float) -> None:
+        assert self.exchange is not None
+        indices, across = sorted(self._parts, key=self._key_of), self.hosts.across
+        with self._runtime.ledger.waiting():
+            across.add_up(weights := self._own(indices), share / across.size)
+        size = sum(max(weight.element_size(), 4) * weight.numel() for weight in weights)
+        self._runtime.ledger.count_exact_meeting(2 * size * (across.size - 1) / across.size)
+        for index, weight in zip(indices, weights):
+            self._parts[index].copy_(self._part_of(weight))
+        self.exchange.prepare(StepContext())
+        self.exchange.forget()
+
+    def _spread(self, indices: Sequence[int], room: Sequence[torch.Tensor]) -> None:
+        """Put the host's parts together, in the weights' place."""
+        parts = [self._parts[index] for index in indices]
+        if self.hosts.inside.size > 1:
+            for whole, part in zip(room, parts):
+                self._part_of(whole.zero_()).copy_(part)
+            parts, by_key = list(room), dict(zip(map(self._key_of, indices), room))
+            self.hosts.inside.add_up([by_key[key] for key in sorted(by_key)])
+        for weight, shared in zip(self._own(indices), parts):
+            weight.copy_(shared.view(weight.shape))
+
+    def _begin_round(self) -> None:
+        self._trained = set()
+        self._jumps.begin_round(self._sample())
+        self._replica.after_meeting()
+
+    def _new_changes(self, indices: Sequence[int]) -> list[torch.Tensor]:
+        return [
+            w.new_zeros(w.shape, dtype=torch.promote_types(w.dtype, torch.float32))
+            for w in self._own(indices)
+        ]
+
+    def _own(self, indices: Sequence[int]) -> list[torch.Tensor]:
+        """Autograd does not see what is written to these, so a graph that is kept stays usable."""
+        weights = self._replica.weights()
+        return [local(weights[index]).data for index in indices]
+
+    def _key_of(self, index: int) -> str:
+        """Under Horovod, ranks may list the same weights in different orders."""
+        return self._replica.describe(index).key
+
+    def _sample(self) -> list[torch.Tensor]:
+        return self._own(self._sampled)
+
+    def _part_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        """It is a view if the tensor is contiguous."""
+        size, inside = tensor.numel(), self.hosts.inside
+        start, stop = (size * rank // inside.size for rank in (inside.rank, inside.rank + 1))
+        return tensor.reshape(-1)[start:stop]
+
+    def _make_account(self, specs: Sequence[TensorSpec]) -> Account:
+        account, inside, group = Account(), self.hosts.inside.size, self._replica.group
+        assert group.topology is not None
+        ring = 2 * (group.size - 1) / group.size / link_sharers(group.topology, group.rank)
+        account.tensors = {spec.key: TensorStats("", spec.nbytes * ring) for spec in specs}
+        account.local_bytes = sum(spec.nbytes for spec in specs) * 2 * (inside - 1) / inside
+        return account
+
+
+def _trainable(weights: Sequence[torch.Tensor]) -> list[int]:
+    """An optimizer moves a frozen weight too, for as long as that has a gradient."""
+    return [i for i, w in enumerate(weights) if w.requires_grad or w.grad is not None]
