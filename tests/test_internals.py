@@ -65,7 +65,12 @@ def test_the_installed_torch_has_what_is_needed_and_a_loss_is_found(front_end, m
 @pytest.mark.parametrize(
     ("front_end", "owner", "method", "fault"),
     [
-        ("horovod.torch", torch.amp.GradScaler, "unscale_", "no longer uses _unscale_grads_"),
+        (
+            "local steps under ddp",
+            DistributedDataParallel,
+            "_default_broadcast_coalesced",
+            "uses _dis",
+        ),
         ("ddp", DistributedDataParallel, "__init__", "Parallel lacks _use_python_reducer"),
     ],
 )

@@ -71,7 +71,7 @@ def plot(runs: Runs, path: Path) -> None:
     for column, task in enumerate(shown):
         axes = figure.add_subplot(1, len(shown), column + 1)
         for recipe, own in runs[task, 4].items():
-            if recipe == SHORTER:
+            if recipe == SHORTER or "local_steps" in (RECIPES[recipe].config or {}):
                 continue
             mean, scores = _mean(own), [run["score"] for run in own]
             spread = [[mean - min(scores)], [max(scores) - mean]]

@@ -22,6 +22,21 @@ SGD_RECIPE = "OneBit(momentum=0.9)"
 FOUR_BITS = 'Quantize(bits=4, exchange="sharded")'
 SKETCH = "Sketch(100)"
 PEER = "PyTorch's PowerSGD hook, rank 4"
+LOCAL_10, LOCAL_30 = (f"OneBit(local_steps={steps})" for steps in (10, 30))
+#: These show what the defaults of local steps were chosen from, and what coding costs in them.
+_LOCAL_TRIALS = {
+    "OneBit(local_steps=1)": _ours("onebit", 1, local_steps=1),
+    "10 local steps, uncompressed": _ours("none", 1, local_steps=10),
+    "30 local steps, uncompressed": _ours("none", 1, local_steps=30),
+    "DiLoCo, 30 steps": _ours("none", 1, local_steps=30, outer_lr=0.7, outer_momentum=0.9),
+    **{
+        f"OneBit(local_steps=30, {name}={value})": _ours(
+            "onebit", 1, local_steps=30, **{name: value}
+        )
+        for name, value in (("outer_lr", 0.8), ("outer_momentum", 0.3), ("warmup_steps", 40))
+    },
+    "Sketch(local_steps=30)": _ours("sketch", 1, local_steps=30),
+}
 _HALVES = {"wire_dtype": "bfloat16", "seeds": 1}
 RECIPES = {
     "dense": Recipe(),
@@ -36,6 +51,9 @@ RECIPES = {
     "TopK(0.01, momentum=0.9)": _ours("topk", k=0.01, momentum=0.9),
     "PowerSGD(rank=4)": _ours("powersgd", rank=4),
     PEER: Recipe(hook_rank=4),
+    LOCAL_10: _ours("onebit", local_steps=10),
+    LOCAL_30: _ours("onebit", local_steps=30),
+    **_LOCAL_TRIALS,
     # These send about as many bytes as the sketch does.
     "TopK(0.0125), 16 bits": _ours("topk", k=0.0125, exchange="sharded", **_HALVES),
     "RandomK(0.02), 16 bits": _ours("randomk", k=0.02, **_HALVES),
@@ -48,22 +66,28 @@ def _rivals(rank: int) -> list[str]:
 
 
 _ONE_BIT = ["dense", ONE_BIT]
+_LOCAL = [LOCAL_10, LOCAL_30]
+# Local steps have one seed on these.
+_SLOW = {("cnn", 4), ("text", 4), ("gpt", 4), ("gpt", 8)}
 _NESTEROV = ["dense, Nesterov", SGD_RECIPE]
 _OTHERS = ["OneBit(rotate=False)", "TopK(0.01)", "TopK(0.01, momentum=0.9)", "PowerSGD(rank=4)"]
 #: Recipes by task and number of ranks.
 STUDY = {
-    ("mlp", 4): [*_ONE_BIT, SKETCH, *_rivals(3), *_NESTEROV, *_OTHERS, PEER],
-    ("cnn", 4): [*_ONE_BIT, *_rivals(1), PEER],
-    ("small", 2): _ONE_BIT,
-    ("text", 2): _ONE_BIT,
-    ("text", 4): [*_ONE_BIT, SKETCH, FOUR_BITS, *_rivals(1)],
+    ("mlp", 4): [*_ONE_BIT, SKETCH, *_rivals(3), *_NESTEROV, *_OTHERS, PEER, *_LOCAL],
+    ("cnn", 4): [*_ONE_BIT, *_rivals(1), PEER, *_LOCAL],
+    ("small", 2): [*_ONE_BIT, *_LOCAL],
+    ("text", 2): [*_ONE_BIT, *_LOCAL],
+    ("text", 4): [*_ONE_BIT, SKETCH, FOUR_BITS, *_rivals(1), *_LOCAL],
     ("text", 16): _ONE_BIT,
-    ("gpt", 2): [*_ONE_BIT, SHORTER],
-    ("gpt", 4): [*_ONE_BIT, SHORTER, SKETCH, FOUR_BITS, *_rivals(2)],
+    ("gpt", 2): [*_ONE_BIT, SHORTER, *_LOCAL, *_LOCAL_TRIALS],
+    ("gpt", 4): [*_ONE_BIT, SHORTER, SKETCH, FOUR_BITS, *_rivals(2), *_LOCAL],
+    ("gpt", 8): ["dense", SHORTER, *_LOCAL],
     ("gpt", 16): [*_ONE_BIT, SHORTER],
-    ("llama", 2): [*_ONE_BIT, SHORTER],
+    ("muon", 2): ["dense", *_LOCAL],
+    ("llama", 2): [*_ONE_BIT, SHORTER, *_LOCAL],
+    ("wide", 2): ["dense", LOCAL_30],
     ("wide", 4): _ONE_BIT,
-    ("long", 2): [*_ONE_BIT, SHORTER],
+    ("long", 2): [*_ONE_BIT, SHORTER, LOCAL_30],
 }
 
 
@@ -106,4 +130,5 @@ class Results:
 
     def seeds(self, task: str, ranks: int, recipe: str) -> list[dict[str, float]]:
         rate, count = self.dense_rate(task, ranks), min(RECIPES[recipe].seeds, TASKS[task].seeds)
+        count = 1 if recipe in _LOCAL and (task, ranks) in _SLOW else count
         return [self.run(task, ranks, recipe, seed, rate) for seed in range(count)]

@@ -203,14 +203,14 @@ class Gpt(Text):
 
 class MuonGpt(Gpt):
     title, optimizer = "Token-level GPT, Muon", "muon"
-    rate = 3e-3
+    rate = 1.2e-2
 
 
 class WideGpt(Gpt):
     """Nothing was tuned on it, and its rate is a usual one for its width."""
 
     title = "Wide GPT, long run"
-    steps = dict.fromkeys((1, 4), 4000)
+    steps = dict.fromkeys((1, 2, 4), 4000)
     rate, tuned, batch_size, seeds = 6e-4, False, 8, 1
     width, layers = 512, 1
 

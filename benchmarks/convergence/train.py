@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import re
 from collections.abc import Callable
 from typing import Any
@@ -20,6 +21,7 @@ from hvd_compress.state import TensorSpec
 from hvd_compress.torch.loops import gains, norms
 from hvd_compress.torch.loops.samples import Sample
 
+from . import local
 from .tasks import Task
 
 #: Leaves the step's reduced gradients in the model.
@@ -61,6 +63,10 @@ def train(
     """The trained model, and how many times fewer bytes it took."""
     torch.manual_seed(seed)
     model = task.model()
+    if recipe.config and recipe.config.get("local_steps"):
+        config = {**recipe.config, "seed": seed}
+        make = functools.partial(recipe.optimizers, task, rate=rate)
+        return model, local.train(task, model, make, config, ranks, seed)
     optimizers = recipe.optimizers(task, model, rate)
     if recipe.config:
         backward, ratio = _engine(task, model, optimizers, recipe, ranks, seed)
