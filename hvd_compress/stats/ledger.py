@@ -33,8 +33,9 @@ _EXACT_MEETING = (
     "had started from different ones, or had moved them further than the codec can send."
 )
 _APART = (
-    "The hosts took %d steps after they last met, so each has ended with weights of its own. Call "
-    "compression.meet() on all ranks before you evaluate or save."
+    "Each host has ended with weights of its own, after %d local step(s) since they last met. To "
+    "share those, call compression.meet() on all ranks before you evaluate or save, or end on a "
+    "multiple of local_steps."
 )
 _BROADCAST = (
     f"{BROADCAST} broadcasts all weights uncompressed in each step, and both sides of the ratio "

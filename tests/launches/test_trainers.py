@@ -22,7 +22,7 @@ from .runner import cases, run_cases
 
 
 def test_cases(tmp_path):
-    files = cases("trainers trainer_loops entries")
+    files = cases("trainers trainer_loops entries local_trainers")
     run_cases(functools.partial(torchrun, 2), 2, ["--noconftest", *files], tmp_path)
 
 

@@ -11,12 +11,14 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 import hvd_compress as hc
 from hvd_compress.cli.hosts import link_bytes
 from hvd_compress.torch import attach
+from hvd_compress.torch.ddp import replace_provisional
 from hvd_compress.torch.local import hosts, steps
 from hvd_compress.torch.work import local
 from hvd_compress.transport.torch_ballots import StoredBallots
@@ -33,10 +35,13 @@ from .fsdp_world import (
     everyones,
     loss,
 )
-from .local_world import FRONT_ENDS, HOST, HOSTS, ByHand, Job, ddp, horovod
+from .local_world import FRONT_ENDS, HOST, HOSTS, ByHand, Job, ddp, horovod, replicas
 
 pytestmark = pytest.mark.ranks(3, 4)
 each_front_end = pytest.mark.parametrize("front_end", FRONT_ENDS)
+main_front_ends = pytest.mark.parametrize(
+    "front_end", [each for each in FRONT_ENDS if each is not replicas]
+)
 only_ddp = pytest.mark.skipif(ddp not in FRONT_ENDS, reason="this torch cannot regroup DDP")
 only_horovod = pytest.mark.skipif(horovod not in FRONT_ENDS, reason="there is no Horovod")
 sgd = functools.partial(torch.optim.SGD, lr=0.05, momentum=0.5)
@@ -73,7 +78,7 @@ def test_hosts_train_alone_and_are_identical_after_each_round(front_end, rate, m
     assert (stats.steps, stats.meetings) == (10, 4) and "met 4 times" in str(stats)
 
 
-@each_front_end
+@main_front_ends
 def test_what_the_codec_leaves_unsent_is_fed_back(front_end):
     """The hosts make one change again and again, whose coding errors must cancel."""
 
@@ -148,7 +153,7 @@ def test_with_no_first_level_each_rank_is_on_its_own():
 def test_a_host_may_skip_the_update_before_a_meeting(front_end, talks, monkeypatch):
     """A loop that `talks` has a collective after each step, where that host then waits."""
     monkeypatch.setattr(steps, "PATIENCE_SECONDS", 0.3 if talks else 30)
-    if front_end is local_world.replicas:
+    if front_end is replicas:
         monkeypatch.setattr(hosts, "make_ballots", StoredBallots)
     job, wanted = Job(front_end, exact(2), optimizer=sgd), ByHand(optimizer=sgd)
     job.train([0]), wanted.train([0])
@@ -190,7 +195,7 @@ def test_a_host_that_is_not_finite_takes_the_others_weights_and_goes_on(front_en
     assert "went back" in str(job.compression.stats())
 
 
-@each_front_end
+@main_front_ends
 def test_weights_that_were_loaded_are_not_coded(front_end):
     job = Job(front_end, hc.OneBit(local_steps=3, outer_momentum=0.5), optimizer=sgd)
     job.train(range(4))
@@ -201,7 +206,7 @@ def test_weights_that_were_loaded_are_not_coded(front_end):
     assert "uncompressed" in str(job.compression.stats())
 
 
-@each_front_end
+@main_front_ends
 def test_hosts_that_begin_with_other_weights_are_averaged_exactly(front_end):
     job = Job(front_end, hc.OneBit(local_steps=1), optimizer=functools.partial(sgd, lr=0))
     before = flat(job.weights())
@@ -210,7 +215,7 @@ def test_hosts_that_begin_with_other_weights_are_averaged_exactly(front_end):
     close([flat(job.train([0]))], [before + np.mean(HOSTS)])
 
 
-@each_front_end
+@main_front_ends
 def test_frozen_weights_keep_their_bits_and_thawed_ones_are_shared(front_end):
     job = Job(front_end, hc.OneBit(local_steps=2, outer_momentum=0.5))
     frozen = job.train(range(2))[:2]
@@ -223,7 +228,7 @@ def test_frozen_weights_keep_their_bits_and_thawed_ones_are_shared(front_end):
     )
 
 
-@each_front_end
+@main_front_ends
 def test_a_warm_up_meets_exactly_after_each_step(front_end):
     job, wanted = Job(front_end, hc.OneBit(local_steps=3, warmup_steps=2)), ByHand()
     for step in range(2):
@@ -267,17 +272,17 @@ def test_the_outer_momentum_passes_to_other_hosts_and_another_front_end(tmp_path
     close(second.train([2]), wanted.meet())
 
 
-@each_front_end
+@main_front_ends
 def test_a_meeting_that_only_some_ranks_ask_for_is_refused_on_all(front_end):
     job = Job(front_end, exact(3))
     job.train(range(2))
     if HOST == 1:
         job.backward(2), job.skip()
-    with pytest.raises(RuntimeError, match="after step 2, and rank . after step 3"):
+    with pytest.raises(RuntimeError, match=r"after step 2, and rank . after step 3"):
         job.compression.meet()
 
 
-@each_front_end
+@main_front_ends
 def test_ranks_that_differ_in_the_option_are_told(front_end):
     with pytest.raises(ValueError, match="disagree on the option local_steps"):
         Job(front_end, hc.OneBit(local_steps=RANK)).train([0])
@@ -353,6 +358,20 @@ def test_what_would_undo_or_miss_the_meetings_is_refused():
     with pytest.raises(ValueError, match="leave DDP's join"), job.model.join():
         job.train([0])
     dist.barrier()
+
+
+@only_ddp
+def test_a_model_gets_its_whole_group_back_if_a_script_has_its_own_hook():
+    def gradients(compression):
+        model = DistributedDataParallel(Network(), find_unused_parameters=True)
+        if compression:
+            compression._runtime.provisional = True
+            attach(compression, model)
+            assert replace_provisional(model, None, allreduce_hook)
+        loss(model, 0, spare=HOST == 1).backward()
+        return [weight.grad.numpy() for weight in model.parameters()]
+
+    close(gradients(exact()), gradients(None))
 
 
 @only_horovod

@@ -170,6 +170,13 @@ def test_corrected_feedback_needs_an_optimizer():
         hvd.DistributedGradientTape(tf.GradientTape(), compression=hc.OneBit(ef="corrected"))
 
 
+def test_local_steps_are_refused_by_name():
+    with pytest.raises(ValueError, match=r"local_steps is for PyTorch.*TensorFlow does not"):
+        hvd.DistributedGradientTape(tf.GradientTape(), compression=hc.OneBit(local_steps=3))
+    with pytest.raises(ValueError, match=r"local_steps is for PyTorch.*Keras does not"):
+        hvd.DistributedOptimizer(tf.keras.optimizers.SGD(), compression=hc.OneBit(local_steps=3))
+
+
 def test_the_compression_class_replaces_horovods():
     assert issubclass(Compression, hvd.Compression)
     weight = tf.Variable([1.0])

@@ -1,0 +1,71 @@
+"""The parts of local steps that need no second rank."""
+
+import numpy as np
+import pytest
+import torch
+
+import hvd_compress as hc
+from hvd_compress.compressors import named
+from hvd_compress.torch import average
+from hvd_compress.torch.local import hosts
+from hvd_compress.torch.local.jumps import Jumps
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"local_steps": -1}, "at least 0"),
+        ({"local_steps": 2.5}, "whole number"),
+        ({"local_steps": True}, "must be a number"),
+        ({"outer_momentum": 0.9}, "go with local_steps"),
+        ({"local_steps": 3, "outer_lr": 0}, "above 0"),
+        ({"local_steps": 3, "outer_momentum": 1}, "below 1"),
+        ({"local_steps": 3, "momentum": 0.9}, "set outer_momentum"),
+        ({"local_steps": 3, "weight_decay": 0.1}, "Give it to the optimizer"),
+        ({"local_steps": 3, "ef": "corrected"}, "Use ef=True"),
+        ({"local_steps": 3, "scaling": False}, "scaling=False is for gradients"),
+    ],
+)
+def test_options_that_cannot_work_are_refused(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        hc.OneBit(**options)
+
+
+def test_the_options_are_read_as_typed_and_stored():
+    compression = named("OneBit, Local-Steps = 30, outer_lr=.7, outer momentum=0.5")
+    wanted = repr(hc.OneBit(local_steps=30, outer_lr=0.7, outer_momentum=0.5))
+    assert repr(compression) == repr(hc.from_config(compression.get_config())) == wanted
+    assert "local_steps=30, outer_lr=0.7, outer_momentum=0.5" in wanted
+
+
+def test_average_refuses_local_steps():
+    with pytest.raises(ValueError, match=r"local_steps is for PyTorch's models.*less often"):
+        average(hc.OneBit(local_steps=3), {"x": torch.ones(3)})
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_jump_is_found_at_its_step_and_a_rising_rate_is_none(seed):
+    rng, jumps, weight = np.random.default_rng(seed), Jumps(), torch.zeros(300)
+    length, step = int(rng.integers(2, 40)), 0
+    jumps.note([weight])
+    for jump in (0, int(rng.integers(length)) + 1, 0, length, 0):
+        for move in range(1, length + 1):
+            step += 1
+            size = 10 * step if move == jump else step
+            weight += size * torch.from_numpy(rng.standard_normal(300, np.float32))
+            jumps.note([weight])
+        assert jumps.find() == jump
+        jumps.begin_round([weight])
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_sum_in_buckets_keeps_each_tensors_dtype_and_layout(seed, monkeypatch):
+    monkeypatch.setattr(hosts, "_BUCKET_VALUES", 50)
+    rng, dtypes = np.random.default_rng(seed), (torch.float16, torch.float32, torch.float64)
+    tensors = [
+        torch.from_numpy(rng.uniform(3e4, 6e4, rng.integers(0, 12, 2))).to(dtypes[n % 3]).T
+        for n in range(7)
+    ]
+    before = [tensor.clone() for tensor in tensors]
+    hosts.Summer(0, 4, torch.device("cpu"), lambda piece: piece.mul_(4)).add_up(tensors, 1 / 4)
+    assert all(map(torch.equal, tensors, before))
