@@ -128,15 +128,15 @@ def _powersgd(state: powerSGD_hook.PowerSGDState, bucket: dist.GradBucket) -> An
 
 def _contender(method: str, workload: Workload, hvd: Any, mesh: Any) -> Contender:
     """Without Horovod, every codec goes through DDP's hook."""
-    # Hooks need parameters of their own, but these can share their memory.
-    twins = {
-        id(p): torch.nn.Parameter(p.data, p.requires_grad) for p in workload.model.parameters()
-    }
+    compression = None if method in methods.PEERS else methods.compressor(method)
+    # Hooks need parameters of their own, but these can share their memory, unless it is sent.
+    alone = compression and compression.get_config()["local_steps"]
+    shared = () if alone else workload.model.parameters()
+    twins = {id(p): torch.nn.Parameter(p.data, p.requires_grad) for p in shared}
     model = copy.deepcopy(workload.model, twins)
     if sharded := method.startswith(methods.FSDP):
         _shard(model, mesh["shard"] if method == methods.FSDP_ALONE else mesh)
     optimizer = torch.optim.SGD(model.parameters(), _RATE)
-    compression = None if method in methods.PEERS else methods.compressor(method)
     if sharded:
         if compression:
             attach(compression, model, optimizer)

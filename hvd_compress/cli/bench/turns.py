@@ -30,6 +30,15 @@ class Contender:
     #: Whether its first step does the same work as the later ones.
     steady: bool = False
 
+    @property
+    def period(self) -> int:
+        """Under local steps, a time is the mean of this many, with their meeting."""
+        return (self.compression and self.compression.get_config()["local_steps"]) or 1
+
+    def meet(self) -> None:
+        if self.compression:
+            self.compression.meet()
+
     def counters(self) -> dict[str, float]:
         stats = self.compression and self.compression.stats()
         return {name: getattr(stats, name) for name in _COUNTERS} if stats else {}
@@ -74,6 +83,7 @@ def take_turns(
     def warm_up(contender: Contender) -> float:
         """Gives the seconds of a step. One step warms up a slow method that is steady."""
         first = slowest(contender.train(1)[0])
+        contender.meet()
         if contender.steady and first * turn_steps > limit:
             return first
         steps = _AUTO_STEPS if isinstance(contender.compression, Auto) else _WARM_UP_STEPS
@@ -83,6 +93,7 @@ def take_turns(
     for method, contender in contenders.items():
         say(f"warming up {method}")
         pace[method] = warm_up(contender)
+        contender.meet()
     before = {method: contender.counters() for method, contender in contenders.items()}
     times: dict[str, list[float]] = {method: [] for method in contenders}
     sent, taken = dict.fromkeys(contenders, 0), dict.fromkeys(contenders, 0)
@@ -93,10 +104,15 @@ def take_turns(
             if count < 2 and taken[method]:
                 continue
             sent[method] -= sent_once_all_are_here()
-            seconds = contender.train(max(count, 1))
+            period = contender.period
+            seconds = contender.train(-(-max(count, 1) // period) * period)
             sent[method] += sent_once_all_are_here()
             taken[method] += len(seconds)
-            times[method] += seconds[1:] or seconds  # The first meets cold caches and idle links.
+            if period > 1:
+                starts = range(0, len(seconds), period)
+                times[method] += [statistics.mean(seconds[at : at + period]) for at in starts]
+            else:  # The first step meets cold caches and idle links.
+                times[method] += seconds[1:] or seconds
 
     rows = []
     for method, contender in contenders.items():
@@ -105,7 +121,7 @@ def take_turns(
         own["step_seconds"] = statistics.median(times[method])
         own["counted_bytes"] = sent[method] / steps / sizes[layout.hosts[hvd.rank()]]
         everyone = hvd.allgather_object(own)
-        row = {**case, "method": method, "timed_steps": len(times[method])}
+        row = {**case, "method": method, "timed_steps": len(times[method]) * contender.period}
         row.update({name: statistics.mean(theirs[name] for theirs in everyone) for name in own})
         for name in own.keys() & {*_BYTES, "counted_bytes"} if spread else ():
             row[name] *= ranks / len(sizes)
