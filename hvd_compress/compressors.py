@@ -53,10 +53,10 @@ class Compressor:
     def meet(self) -> None:
         """Under `local_steps`, give all hosts the same weights now. Call it on all ranks.
 
-        It does nothing if they have taken no step since they last met, or without `local_steps`.
+        It sends no weights if none have changed since they last met, or without `local_steps`.
         """
-        for _, meet in sorted(self._runtime.unmet.items()):
-            meet()
+        for _, steps in sorted(self._runtime.meetings.items()):
+            steps.meet()
 
     def get_config(self) -> dict[str, Any]:
         """Every option but `loss_scale`, resolved, in JSON's types. `from_config` reads it."""

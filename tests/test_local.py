@@ -45,17 +45,21 @@ def test_average_refuses_local_steps():
 
 @pytest.mark.parametrize("seed", range(20))
 def test_a_jump_is_found_at_its_step_and_a_rising_rate_is_none(seed):
-    rng, jumps, weight = np.random.default_rng(seed), Jumps(), torch.zeros(300)
+    rng, jumps, weights = np.random.default_rng(seed), Jumps(), {4: torch.zeros(0)}
+    weights[1] = torch.zeros(30, 10).T
     length, step = int(rng.integers(2, 40)), 0
-    jumps.note([weight])
-    for jump in (0, int(rng.integers(length)) + 1, 0, length, 0):
-        for move in range(1, length + 1):
+    jumps.note(weights)
+    for jump in (None, int(rng.integers(length)), None, length - 1, None):
+        assert not jumps.have_moved()
+        for move in range(length):
             step += 1
-            size = 10 * step if move == jump else step
-            weight += size * torch.from_numpy(rng.standard_normal(300, np.float32))
-            jumps.note([weight])
-        assert jumps.find() == jump
-        jumps.begin_round([weight])
+            for index, weight in weights.items():
+                size = 10 * step if (index, move) == (1, jump) else step
+                weight += size * torch.from_numpy(rng.choice([-1.0, 1.0], weight.shape))
+            weights.setdefault(0, torch.zeros(3))  # It is thawed in the first step.
+            jumps.note(weights)
+        assert jumps.have_moved() and jumps.find() == ({} if jump is None else {1: jump})
+        jumps.begin_round(weights)
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -141,9 +141,9 @@ class Exchange:
         states = self.runtime.store.tensors
         return states[self.specs[0].key].habits if self.specs else Habits()
 
-    def forget(self) -> None:
-        """Between steps: drop what earlier gradients have left in the state."""
-        self._arenas.forget()
+    def forget(self, keys: Sequence[str] = ()) -> None:
+        """Between steps: drop what earlier gradients have left of these tensors, or of all."""
+        self._arenas.forget(keys)
 
     def answer(self) -> Answer:
         """What this rank says of its state in a roll call."""

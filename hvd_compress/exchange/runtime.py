@@ -6,7 +6,7 @@ import fnmatch
 import warnings
 import weakref
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from ..codecs import EXACT, AutoCodec, Codec
 from ..config.options import Options
@@ -28,14 +28,18 @@ _SHARED = ("decay", "factor", "postponed")
 OTHER_WEIGHTS = "the compressor's state was saved with other weights than those that are here."
 
 
+class Meets(Protocol):
+    def meet(self) -> None: ...
+
+
 class Runtime:
     def __init__(self, codec: Codec, options: Options, config: Mapping[str, object]) -> None:
         self.codec, self.options, self.config = codec, options, config
         self.store, self.ledger, self.names = Store(), Ledger(), Names()
         self.ledger.chooses = isinstance(codec, AutoCodec)
         self.ledger.local_steps = options.local_steps
-        #: Under local steps: what makes the hosts meet, for each model on which they now differ.
-        self.unmet: dict[int, Callable[[], None]] = {}
+        #: Under local steps: what makes the hosts meet, for each model that has been trained.
+        self.meetings: dict[int, Meets] = {}
         #: Makes the group that this compressor trains with, or gives None on a rank outside it.
         self.connect: Callable[[], Group | None] | None = None
         #: What the front end shares among all its users of this compressor.

@@ -217,10 +217,10 @@ class Arenas:
                 state.residual_unit *= factor if state.residuals() else 1
                 state.scale /= factor
 
-    def forget(self) -> None:
-        """Between steps: zero all that earlier gradients have left."""
+    def forget(self, keys: Sequence[str] = ()) -> None:
+        """Between steps: zero all that earlier gradients have left of these tensors, or of all."""
         self._kernels.follow()
-        for state in map(self._store.tensors.__getitem__, self._keys):
+        for state in map(self._store.tensors.__getitem__, keys or self._keys):
             state.habits.clipped_norm = state.habits.spike_steps = 0
             for name, array in state.own_items():
                 if name != "factor":

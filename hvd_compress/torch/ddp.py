@@ -100,11 +100,11 @@ def _make_state(
     aliases = {parameter: name for name, parameter in named}
     names = dict(zip(aliases, user_names(list(aliases.values()))))
     runtime.note_names([*aliases.values(), *names.values()])
-    if runtime.options.local_steps:
-        specs = {p: describe(runtime, names[p], aliases[p], p) for p in parameters}
-        return LocalDdp(compression, model, specs, optimizers)
-    loop = Loop(compression, optimizers, warn=dist.get_rank() == 0)
+    warn, is_local = dist.get_rank() == 0, runtime.options.local_steps
+    loop = None if is_local else Loop(compression, optimizers, warn)  # It may refuse an optimizer.
     specs = {p: describe(runtime, names[p], aliases[p], p) for p in parameters}
+    if loop is None:
+        return LocalDdp(compression, model, specs, optimizers)
     return _State(loop, model, specs, sparse)
 
 

@@ -207,6 +207,55 @@ def test_weights_that_were_loaded_are_not_coded(front_end):
 
 
 @main_front_ends
+def test_only_a_layer_that_was_reset_is_sent_exactly(front_end):
+    job = Job(front_end, hc.OneBit(local_steps=4), optimizer=sgd)
+    job.train(range(6))
+    local(job.network.head.weight).fill_(0.25)
+    job.optimizer.param_groups[0]["lr"], earlier = 1e-9, job.compression.stats()
+    close(job.train(range(6, 8))[4:5], [np.full((1, 131), 0.25)])
+    assert job.compression.stats(since=earlier).wire_bytes < 8000
+
+
+@main_front_ends
+def test_a_meeting_shares_what_has_changed_since_the_last_and_keeps_what_was_loaded(front_end):
+    job = Job(front_end, hc.OneBit(local_steps=9, outer_momentum=0.5), optimizer=sgd)
+    job.train(range(2)), job.backward(2), job.skip(), job.compression.meet()
+    if HOST == 0:
+        job.optimizer.step()
+    job.compression.meet()
+    assert_equal_on_all_ranks(job.weights())
+    local(job.network.first.bias).add_(1e-3)
+    loaded = job.weights()
+    job.compression.meet()
+    assert_identical(job.weights(), loaded)
+
+
+@pytest.mark.parametrize("front_end", [each for each in FRONT_ENDS if each in (ddp, horovod)])
+def test_a_new_wrapper_or_optimizer_ends_the_last_ones_round(front_end):
+    first = Job(front_end, compression := hc.OneBit(local_steps=3))
+    first.train([0])
+    second = Job(front_end, compression, first.network)
+    second.backward(1), second.skip()
+    assert_equal_on_all_ranks(second.weights())
+    second.optimizer.step()
+    ended = second.train([2, 3])
+    compression.meet()
+    assert_identical(second.weights(), ended)
+    assert compression.stats().meetings == 2
+
+
+@only_ddp
+def test_a_meeting_waits_for_an_optimizer_that_steps_only_now_and_then():
+    job = Job(ddp, hc.OneBit(local_steps=4), optimizer=lambda weights: sgd([next(weights)]))
+    rare = sgd(list(job.network.parameters())[1:])
+    for step in range(4):
+        job.train([step])
+        if step % 2:
+            rare.step()
+    assert_equal_on_all_ranks(job.weights())
+
+
+@main_front_ends
 def test_hosts_that_begin_with_other_weights_are_averaged_exactly(front_end):
     job = Job(front_end, hc.OneBit(local_steps=1), optimizer=functools.partial(sgd, lr=0))
     before = flat(job.weights())
@@ -372,6 +421,19 @@ def test_a_model_gets_its_whole_group_back_if_a_script_has_its_own_hook():
         return [weight.grad.numpy() for weight in model.parameters()]
 
     close(gradients(exact()), gradients(None))
+
+
+@only_horovod
+def test_horovods_join_passes_on_all_ranks_and_is_refused_on_one():
+    job = Job(horovod, exact(1))
+    job.train([0])
+    local_world.hvd.join()
+    assert_equal_on_all_ranks(job.train([1]))
+    if RANK != 0 and HOST == 0:
+        with pytest.raises(RuntimeError, match=r"called hvd\.join"):
+            job.train([2])
+        job.optimizer._hvd_compress._announce_join = bool  # Its host has been told already.
+    local_world.hvd.join()
 
 
 @only_horovod

@@ -42,13 +42,18 @@ def test_a_trainer_meets_to_save_and_to_finish_and_resumes(run, sharded, folder,
 
 
 @fresh_accelerate()
-def test_hugging_face_evaluates_and_ends_with_shared_weights(folder):
+def test_hugging_face_evaluates_and_ends_with_shared_weights(folder, monkeypatch):
     class Watcher(transformers.TrainerCallback):
         def on_evaluate(self, *arguments, **others):
             seen.append(are_equal(model))
 
-        on_step_end = on_evaluate
+        def on_step_end(self, arguments, state, control, **others):
+            if RANK == 0 and state.global_step == 1:
+                with pytest.warns(UserWarning, match="this host's own weights"):
+                    trainer.save_model()
+            seen.append(are_equal(model))
 
+    monkeypatch.setattr(rendezvous, "_PATIENCE_SECONDS", 0.1)
     how = {"eval_strategy": "steps", "eval_steps": 2, "save_strategy": "no", "report_to": []}
     arguments = transformers.TrainingArguments(folder(), use_cpu=True, max_steps=2, **how)
     model, data, seen = Network(), Job(None).data, []
@@ -66,12 +71,15 @@ def test_lightning_validates_and_ends_with_shared_weights(folder):
         def validation_step(self, batch):
             seen.append(are_equal(self))
 
+        def on_train_end(self):
+            self.network.first.bias.data += RANK
+
     how = {"max_steps": 3, "val_check_interval": 2, "accumulate_grad_batches": 1, "callbacks": []}
     job, model, seen = Job(folder(), hc.OneBit(local_steps=9)), Validated(), []
     trainer = lightning_trainer(job, enable_checkpointing=False, num_sanity_val_steps=0, **how)
     job.attach(trainer)
     trainer.fit(model, *[torch.utils.data.DataLoader(job.data, trainers.BATCH)] * 2)
-    assert seen and all(seen) and are_equal(model) and job.compression.stats().meetings == 2
+    assert seen and all(seen) and are_equal(model) and job.compression.stats().meetings == 3
 
 
 @fresh_accelerate()
@@ -81,7 +89,7 @@ def test_accelerate_may_save_on_its_main_process_alone(folder, monkeypatch):
     model, optimizer = accelerator.prepare(net := Network(), trainers.optimizer_for(net))
     train(model, optimizer, accelerator.backward)
     if RANK == 0:
-        with pytest.warns(UserWarning, match="saves this host's own weights"):
+        with pytest.warns(UserWarning, match="this host's own weights"):
             accelerator.save_state(folder())
     assert not are_equal(model)
     accelerator.wait_for_everyone()

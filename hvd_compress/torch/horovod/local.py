@@ -6,8 +6,10 @@ their gradients through a process group of PyTorch's, which they make for themse
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import socket
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -17,15 +19,16 @@ import torch
 import torch.distributed as dist
 from horovod.torch.optimizer import _DistributedOptimizer
 
+from ... import seams
 from ...compressors import Compressor
 from ...state import TensorSpec
 from ...transport.ballots import NamedBallots
-from ...transport.group import Group, Solo, is_elastic
+from ...transport.group import JOIN_REFUSAL, Group, Solo, is_elastic
 from ...transport.horovod_torch import connect
 from ...transport.torch_distributed import lend
 from ..local.hosts import Hosts, Summer, new_token, own_host
 from ..local.replica import Replica
-from ..local.steps import LocalSteps
+from ..local.steps import PATIENCE_SECONDS, LocalSteps
 from .owners import claim
 from .sparse import SparseGradients
 from .weights import Weights
@@ -36,6 +39,7 @@ _ELASTIC_REFUSAL = (
     "local_steps needs a fixed set of hosts. Leave it out of an elastic job, or restart the job "
     "from a checkpoint when its hosts change."
 )
+_connected: weakref.WeakSet[LocalOptimizer] = weakref.WeakSet()
 
 
 class LocalOptimizer(Replica):
@@ -64,6 +68,8 @@ class LocalOptimizer(Replica):
             # A rank without local steps begins so too, and the handshake then names the option.
             SparseGradients(self.optimizer, self._runtime).agree(self.group, {})
             self._steps.shared.connect()
+            _connected.add(self)
+            _install()
         if self._average() if self.group.size > 1 else self._own:
             self._own = False
             self._steps.after_backward()
@@ -134,9 +140,9 @@ class LocalOptimizer(Replica):
         inside, weights = self._steps.shared.hosts.inside, self._by_name
         always = isinstance(self.optimizer, torch.optim.SparseAdam)
         facts = [[w.requires_grad or w.grad is not None, *_sparseness(w.grad)] for w in weights]
-        sums = torch.tensor([[self._own, 0, 0], *facts], dtype=torch.float32, device="cpu")
-        inside.add_up([sums])
-        (new, _, _), *found = sums.int().tolist()
+        (new, joined, _), *found = self._add_up_flags([[self._own, 0, 0], *facts])
+        if joined:
+            raise RuntimeError(JOIN_REFUSAL)
         if not new:
             return False
         used = [(w, sparse and dims // sparse) for w, (n, sparse, dims) in zip(weights, found) if n]
@@ -145,6 +151,29 @@ class LocalOptimizer(Replica):
         for (weight, dimensions), mean in zip(used, means):
             weight.grad = mean.to_sparse(dimensions or 1) if dimensions or always else mean
         return True
+
+    def _add_up_flags(self, rows: list[list[int]]) -> list[list[int]]:
+        sums = torch.tensor(rows, dtype=torch.float32, device="cpu")
+        self._steps.shared.hosts.inside.add_up([sums])
+        return sums.int().tolist()
+
+    def _announce_join(self) -> None:
+        with contextlib.suppress(RuntimeError):  # Another rank may have freed this optimizer.
+            self._add_up_flags([[0, 1, 0]] * (1 + len(self._by_name)))
+
+
+@functools.cache
+def _install() -> None:
+    @seams.wrap(hvd, "join", "device")
+    def join(original: seams.Original, *args: object, **kwargs: object) -> Any:
+        """Horovod does not know the hosts' own groups, in which ranks that go on would wait."""
+        threads = [threading.Thread(target=o._announce_join, daemon=True) for o in _connected]
+        for thread in threads:
+            thread.start()
+        last = original(*args, **kwargs)
+        for thread in threads:
+            thread.join(PATIENCE_SECONDS)
+        return last
 
 
 def _sparseness(gradient: torch.Tensor | None) -> tuple[int, int]:

@@ -1,47 +1,76 @@
-"""Finds weights that were loaded between two meetings.
+"""Finds weights that were loaded or reset between two meetings.
 
-Coding noise is in proportion to the change, so a jump to other weights must not be coded.
+Coding noise is in proportion to the change, so a jump to other values must not be coded.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 import numpy as np
 import torch
 
-from ..loops.samples import read, values_of
-
 # A jump is this many times as long as any other move, of this round or of so many before it.
 _JUMP, _EARLIER_MOVES = 4, 32
+_VALUES = 32
 
 
 class Jumps:
-    """It follows a sample of the weights, and waits for a device only in `find`."""
+    """It follows a few values of each weight, and waits for a device only when it is asked."""
 
     def __init__(self) -> None:
-        self._last: list[torch.Tensor] = []
+        self._indices: list[int] = []
+        self._last: torch.Tensor | None = None
+        #: A row for each move, with its length for each weight.
         self._moves: list[torch.Tensor] = []
-        self._earlier = np.zeros(0)
+        self._earlier = np.zeros((0, 0))
 
-    def note(self, weights: Sequence[torch.Tensor]) -> None:
-        device = weights[0].device
-        now = torch.cat([values_of(weight).to(device, torch.float32) for weight in weights])
-        self._moves += [torch.linalg.vector_norm(now - last).reshape(1) for last in self._last]
-        self._last = [now]
+    def note(self, weights: Mapping[int, torch.Tensor]) -> None:
+        """Later calls may add to the end of the weights."""
+        samples = {index: _sample(weight) for index, weight in weights.items() if weight.numel()}
+        if not samples:
+            return
+        self._indices, device = list(samples), next(iter(samples.values())).device
+        now = torch.stack([sample.to(device) for sample in samples.values()]).float()
+        if (last := self._last) is not None:
+            self._moves.append(torch.linalg.vector_norm(now[: len(last)] - last, dim=1))
+        self._last = now
 
-    def find(self) -> int:
-        """Which move of this round was a jump, counted from 1, or 0 if none was."""
+    def have_moved(self) -> bool:
+        return bool(self._lengths().any())
+
+    def find(self) -> dict[int, int]:
+        """For each weight that has jumped in this round, the number of that move."""
+        moves, jumps = self._lengths(), self._jumps()
+        return {self._indices[at]: int(moves[:, at].argmax()) for at in np.flatnonzero(jumps)}
+
+    def begin_round(self, weights: Mapping[int, torch.Tensor]) -> None:
         moves = self._lengths()
-        *_, second, longest = np.sort([0, 0, *self._earlier, *moves])
-        found = 0 < _JUMP * second < longest and longest in moves
-        return 1 + int(moves.argmax()) if found else 0
-
-    def begin_round(self, weights: Sequence[torch.Tensor]) -> None:
-        kept = np.delete(self._lengths(), [jump - 1] if (jump := self.find()) else [])
-        self._earlier = np.concatenate([self._earlier, kept])[-_EARLIER_MOVES:]
-        self._last, self._moves = [], []
+        moves[(moves == moves.max(0, initial=0)) & self._jumps()] = 0
+        self._earlier = np.concatenate([self._widened(self._earlier), moves])[-_EARLIER_MOVES:]
+        self._last, self._moves = None, []
         self.note(weights)
 
+    def _jumps(self) -> np.ndarray:
+        moves = self._lengths()
+        known = np.concatenate([self._widened(self._earlier), moves])
+        if len(known) < 2:
+            return np.zeros(len(self._indices), bool)
+        second, longest = np.sort(known, 0)[-2:]
+        # A run's first steps may have a rate of zero, or be skipped.
+        judged = (second > 0) | (len(known) > _JUMP)
+        return judged & (_JUMP * second < longest) & (moves == longest).any(0)
+
     def _lengths(self) -> np.ndarray:
-        return np.nan_to_num(read(self._moves), posinf=0)
+        if not self._moves:
+            return np.zeros((0, len(self._indices)))
+        rows = torch.nn.utils.rnn.pad_sequence(self._moves, batch_first=True)
+        return self._widened(rows.nan_to_num(posinf=0).cpu().numpy())
+
+    def _widened(self, rows: np.ndarray) -> np.ndarray:
+        return np.pad(rows, [(0, 0), (0, len(self._indices) - rows.shape[1])])
+
+
+def _sample(weight: torch.Tensor) -> torch.Tensor:
+    """A view of values that are spread over its memory, whatever its layout."""
+    return weight.as_strided([_VALUES], [(weight.numel() - 1) // _VALUES])

@@ -27,7 +27,8 @@ class Vote(NamedTuple):
     replica: int = 0
     shard: int = 0
     finite: int = 0
-    jump: int = 0
+    moved: int = 0
+    jumped: int = 0
     shared_digest: int = 0
     buffers_digest: int = 0
 
@@ -43,11 +44,12 @@ def read_votes(rows: np.ndarray) -> list[Vote]:
 
 
 class Meeting:
-    """Making it looks at this rank's weights, and sends nothing."""
+    """Making it sends nothing. Unless the hosts have `trained`, it is only for edited weights."""
 
     def __init__(
-        self, runtime: Runtime, replica: Replica, shared: SharedWeights, step: int
+        self, runtime: Runtime, replica: Replica, shared: SharedWeights, step: int, trained: bool
     ) -> None:
+        self._trained = trained
         self._ledger, self._replica, self._shared = runtime.ledger, replica, shared
         with runtime.ledger.coding():
             self._marks = list(map(mark_of, replica.buffers()))
@@ -64,15 +66,20 @@ class Meeting:
                     f"rank 0 wants to meet after step {votes[0].step}, and rank {rank} after step "
                     f"{vote.step}. Call meet() on all ranks, after the same number of steps."
                 )
+        if not (self._trained or any(vote.moved or not vote.finite for vote in votes)):
+            return True
         own, replicas = self.vote, self._replica.group.size
         spoiled = {vote.replica for vote in votes if not vote.finite}
         sound = [vote for vote in votes if vote.replica not in spoiled]
         if sound:
-            # All shards go the same way, since tensor parallelism's copies must stay equal.
-            unlike = _differ(votes, "shared_digest")
-            loaded = any(_all_jumped(sound, shard) for shard in {vote.shard for vote in sound})
             share = replicas / (replicas - len(spoiled)) * (own.replica not in spoiled)
-            self._shared.step(share, exact=unlike or loaded)
+            # A load is in the same step on all hosts, but a spike is one host's own.
+            loaded = all(vote.jumped for vote in sound if vote.shard == own.shard)
+            if loaded or not self._trained or _differ(votes, "shared_digest"):
+                counted = {vote.replica for vote in sound}
+                self._shared.step(share, *self._shared.compare(counted, not self._trained))
+            else:
+                self._shared.step(share)
         else:
             self._shared.go_back()
         if _differ(votes, "buffers_digest"):
@@ -105,9 +112,3 @@ class Meeting:
 def _differ(votes: Sequence[Vote], field: str) -> bool:
     """Among the ranks that hold one shard."""
     return len({(v.shard, getattr(v, field)) for v in votes}) > len({v.shard for v in votes})
-
-
-def _all_jumped(votes: Sequence[Vote], shard: int) -> bool:
-    """Hosts load weights in the same step, but a spike is one host's own."""
-    jumps = {vote.jump for vote in votes if vote.shard == shard}
-    return len(jumps) == 1 and 0 not in jumps

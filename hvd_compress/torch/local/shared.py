@@ -12,13 +12,13 @@ from __future__ import annotations
 import dataclasses
 import functools
 import zlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import torch
 
 from ...exchange import Exchange, Outcome, Runtime, StepContext
 from ...plan.traffic import link_sharers
-from ...policies import updates
 from ...state import TensorSpec
 from ...stats import Account, TensorStats
 from ...transport.agreement import require_equal
@@ -28,6 +28,16 @@ from ..work import TensorWork, local
 from .hosts import Hosts
 from .jumps import Jumps
 from .replica import Replica
+
+
+class Survey(NamedTuple):
+    """What a rank has found of its weights since the last meeting."""
+
+    finite: int = 0
+    moved: int = 0
+    jumped: int = 0
+    #: Of which weights have copies, and of the values of the new copies.
+    digest: int = 0
 
 
 class SharedWeights:
@@ -46,7 +56,9 @@ class SharedWeights:
         #: Of the weights that were copied since the last meeting, and so may differ among hosts.
         self._marks: dict[int, str] = {}
         self._loads = runtime.store.loads
-        self._jumps, self._sampled = Jumps(), [0]
+        self._jumps = Jumps()
+        #: The weights that have ever had a copy, in that order.
+        self._followed: dict[int, None] = {}
 
     @functools.cached_property
     def hosts(self) -> Hosts:
@@ -69,7 +81,7 @@ class SharedWeights:
         weights, store = self._replica.weights(), self._runtime.store
         if self.exchange is None or self._loads != store.loads:
             self._parts, self._marks, self._loads = {}, {}, store.loads
-            self._jumps, self._sampled = Jumps(), updates.sampled(_trainable(weights)) or [0]
+            self._jumps = Jumps()
             if self.exchange is None:
                 self.connect()
             assert self.exchange is not None
@@ -77,11 +89,11 @@ class SharedWeights:
         self._trained.update(_trainable(weights))
         for index in self._trained - self._parts.keys():
             self._parts[index] = self._part_of(local(weights[index])).clone()
-            self._marks[index] = mark_of(weights[index])
+            self._marks[index], self._followed[index] = mark_of(weights[index]), None
         self._jumps.note(self._sample())
 
-    def survey(self) -> tuple[bool, int, int]:
-        """Before a meeting: if the weights are finite, their jump, and a digest of the copy."""
+    def survey(self) -> Survey:
+        """Before a meeting."""
         if self._loads != self._runtime.store.loads:
             self.follow()
         for index in self._parts.keys() - self._trained if self._trained else ():
@@ -91,20 +103,48 @@ class SharedWeights:
         sums = [weight.sum(dtype=torch.float32) for weight in self._own(sorted(self._parts))]
         finite = bool(torch.stack([each.to(sums[0].device) for each in sums]).isfinite().all())
         marks = sorted((self._key_of(index), self._marks.get(index, "")) for index in self._parts)
-        return finite, self._jumps.find(), zlib.crc32(repr(marks).encode())
+        jumped = not self._parts.keys().isdisjoint(self._jumps.find())
+        return Survey(finite, self._jumps.have_moved(), jumped, zlib.crc32(repr(marks).encode()))
 
-    def step(self, share: float, exact: bool) -> None:
+    def compare(self, sound: Collection[int], edited: bool) -> tuple[set[int], set[int]]:
+        """On all ranks: the weights to average exactly, and those to leave as they are.
+
+        The first have had unequal copies, or have jumped in the same step on all `sound` ranks, as
+        at a load. The second are equal everywhere, after a jump or if they were only `edited`.
+        """
+        group, weights, jumps = self._replica.group, self._replica.weights(), self._jumps.find()
+        indices = {self._key_of(index): index for index in self._parts}
+        own = {
+            key: [self._marks.get(index), jumps.get(index), mark_of(weights[index])]
+            for key, index in indices.items()
+        }
+        with self._runtime.ledger.waiting():
+            everyone = group.gather_json(__name__, own)
+        if any(theirs.keys() != own.keys() for theirs in everyone):
+            facts = {f"the weight {key!r}": "trained" for key in own}
+            require_equal(group, facts, "Train the same weights on every host.")
+        baseless, equal = set(), set()
+        for key, index in indices.items():
+            copies, steps, values = zip(*(theirs[key] for theirs in everyone))
+            jumped = len(found := {steps[rank] for rank in sound}) == 1 and None not in found
+            if (jumped or edited) and len(set(values)) == 1:
+                equal.add(index)
+            elif jumped or len(set(copies)) > 1:
+                baseless.add(index)
+        return baseless, equal
+
+    def step(self, share: float, exact: Collection[int] = (), equal: Collection[int] = ()) -> None:
         """On all ranks: make the weights equal. This rank's count `share` times in the mean.
 
-        If the shared weights are no base for a change, the mean is `exact`, of the weights.
+        The `exact` ones are averaged themselves and uncoded, and the `equal` ones stay as they are.
         """
-        if exact:
-            facts = {f"the weight {self._key_of(index)!r}": "trained" for index in self._parts}
-            require_equal(self._replica.group, facts, "Train the same weights on every host.")
         if self._parts.keys() != set(self._indices):
             self.connect()
-        if exact or not self._step_by_change(share):
-            self._average_weights(share)
+        self._average_weights(exact, share)
+        self._adopt(settled := {*exact, *equal})
+        if (coded := self._parts.keys() - settled) and not self._step_by_change(share):
+            self._average_weights(coded, share)
+            self._adopt(coded)
         self._marks = {}
         self._begin_round()
 
@@ -133,17 +173,21 @@ class SharedWeights:
             self._spread(indices, changes)
         return True
 
-    def _average_weights(self, share: float) -> None:
+    def _average_weights(self, indices: Collection[int], share: float) -> None:
+        weights, across = self._own(sorted(indices, key=self._key_of)), self.hosts.across
+        if size := sum(max(weight.element_size(), 4) * weight.numel() for weight in weights):
+            with self._runtime.ledger.waiting():
+                across.add_up(weights, share / across.size)
+            self._runtime.ledger.count_exact_meeting(2 * size * (across.size - 1) / across.size)
+
+    def _adopt(self, indices: Collection[int]) -> None:
+        """Take these weights as the shared ones, with no residual or momentum."""
         assert self.exchange is not None
-        indices, across = sorted(self._parts, key=self._key_of), self.hosts.across
-        with self._runtime.ledger.waiting():
-            across.add_up(weights := self._own(indices), share / across.size)
-        size = sum(max(weight.element_size(), 4) * weight.numel() for weight in weights)
-        self._runtime.ledger.count_exact_meeting(2 * size * (across.size - 1) / across.size)
-        for index, weight in zip(indices, weights):
+        for index, weight in zip(indices, self._own(list(indices))):
             self._parts[index].copy_(self._part_of(weight))
-        self.exchange.prepare(StepContext())
-        self.exchange.forget()
+        if indices:
+            self.exchange.prepare(StepContext())
+            self.exchange.forget(list(map(self._key_of, indices)))
 
     def _spread(self, indices: Sequence[int], room: Sequence[torch.Tensor]) -> None:
         """Put the host's parts together, in the weights' place."""
@@ -176,8 +220,8 @@ class SharedWeights:
         """Under Horovod, ranks may list the same weights in different orders."""
         return self._replica.describe(index).key
 
-    def _sample(self) -> list[torch.Tensor]:
-        return self._own(self._sampled)
+    def _sample(self) -> dict[int, torch.Tensor]:
+        return dict(zip(self._followed, self._own(list(self._followed))))
 
     def _part_of(self, tensor: torch.Tensor) -> torch.Tensor:
         """It is a view if the tensor is contiguous."""

@@ -18,6 +18,7 @@ import weakref
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 
+import numpy as np
 import torch
 from torch.optim import Optimizer
 
@@ -47,9 +48,9 @@ class _Ballot:
         if patience < math.inf:
             self._timer.start()
 
-    def count(self, vote: Vote) -> list[Vote]:
+    def count(self, vote: Vote) -> np.ndarray:
         self._timer.cancel()
-        return read_votes(self._cast(vote)())
+        return self._cast(vote)()
 
     def _cast(self, vote: Vote) -> Count:
         with self._lock:
@@ -76,7 +77,7 @@ class LocalSteps:
         self._ballot: _Ballot | None = None
         #: Whether each optimizer that has been seen trains this model.
         self._trains: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
-        #: The ids of the optimizers that have made this step's update, and the last one's.
+        #: The ids of the optimizers that have stepped in this step, and earlier in the round.
         self._stepped: set[int] = set()
         self._expected: set[int] = set()
         self._depth, self._backward_ended, self._update_seconds = 0, 0.0, 0.0
@@ -90,6 +91,7 @@ class LocalSteps:
     def restart(self) -> None:
         """The compressor's state of these weights is gone."""
         self.shared.exchange = None
+        self._runtime.meetings.pop(self._serial, None)
 
     def after_backward(self) -> None:
         refuse_capture()
@@ -98,18 +100,20 @@ class LocalSteps:
             runtime.ledger.count_alone()
             return
         with signals.deferred():
-            if self._step == self._due > self._met:
-                self._meet_now()
+            self._catch_up()
+            if not self._step:
+                self._take_over()
             self.shared.follow()
             assert self.shared.exchange is not None
             if self._step == self._met:
                 warming = self.shared.exchange.step < options.warmup_steps
                 self._due = self._step + (1 if warming else options.local_steps)
+                self._expected = set()
             self._step += 1
             runtime.ledger.count_local_step(self.shared.account)
             runtime.ledger.unmet_steps[self._serial] = self._step - self._met
-            runtime.unmet[self._serial] = self.meet
-            self._expected, self._stepped, self._depth = self._stepped or self._expected, set(), 0
+            runtime.meetings[self._serial] = self
+            self._expected, self._stepped, self._depth = self._expected | self._stepped, set(), 0
             self._backward_ended = time.perf_counter()
             if self._step == self._due:
                 patience = PATIENCE_SECONDS + 2 * self._update_seconds
@@ -118,6 +122,7 @@ class LocalSteps:
     def meet(self) -> None:
         """On all ranks, after the same step."""
         with signals.deferred():
+            self._catch_up()
             self._meet_now()
 
     def before_step(self, optimizer: Optimizer) -> None:
@@ -143,11 +148,30 @@ class LocalSteps:
         self._update_seconds = time.perf_counter() - self._backward_ended
         if self._ballot and self._stepped >= self._expected:
             with signals.deferred():
-                meeting, votes = self._new_meeting(), []
+                meeting, votes = self._new_meeting(), np.zeros((0, 0))
                 # A host that skipped the job's last update may be gone. If not, this recurs.
                 with contextlib.suppress(RuntimeError):
                     votes = self._vote(meeting)
                 self._hold(meeting, votes)
+
+    def _catch_up(self) -> None:
+        """Other hosts may be waiting in a meeting whose update this one has skipped."""
+        if self._step == self._due > self._met:
+            self._meet_now()
+
+    def _take_over(self) -> None:
+        """An earlier wrapper or optimizer of these weights must end its round.
+
+        The compressor then releases all models that are between rounds, until they train again.
+        """
+        own = set(map(id, self._replica.weights()))
+        for serial, other in sorted(self._runtime.meetings.items()):
+            assert isinstance(other, LocalSteps)
+            other._catch_up()
+            if other._step > other._met and own.intersection(map(id, other._replica.weights())):
+                other._meet_now()
+            if other._step == other._met:
+                del self._runtime.meetings[serial]
 
     def _meet_now(self) -> None:
         meeting = self._new_meeting()
@@ -155,23 +179,26 @@ class LocalSteps:
             pass
 
     def _new_meeting(self) -> Meeting:
-        return Meeting(self._runtime, self._replica, self.shared, self._step)
+        return Meeting(
+            self._runtime, self._replica, self.shared, self._step, self._step > self._met
+        )
 
-    def _vote(self, meeting: Meeting) -> list[Vote]:
+    def _vote(self, meeting: Meeting) -> np.ndarray:
         ballot, self._ballot = self._ballot or _Ballot(self.shared.hosts.ballots), None
         with (ledger := self._runtime.ledger).waiting():
             votes = ballot.count(meeting.vote)
         ledger.count_aside(8 * len(meeting.vote) * (len(votes) - 1), messages=1)
         return votes
 
-    def _hold(self, meeting: Meeting, votes: list[Vote]) -> bool:
+    def _hold(self, meeting: Meeting, rows: np.ndarray) -> bool:
         """Say if all ranks were there."""
+        votes = read_votes(rows)
         if {vote.when for vote in votes} != {NOW}:
             return False
         if not meeting.hold(votes):
             self._mend_optimizers()
         self._met = self._due = self._step
-        del self._runtime.unmet[self._serial], self._runtime.ledger.unmet_steps[self._serial]
+        self._runtime.ledger.unmet_steps.pop(self._serial, None)
         return True
 
     @torch.no_grad()

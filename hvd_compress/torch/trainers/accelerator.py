@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -18,13 +17,8 @@ from ...seams import internals
 from ..models import is_replicated, is_trained
 from . import rank_files
 from .attachment import Attachment, refuse, wrap
-from .rendezvous import Rendezvous
 
 _ENGINES = {"DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM", "XLA": "XLA"}
-_APART = (
-    "Not all ranks have come to save_state, so the hosts have not met, and it saves this host's "
-    "own weights. Call wait_for_everyone() on all ranks first."
-)
 
 
 def attach(compression: Compressor, accelerator: Any) -> None:
@@ -75,7 +69,6 @@ class _Hooks:
         self.attachment, self._accelerator = attachment, accelerator
         self._models: list[weakref.ref[torch.nn.Module]] = []
         self._preparing = False
-        self._rendezvous: Rendezvous | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Hooks, (self.attachment, self._accelerator)
@@ -97,8 +90,6 @@ class _Hooks:
             if is_trained(model) and not self.attachment.distributed:
                 self.attachment.begin_run(model, open_ended=True)
             self.attachment.serve(model, self._accelerator._optimizers)
-        if self._models and self.attachment.compression._runtime.options.local_steps:
-            self._rendezvous = self._rendezvous or Rendezvous()
 
     def backward(self, original: Callable[..., None], *args: object, **kwargs: object) -> None:
         self.attachment.serve_thawed(self._accelerator._optimizers)
@@ -112,7 +103,7 @@ class _Hooks:
     def save(self, original: Callable[..., Any], *args: object, **kwargs: object) -> Any:
         """Accelerate's own files come first, so that ours cannot stand in their way."""
         self._unregister()
-        self._meet_if_all_come()
+        self.attachment.meet_if_all_come()
         folder = original(*args, **kwargs)
         if not self.attachment.compression._runtime.displaced:
             with companion.saving():
@@ -130,15 +121,6 @@ class _Hooks:
             load = functools.partial(rank_files.load, self.attachment.compression, *folders)
             self.attachment.resume(load, folders[0] / rank_files.PATTERN)
         return result
-
-    def _meet_if_all_come(self) -> None:
-        """A program may save on its main process alone."""
-        compression, runtime = self.attachment.compression, self.attachment.compression._runtime
-        if runtime.unmet and self._rendezvous:
-            if self._rendezvous.is_complete(runtime.ledger.steps):
-                compression.meet()
-            elif self._accelerator.is_main_process:
-                warnings.warn(_APART, stacklevel=4)
 
     def _unregister(self) -> None:
         """`register_for_checkpointing` would give one rank's state to all."""

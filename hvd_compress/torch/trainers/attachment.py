@@ -20,8 +20,13 @@ from ..loops.loop import Loop
 from ..loops.optimizers import trains_any
 from ..models import attach_model, is_trained, unwrapped
 from . import runs
+from .rendezvous import Rendezvous
 
 _MARK = "_hvd_compress"
+_APART = (
+    "Not all ranks have come to save, so the hosts have not met, and these are this host's own "
+    "weights. Call compression.meet() on all ranks first."
+)
 
 
 class Attachment:
@@ -44,6 +49,7 @@ class Attachment:
         self._reading: Stats | None = None
         self._frozen: list[weakref.ref[torch.nn.Module]] = []
         self._has_served = False
+        self._rendezvous: Rendezvous | None = None
 
     @property
     def distributed(self) -> bool:
@@ -94,6 +100,8 @@ class Attachment:
         if isinstance(served := self._served[model], Loop):
             for optimizer in own:
                 served.optimizers.add(optimizer, warn=False)
+        else:
+            self._rendezvous = self._rendezvous or Rendezvous()
         self._has_served = True
 
     def serve_thawed(self, optimizers: Sequence[Any]) -> None:
@@ -107,6 +115,17 @@ class Attachment:
         """For a trainer's method that all ranks call, and that needs one model."""
         self.compression.meet()
         return original(*args, **kwargs)
+
+    def meet_if_all_come(self) -> None:
+        """Before a save that a program may make on one rank alone, unless its model is sharded."""
+        runtime = self.compression._runtime
+        if runtime.store.sharding:
+            self.compression.meet()
+        elif runtime.ledger.unmet_steps and self._rendezvous:
+            if self._rendezvous.is_complete(runtime.ledger.steps):
+                self.compression.meet()
+            elif torch.distributed.get_rank() == 0:
+                warnings.warn(_APART, stacklevel=2)
 
     def models(self) -> list[torch.nn.Module]:
         return [] if self.compression._runtime.displaced else list(self._served)

@@ -43,8 +43,9 @@ def add_hooks(compression: Compressor, trainer: Any) -> Hooks:
     wrap(trainer, "_push_from_checkpoint", callback.push)
     wrap(trainer, "_save_optimizer_and_scheduler", callback.note_folder)
     wrap(trainer, "_load_optimizer_and_scheduler", callback.load)
-    for name in ("evaluate", "predict", "save_model"):
+    for name in ("evaluate", "predict"):
         wrap(trainer, name, attachment.meet_first)
+    wrap(trainer, "save_model", callback.save_model)
     compression._runtime.saves_within_steps |= trainer.args.enable_jit_checkpoint
     # It goes ahead of those that report the logs. The trainer may be going through the old list.
     trainer.callback_handler.callbacks = [callback, *trainer.callback_handler.callbacks]
@@ -92,10 +93,16 @@ class Hooks(TrainerCallback):
     def save(self, original: Callable[..., None], *args: object, **kwargs: object) -> None:
         """The trainer's own files come first, so that a kill within ours leaves them whole."""
         self._folder = None
+        if self._trainer.control.should_save:  # A signal may reach the hosts at different steps.
+            self._attachment.compression.meet()
         original(*args, **kwargs)
         if self._folder:
             (self._folder / _UNFINISHED).unlink(missing_ok=True)
         self._save_state()
+
+    def save_model(self, original: Callable[..., None], *args: object, **kwargs: object) -> None:
+        self._attachment.meet_if_all_come()
+        original(*args, **kwargs)
 
     def push(self, original: Callable[..., None], *args: object, **kwargs: object) -> None:
         """The upload of a checkpoint starts before `save` has ended."""

@@ -103,7 +103,8 @@ class _Hooks:
     def on_validation_start(self, trainer: Any, pl_module: object) -> None:
         self._attachment.compression.meet()
 
-    on_train_end = on_validation_start
+    # Other callbacks may put other weights in place as training ends, such as an average.
+    on_train_end = on_fit_end = on_validation_start
 
     def save(
         self, trainer: Any, original: Callable[..., None], *args: object, **kwargs: object
