@@ -58,8 +58,11 @@ def test_a_jump_is_found_at_its_step_and_a_rising_rate_is_none(seed):
                 weight += size * torch.from_numpy(rng.choice([-1.0, 1.0], weight.shape))
             weights.setdefault(0, torch.zeros(3))  # It is thawed in the first step.
             jumps.note(weights)
-        assert jumps.have_moved() and jumps.find() == ({} if jump is None else {1: jump})
+        assert jumps.have_moved() and jumps.find() == ({} if jump is None else {1: jump + 1})
         jumps.begin_round(weights)
+    weights[1] += 1e9
+    jumps.note(weights, by_optimizer=True)
+    assert not jumps.find()
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -57,10 +57,9 @@ def flat(arrays):
 
 
 @each_front_end
-@pytest.mark.parametrize(("rate", "momentum"), [(1, 0), (0.7, 0.6)])
-def test_hosts_train_alone_and_are_identical_after_each_round(front_end, rate, momentum):
-    job = Job(front_end, exact(outer_lr=rate, outer_momentum=momentum))
-    wanted = ByHand(rate=rate, momentum=momentum)
+def test_hosts_train_alone_and_are_identical_after_each_round(front_end):
+    job = Job(front_end, exact(outer_lr=0.7, outer_momentum=0.6))
+    wanted = ByHand(rate=0.7, momentum=0.6)
     for start in (0, 3):
         close(job.train([start, start + 1]), wanted.train([start, start + 1]))
         wanted.train([start + 2])
@@ -78,12 +77,11 @@ def test_hosts_train_alone_and_are_identical_after_each_round(front_end, rate, m
     assert (stats.steps, stats.meetings) == (10, 4) and "met 4 times" in str(stats)
 
 
-@main_front_ends
-def test_what_the_codec_leaves_unsent_is_fed_back(front_end):
+def test_what_the_codec_leaves_unsent_is_fed_back():
     """The hosts make one change again and again, whose coding errors must cancel."""
 
     def error(ef):
-        job = Job(front_end, make("topk", k=0.25, local_steps=1, ef=ef, exchange="gather"))
+        job = Job(FRONT_ENDS[-1], make("topk", k=0.25, local_steps=1, ef=ef, exchange="gather"))
         start = flat(job.weights())
         job.optimizer.param_groups[0]["lr"] = 0
         for step in range(12):

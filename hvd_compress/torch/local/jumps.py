@@ -10,8 +10,9 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
-# A jump is this many times as long as any other move, of this round or of so many before it.
-_JUMP, _EARLIER_MOVES = 4, 32
+# A jump is a move that no optimizer has made, and that is this many times as long as any other of
+# this round or of so many before it.
+_JUMP, _EARLIER_MOVES = 4, 64
 _VALUES = 32
 
 
@@ -23,9 +24,11 @@ class Jumps:
         self._last: torch.Tensor | None = None
         #: A row for each move, with its length for each weight.
         self._moves: list[torch.Tensor] = []
+        #: For each of those, whether it was an optimizer's.
+        self._by_optimizer: list[bool] = []
         self._earlier = np.zeros((0, 0))
 
-    def note(self, weights: Mapping[int, torch.Tensor]) -> None:
+    def note(self, weights: Mapping[int, torch.Tensor], by_optimizer: bool = False) -> None:
         """Later calls may add to the end of the weights."""
         samples = {index: _sample(weight) for index, weight in weights.items() if weight.numel()}
         if not samples:
@@ -34,21 +37,23 @@ class Jumps:
         now = torch.stack([sample.to(device) for sample in samples.values()]).float()
         if (last := self._last) is not None:
             self._moves.append(torch.linalg.vector_norm(now[: len(last)] - last, dim=1))
+            self._by_optimizer.append(by_optimizer)
         self._last = now
 
     def have_moved(self) -> bool:
         return bool(self._lengths().any())
 
     def find(self) -> dict[int, int]:
-        """For each weight that has jumped in this round, the number of that move."""
-        moves, jumps = self._lengths(), self._jumps()
-        return {self._indices[at]: int(moves[:, at].argmax()) for at in np.flatnonzero(jumps)}
+        """For each weight that has jumped in this round, the step in which it did."""
+        moves, steps = self._lengths(), np.cumsum(np.logical_not(self._by_optimizer))
+        jumped = np.flatnonzero(self._jumps())
+        return {self._indices[at]: int(steps[moves[:, at].argmax()]) for at in jumped}
 
     def begin_round(self, weights: Mapping[int, torch.Tensor]) -> None:
         moves = self._lengths()
         moves[(moves == moves.max(0, initial=0)) & self._jumps()] = 0
         self._earlier = np.concatenate([self._widened(self._earlier), moves])[-_EARLIER_MOVES:]
-        self._last, self._moves = None, []
+        self._last, self._moves, self._by_optimizer = None, [], []
         self.note(weights)
 
     def _jumps(self) -> np.ndarray:
@@ -57,9 +62,10 @@ class Jumps:
         if len(known) < 2:
             return np.zeros(len(self._indices), bool)
         second, longest = np.sort(known, 0)[-2:]
-        # A run's first steps may have a rate of zero, or be skipped.
+        # A loop that updates by hand may begin with a rate of zero.
         judged = (second > 0) | (len(known) > _JUMP)
-        return judged & (_JUMP * second < longest) & (moves == longest).any(0)
+        others = np.logical_not(self._by_optimizer)
+        return judged & (_JUMP * second < longest) & (moves[others] == longest).any(0)
 
     def _lengths(self) -> np.ndarray:
         if not self._moves:

@@ -92,6 +92,10 @@ class SharedWeights:
             self._marks[index], self._followed[index] = mark_of(weights[index]), None
         self._jumps.note(self._sample())
 
+    def note_update(self) -> None:
+        """After an optimizer's step."""
+        self._jumps.note(self._sample(), by_optimizer=True)
+
     def survey(self) -> Survey:
         """Before a meeting."""
         if self._loads != self._runtime.store.loads:

@@ -144,6 +144,7 @@ class LocalSteps:
         self._depth = max(self._depth - 1, 0)
         if self._depth or id(optimizer) in self._stepped:
             return
+        self.shared.note_update()
         self._stepped.add(id(optimizer))
         self._update_seconds = time.perf_counter() - self._backward_ended
         if self._ballot and self._stepped >= self._expected:
