@@ -19,9 +19,10 @@ from hvd_compress import OneBit
 from hvd_compress.cli import hosts, launch, links
 from hvd_compress.torch import attach
 
+#: Reno stands for the controls that go by losses, since every kernel allows it in a namespace.
 SETTINGS = {
-    "CUBIC": {"congestion_control": "cubic", "slow_start_after_idle": "1"},
-    "CUBIC, no slow start": {"congestion_control": "cubic", "slow_start_after_idle": "0"},
+    "Reno": {"congestion_control": "reno", "slow_start_after_idle": "1"},
+    "Reno, no slow start": {"congestion_control": "reno", "slow_start_after_idle": "0"},
     "BBR": {"congestion_control": "bbr", "slow_start_after_idle": "1"},
 }
 _MEETINGS, _WARM_UP = 7, 2

@@ -68,7 +68,7 @@ def race(method: str) -> str:
             with torch.no_grad():
                 dist.broadcast(loss := torch.tensor(TASK.score(model.module)), 0)
             marks.append((step, spent, sent, float(loss)))
-            if loss <= GOAL:
+            if loss <= GOAL or step + EVERY >= steps:
                 raise _Reached
             dist.barrier()
             started, before = time.perf_counter(), hosts.link_bytes()

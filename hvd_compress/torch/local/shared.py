@@ -163,9 +163,8 @@ class SharedWeights:
         indices, coding = self._indices, self._runtime.ledger.coding
         with coding():
             changes = self._new_changes(indices)
-            for index, weight, change in zip(indices, self._own(indices), changes if share else ()):
-                part = self._part_of(change).copy_(self._parts[index]).sub_(self._part_of(weight))
-                part.mul_(share * self.hosts.inside.size)
+            for index, weight, change in zip(indices, self._own(indices), changes):
+                self._offer(self._parts[index], weight, change, share * self.hosts.inside.size)
         work = TensorWork(self.exchange, StepContext())
         work.add(range(len(changes)), changes)
         if work.wait() is not Outcome.FINITE:
@@ -176,6 +175,16 @@ class SharedWeights:
                 self._parts[index].sub_(self._part_of(change), alpha=self._runtime.options.outer_lr)
             self._spread(indices, changes)
         return True
+
+    def _offer(
+        self, shared: torch.Tensor, weight: torch.Tensor, change: torch.Tensor, factor: float
+    ) -> None:
+        if factor != 1 or self.hosts.inside.size > 1:
+            change.zero_()
+        if factor:  # Otherwise the weight may not be finite.
+            part = torch.sub(shared.to(change), self._part_of(weight), out=self._part_of(change))
+            if factor != 1:
+                part.mul_(factor)
 
     def _average_weights(self, indices: Collection[int], share: float) -> None:
         weights, across = self._own(sorted(indices, key=self._key_of)), self.hosts.across
@@ -211,7 +220,7 @@ class SharedWeights:
 
     def _new_changes(self, indices: Sequence[int]) -> list[torch.Tensor]:
         return [
-            w.new_zeros(w.shape, dtype=torch.promote_types(w.dtype, torch.float32))
+            w.new_empty(w.shape, dtype=torch.promote_types(w.dtype, torch.float32))
             for w in self._own(indices)
         ]
 
