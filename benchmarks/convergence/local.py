@@ -67,5 +67,5 @@ def train(
                 optimizer.param_groups[0]["lr"] = rate * task.schedule((step + 0.5) / steps)
                 optimizer.step()
         if step < warm or (step + 1 - warm) % config["local_steps"] == 0 or step + 1 == steps:
-            world.each(lambda rank: hosts[rank].shared.step(1))
+            world.each(lambda rank: hosts[rank].shared.step(1, checked=True))
     return hosts[0].compression.stats().ratio

@@ -303,6 +303,17 @@ def test_a_resume_goes_on_from_the_shared_weights_and_the_outer_state(front_end,
         hc.OneBit().load_state_dict(straight.compression.state_dict())
 
 
+def test_state_that_only_some_ranks_have_taken_back_is_refused():
+    job = Job(FRONT_ENDS[-1], hc.OneBit(local_steps=1))
+    job.train([0])
+    state = job.compression.state_dict()
+    job.train([1])
+    if HOST == 0:
+        job.compression.load_state_dict(state)
+    with pytest.raises(ValueError, match="disagree on the compressor's state"):
+        job.train([2])
+
+
 @only_ddp
 def test_the_outer_momentum_passes_to_other_hosts_and_another_front_end(tmp_path):
     plain = functools.partial(torch.optim.SGD, lr=0.05)

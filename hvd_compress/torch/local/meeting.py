@@ -30,6 +30,7 @@ class Vote(NamedTuple):
     moved: int = 0
     jumped: int = 0
     shared_digest: int = 0
+    answer: int = 0
     buffers_digest: int = 0
 
     def pack(self) -> np.ndarray:
@@ -73,13 +74,14 @@ class Meeting:
         sound = [vote for vote in votes if vote.replica not in spoiled]
         if sound:
             share = replicas / (replicas - len(spoiled)) * (own.replica not in spoiled)
+            checked = bool(own.answer) and not _differ(votes, "answer")
             # A load is in the same step on all hosts, but a spike is one host's own.
             loaded = all(vote.jumped for vote in sound if vote.shard == own.shard)
             if loaded or not self._trained or _differ(votes, "shared_digest"):
                 counted = {vote.replica for vote in sound}
-                self._shared.step(share, *self._shared.compare(counted, not self._trained))
+                self._shared.step(share, checked, *self._shared.compare(counted, not self._trained))
             else:
-                self._shared.step(share)
+                self._shared.step(share, checked)
         else:
             self._shared.go_back()
         if _differ(votes, "buffers_digest"):

@@ -38,6 +38,8 @@ class Survey(NamedTuple):
     jumped: int = 0
     #: Of which weights have copies, and of the values of the new copies.
     digest: int = 0
+    #: Of what it would say in the core's roll call, or 0 if that must be held.
+    answer: int = 0
 
 
 class SharedWeights:
@@ -108,7 +110,10 @@ class SharedWeights:
         finite = bool(torch.stack([each.to(sums[0].device) for each in sums]).isfinite().all())
         marks = sorted((self._key_of(index), self._marks.get(index, "")) for index in self._parts)
         jumped = not self._parts.keys().isdisjoint(self._jumps.find())
-        return Survey(finite, self._jumps.have_moved(), jumped, zlib.crc32(repr(marks).encode()))
+        said = self.exchange.answer() if self.exchange and self.exchange.usable else None
+        answer = 1 + zlib.crc32(said.pack().data) if said and said.codec else 0
+        moved, digest = self._jumps.have_moved(), zlib.crc32(repr(marks).encode())
+        return Survey(finite, moved, jumped, digest, answer)
 
     def compare(self, sound: Collection[int], edited: bool) -> tuple[set[int], set[int]]:
         """On all ranks: the weights to average exactly, and those to leave as they are.
@@ -137,16 +142,19 @@ class SharedWeights:
                 baseless.add(index)
         return baseless, equal
 
-    def step(self, share: float, exact: Collection[int] = (), equal: Collection[int] = ()) -> None:
+    def step(
+        self, share: float, checked: bool, exact: Collection[int] = (), equal: Collection[int] = ()
+    ) -> None:
         """On all ranks: make the weights equal. This rank's count `share` times in the mean.
 
         The `exact` ones are averaged themselves and uncoded, and the `equal` ones stay as they are.
+        Ranks that have `checked` their answers need no roll call, which is a trip under Horovod.
         """
         if self._parts.keys() != set(self._indices):
             self.connect()
         self._average_weights(exact, share)
         self._adopt(settled := {*exact, *equal})
-        if (coded := self._parts.keys() - settled) and not self._step_by_change(share):
+        if (coded := self._parts.keys() - settled) and not self._step_by_change(share, checked):
             self._average_weights(coded, share)
             self._adopt(coded)
         self._marks = {}
@@ -157,7 +165,7 @@ class SharedWeights:
         self._spread(indices := sorted(self._parts), self._new_changes(indices))
         self._begin_round()
 
-    def _step_by_change(self, share: float) -> bool:
+    def _step_by_change(self, share: float, checked: bool) -> bool:
         """False if the change is too large for the codec."""
         assert self.exchange is not None
         indices, coding = self._indices, self._runtime.ledger.coding
@@ -165,7 +173,7 @@ class SharedWeights:
             changes = self._new_changes(indices)
             for index, weight, change in zip(indices, self._own(indices), changes):
                 self._offer(self._parts[index], weight, change, share * self.hosts.inside.size)
-        work = TensorWork(self.exchange, StepContext())
+        work = TensorWork(self.exchange, StepContext(checked=checked))
         work.add(range(len(changes)), changes)
         if work.wait() is not Outcome.FINITE:
             return False
