@@ -33,7 +33,9 @@ def test_pickled_compressors_open_whole():
     stored = pickle.loads((FIXTURES / "compressors-1.pickle").read_bytes())
     assert len(stored) == 5
     for compression, config, state in stored.values():
-        assert compression.get_config() == config | dict.fromkeys(LATER_OPTIONS, False)
+        no_local_steps = {"local_steps": 0, "outer_lr": 1, "outer_momentum": 0}
+        later = dict.fromkeys(LATER_OPTIONS, False) | no_local_steps
+        assert compression.get_config() == config | later
         fresh, x = hc.from_config(config), normal(900)
         assert_same_bits(compression.codec.encode(x), fresh.codec.encode(x))
         arrays = compression.state_dict()["tensors"]["w"]["arrays"]

@@ -311,7 +311,7 @@ def test_state_that_only_some_ranks_have_taken_back_is_refused():
     if HOST == 0:
         job.compression.load_state_dict(state)
     with pytest.raises(ValueError, match="disagree on the compressor's state"):
-        job.train([2])
+        job.train([2, 3])  # The first of these meetings is exact, and uses no state.
 
 
 @only_ddp

@@ -1,4 +1,7 @@
-"""The job, the model and the loops of cases_fsdp.py. It needs no Horovod."""
+"""The job, the model and the loops of cases_fsdp.py. It needs no Horovod.
+
+The legacy stack uses it too, and has no FSDP2 to import.
+"""
 
 import datetime
 import functools
@@ -7,9 +10,6 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
 
 from hvd_compress.torch import attach
 from tests.support import assert_same_bits, normal
@@ -21,6 +21,8 @@ RANK, SIZE = dist.get_rank(), dist.get_world_size()
 
 @functools.cache
 def mesh(replicas=2):
+    from torch.distributed.device_mesh import init_device_mesh
+
     shape = replicas, SIZE // replicas
     return init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard"))
 
@@ -40,6 +42,8 @@ class Network(nn.Module):
 
 
 def shard(model, on=None, **how):
+    from torch.distributed.fsdp import fully_shard
+
     for module in (model.first, model.second, model):
         fully_shard(module, mesh=on or mesh(), **how)
     return model
@@ -68,7 +72,7 @@ def train(model, optimizer, steps, backward=lambda model, step: loss(model, step
 
 
 def whole(tensor):
-    tensor = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
     return tensor.detach().float().numpy().copy()
 
 
