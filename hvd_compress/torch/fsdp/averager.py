@@ -217,10 +217,7 @@ class _Averager:
             if finite and self._overflowed:  # Another shard is not finite, so all ranks must skip.
                 gradient = local(shard.pending)
                 gradient[(slice(1),) * gradient.ndim] = math.inf
-            if shard.parameter.grad is None:
-                shard.swap()
-            else:
-                local(shard.parameter.grad).add_(local(shard.pending))
+            shard.deliver()
         means, norm = work.tensors(), None
         for index, shard in enumerate(self._shards):
             if shard in used and shard.parameter.grad is not None:
@@ -262,12 +259,7 @@ class _Averager:
 
     def _offer(self, shard: Shard, used: bool) -> torch.Tensor:
         """This replica's gradient, which is zero for a weight that it has not used."""
-        if not used:
-            return local(shard.zeros())
-        if shard.pending is None:
-            shard.pending = shard.zeros()
-        gradient = local(shard.pending)
-        return gradient.mul_(self._mesh.replicas.size) if shard.is_summed else gradient
+        return shard.offer(self._mesh.replicas.size) if used else local(shard.zeros())
 
 
 def _has_finite_gradient(shard: Shard) -> bool:

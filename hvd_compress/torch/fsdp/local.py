@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 import torch
@@ -12,7 +13,6 @@ from ...state import TensorSpec
 from ..local.hosts import Hosts, distributed_hosts, own_host
 from ..local.replica import Replica
 from ..local.steps import LocalSteps
-from ..work import local
 from .catalogue import Catalogue
 from .seam import Shard
 
@@ -40,22 +40,14 @@ class LocalFsdp(Replica):
         inside = self.loop.shared.hosts.inside
         used = torch.tensor([float(shard.pending is not None) for shard in due], device="cpu")
         inside.add_up([used])  # A host's replicas may have used different weights.
-        gradients = {}
-        for shard in (shard for shard, count in zip(due, used.tolist()) if count):
+        shards = list(itertools.compress(due, used.tolist()))
+        for shard in shards:
             shard.narrow()
-            if shard.pending is None:
-                shard.pending = shard.zeros()
-            gradients[shard] = local(shard.pending)
-            if shard.is_summed:
-                gradients[shard].mul_(self.group.size)
-        inside.add_up(list(gradients.values()), 1 / inside.size)
-        for shard, gradient in gradients.items():
-            if shard.parameter.grad is None:
-                shard.swap()
-            else:
-                local(shard.parameter.grad).add_(gradient)
+        inside.add_up([shard.offer(self.group.size) for shard in shards], 1 / inside.size)
+        for shard in shards:
+            shard.deliver()
             shard.pending = None
-        if gradients:  # `autograd.grad` leaves none.
+        if shards:  # `autograd.grad` leaves none.
             self._model.check_hooks()
             self.loop.after_backward()
 

@@ -121,6 +121,21 @@ class Shard:
             local(self.pending).add_(wide)
         return wide
 
+    def offer(self, replicas: int) -> torch.Tensor:
+        """The pending gradient's values, or zeros, scaled so that their mean is what FSDP gives."""
+        if self.pending is None:
+            self.pending = self.zeros()
+        gradient = local(self.pending)
+        return gradient.mul_(replicas) if self.is_summed else gradient
+
+    def deliver(self) -> None:
+        """Add the pending gradient to the one that the loop sees."""
+        assert self.pending is not None
+        if self.parameter.grad is None:
+            self.swap()
+        else:
+            local(self.parameter.grad).add_(local(self.pending))
+
     def swap(self) -> None:
         """Let the pending gradient and the one that the loop sees change places."""
         parameter = self.parameter

@@ -42,7 +42,10 @@ class Summer:
         for bucket in _buckets(tensors):
             dtype = functools.reduce(torch.promote_types, {t.dtype for t in bucket}, torch.float32)
             flat = torch.cat([t.reshape(-1).to(self.device, dtype) for t in bucket])
-            flat.mul_(factor) if factor else flat.zero_()  # What counts for nothing may be NaN.
+            if not factor:  # What counts for nothing may be NaN.
+                flat.zero_()
+            elif factor != 1:
+                flat.mul_(factor)
             for piece in flat.split(_BUCKET_VALUES) if self.size > 1 else ():
                 self.all_reduce(piece)
             for tensor, total in zip(bucket, flat.split([t.numel() for t in bucket])):

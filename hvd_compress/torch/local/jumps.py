@@ -46,18 +46,17 @@ class Jumps:
     def find(self) -> dict[int, int]:
         """For each weight that has jumped in this round, the step in which it did."""
         moves, steps = self._lengths(), np.cumsum(np.logical_not(self._by_optimizer))
-        jumped = np.flatnonzero(self._jumps())
+        jumped = np.flatnonzero(self._jumps(moves))
         return {self._indices[at]: int(steps[moves[:, at].argmax()]) for at in jumped}
 
     def begin_round(self, weights: Mapping[int, torch.Tensor]) -> None:
         moves = self._lengths()
-        moves[(moves == moves.max(0, initial=0)) & self._jumps()] = 0
+        moves[(moves == moves.max(0, initial=0)) & self._jumps(moves)] = 0
         self._earlier = np.concatenate([self._widened(self._earlier), moves])[-_EARLIER_MOVES:]
         self._last, self._moves, self._by_optimizer = None, [], []
         self.note(weights)
 
-    def _jumps(self) -> np.ndarray:
-        moves = self._lengths()
+    def _jumps(self, moves: np.ndarray) -> np.ndarray:
         known = np.concatenate([self._widened(self._earlier), moves])
         if len(known) < 2:
             return np.zeros(len(self._indices), bool)

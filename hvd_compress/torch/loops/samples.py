@@ -23,19 +23,19 @@ class Sample:
     ) -> None:
         trainable = [index for index, parameter in enumerate(parameters) if parameter.requires_grad]
         self.chosen = {index: parameters[index] for index in updates.sampled(trainable)}
-        self._weights = list(map(values_of, self.chosen.values()))
-        self._means = [values_of(_dense(means[i])) for i in self.chosen] if means else []
+        self._weights = list(map(_values_of, self.chosen.values()))
+        self._means = [_values_of(_dense(means[i])) for i in self.chosen] if means else []
 
     @functools.cached_property
     def weights(self) -> np.ndarray:
-        return read(self._weights)
+        return _read(self._weights)
 
     @functools.cached_property
     def means(self) -> np.ndarray:
-        return read(self._means)
+        return _read(self._means)
 
     def change(self) -> np.ndarray:
-        return updates.change(self.weights, read(list(map(values_of, self.chosen.values()))))
+        return updates.change(self.weights, _read(list(map(_values_of, self.chosen.values()))))
 
     def masters(self, candidates: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
         """By index, those of which the sampled weights are rounded copies."""
@@ -45,7 +45,7 @@ class Sample:
             for other in candidates
             if other.shape == weight.shape
             and (other.dtype, other.device) != (own.dtype, own.device)
-            if own.equal(values_of(other).to(own)) and own.any()
+            if own.equal(_values_of(other).to(own)) and own.any()
         }
 
     def gradients(self, weights: Mapping[int, torch.Tensor]) -> np.ndarray:
@@ -53,10 +53,10 @@ class Sample:
         parts = [
             torch.full_like(mean, torch.nan)
             if index not in weights or (gradient := weights[index].grad) is None
-            else values_of(_dense(gradient))
+            else _values_of(_dense(gradient))
             for index, mean in zip(self.chosen, self._means)
         ]
-        self.means, values = np.split(read(self._means + parts), 2)  # One wait serves both.
+        self.means, values = np.split(_read(self._means + parts), 2)  # One wait serves both.
         return values
 
 
@@ -75,7 +75,7 @@ class Writes:
         if len(set(writes.values())) < 2:
             return []
         norms = torch._foreach_norm(list(map(local, own.values())), 1)
-        found = read([norm.reshape(1) for norm in norms])
+        found = _read([norm.reshape(1) for norm in norms])
         return [index for index, norm in zip(own, found) if norm == 0]
 
 
@@ -86,7 +86,7 @@ def mark_of(weight: Any) -> str:
         return ""
     places = torch.from_numpy(marks.positions(values.numel())).to(values.device)
     total = values.float().view(torch.int32).sum(dtype=torch.int32)
-    return marks.digest(read([values.take(places)]), int(total))
+    return marks.digest(_read([values.take(places)]), int(total))
 
 
 def versions_of(parameters: Sequence[torch.Tensor]) -> list[int]:
@@ -96,14 +96,14 @@ def versions_of(parameters: Sequence[torch.Tensor]) -> list[int]:
 
 def is_blank(gradient: torch.Tensor | None) -> bool:
     """A few values answer for most gradients, which spares `any` its copy of the whole."""
-    return gradient is None or not (values_of(gradient).any() or local(gradient).any())
+    return gradient is None or not (_values_of(gradient).any() or local(gradient).any())
 
 
 def _dense(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to_dense() if tensor.is_sparse else tensor
 
 
-def read(parts: list[torch.Tensor]) -> np.ndarray:
+def _read(parts: list[torch.Tensor]) -> np.ndarray:
     if not parts:
         return np.zeros(0)
     device = parts[0].device
@@ -111,7 +111,7 @@ def read(parts: list[torch.Tensor]) -> np.ndarray:
         return torch.cat([part.to(device) for part in parts]).cpu().double().numpy()
 
 
-def values_of(tensor: torch.Tensor) -> torch.Tensor:
+def _values_of(tensor: torch.Tensor) -> torch.Tensor:
     values = tensor._values() if tensor.is_sparse else local(tensor)
     return values.take(_positions(values.numel(), values.device))
 
