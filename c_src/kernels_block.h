@@ -242,7 +242,7 @@ INLINE void encode_block(const hvdc_job *j, int rotate, size_t index, size_t fil
     const uint64_t block = j->first_block + index;
     const signs s = rotate ? draw_signs(j->key, block) : (signs){0};
     factor_room room;
-    const float *factors = rotate ? inverses_of(j, index, &room) : NULL;
+    const factors inverses = rotate ? inverses_of(j, index, &room) : (factors){0};
     vf y[VECTORS];
     EACH_IN_BLOCK(
         vf v = load(x + i * W, W);
@@ -253,7 +253,7 @@ INLINE void encode_block(const hvdc_job *j, int rotate, size_t index, size_t fil
             if (!y_is_total) store(residual + i * W, v + carried, W);
             v += feedback_rate * carried;
         }
-        y[i] = rotate ? flip(v * load(factors + i * W, W), sign_bits(&s, g * GROUP, k)) : v;)
+        y[i] = rotate ? flip(v * factor(&inverses, g * GROUP, k), sign_bits(&s, g * GROUP, k)) : v;)
     if (rotate) hadamard(y, x);
 
     float scale = f->scheme == HVDC_SIGN      ? encode_signs(f, y, filled, out->codes)
@@ -271,9 +271,9 @@ INLINE void encode_block(const hvdc_job *j, int rotate, size_t index, size_t fil
     }
     decode_block(f, out->codes, scale, (target){.sum = (float *)y});
     hadamard(y, residual);
-    factors = scales_of(j, index, &room);
+    const factors scales = scales_of(j, index, &room);
     EACH_IN_BLOCK(
-        const vf sent = flip(y[i], sign_bits(&s, g * GROUP, k)) * load(factors + i * W, W);
+        const vf sent = flip(y[i], sign_bits(&s, g * GROUP, k)) * factor(&scales, g * GROUP, k);
         store(residual + i * W, load(residual + i * W, W) - sent, W);)
 }
 
@@ -311,8 +311,8 @@ static int decode_blocks(const hvdc_job *j, size_t begin, size_t end) {
             s = draw_signs(j->key, j->first_block + index);
             hadamard(y, out);
             factor_room room;
-            const float *scales = scales_of(j, index, &room);
-            EACH_IN_BLOCK(y[i] *= load(scales + i * W, W);)
+            const factors scales = scales_of(j, index, &room);
+            EACH_IN_BLOCK(y[i] *= factor(&scales, g * GROUP, k);)
         }
         EACH_IN_BLOCK(
             if (!f.rotate && !k) prefetch(out + i * W);

@@ -15,7 +15,7 @@ typedef struct {
 
 /* Add the residual, rotate, and write the signs. */
 INLINE void rotate_block(const hvdc_job *j, const signs *s, const float *x, int feeds_back,
-                         float *residual, const float *inverses, uint8_t *codes, rotated_block *b) {
+                         float *residual, const factors *inverses, uint8_t *codes, rotated_block *b) {
     const float residual_scale = j->residual_scale, feedback_rate = j->feedback_rate;
     vf *y = b->y, sums[LAST_RUNS];
     FIRST_PASSES(y,
@@ -28,7 +28,7 @@ INLINE void rotate_block(const hvdc_job *j, const signs *s, const float *x, int 
                 store(residual + base * W + k * W, v + carried, W);
                 v += feedback_rate * carried;
             }
-            r[k] = flip(v * load(inverses + base * W + k * W, W), bits);)
+            r[k] = flip(v * factor(inverses, base, k), bits);)
         EACH_OF(8, r[k] = lane_butterflies(r[k]);));
     if (W < 8) memset(codes, 0, PLANE);
     /* The vectors of a last run are the ones that the first halvings of a block's sum add. */
@@ -53,7 +53,7 @@ INLINE float unbiased_scale(const rotated_block *b) {
 }
 
 /* Take what a receiver will decode out of the residual. */
-INLINE void subtract_sent(const wire_block *sent, const signs *s, const float *scales,
+INLINE void subtract_sent(const wire_block *sent, const signs *s, const factors *scales,
                           float *residual, rotated_block *b) {
     const vf scale = (vf)splat(float_bits(sent->scale));
     vf *y = b->y;
@@ -64,7 +64,7 @@ INLINE void subtract_sent(const wire_block *sent, const signs *s, const float *s
         fetch_share(residual, 1, run, LAST_RUNS);
         EACH_OF(LAST_RADIX,
             const unsigned at = run * W + k * LAST_RUNS * W;
-            const vf v = flip(r[k], sign_bits(s, run, k * LAST_RUNS)) * load(scales + at, W);
+            const vf v = flip(r[k], sign_bits(s, run, k * LAST_RUNS)) * factor(scales, run, k * LAST_RUNS);
             store(residual + at, load(residual + at, W) - v, W);))
 }
 
@@ -76,10 +76,11 @@ INLINE void encode_rotated(const hvdc_job *j, size_t first, size_t count, const 
         const signs s = draw_signs(j->key, j->first_block + first + n);
         rotated_block b;
         factor_room room;
-        const float *inverses = inverses_of(j, first + n, &room);
-        rotate_block(j, &s, x + n * HVDC_BLOCK, feeds_back, own, inverses, out->codes, &b);
-        if (close_block(j->format, unbiased_scale(&b), own, out) && feeds_back)
-            subtract_sent(out, &s, scales_of(j, first + n, &room), own, &b);
+        const factors inverses = inverses_of(j, first + n, &room);
+        rotate_block(j, &s, x + n * HVDC_BLOCK, feeds_back, own, &inverses, out->codes, &b);
+        if (!close_block(j->format, unbiased_scale(&b), own, out) || !feeds_back) continue;
+        const factors scales = scales_of(j, first + n, &room);
+        subtract_sent(out, &s, &scales, own, &b);
     }
 }
 
@@ -104,7 +105,7 @@ static int decode_rotated_signs(const hvdc_job *job, size_t begin, size_t end) {
         const signs s = draw_signs(j.key, j.first_block + index);
         vf y[VECTORS];
         factor_room room;
-        const float *factors = scales_of(job, index, &room);
+        const factors f = scales_of(job, index, &room);
         float scales[j.count];
         for (size_t row = 0; row < j.count; row++) {
             const float scale = ((const wire_block *)(first + row * j.stride))->scale;
@@ -129,7 +130,7 @@ static int decode_rotated_signs(const hvdc_job *job, size_t begin, size_t end) {
             fetch_share(out, 1, run, LAST_RUNS);
             EACH_OF(LAST_RADIX,
                 const unsigned i = run * W + k * LAST_RUNS * W;
-                const vf v = flip(r[k], sign_bits(&s, run, k * LAST_RUNS)) * load(factors + i, W);
+                const vf v = flip(r[k], sign_bits(&s, run, k * LAST_RUNS)) * factor(&f, run, k * LAST_RUNS);
                 top = max_int(top, magnitude(v));
                 store(out + i, v, W);))
         if (out == tail) memcpy(j.out + at, tail, (end - at) * sizeof(float));

@@ -6,6 +6,7 @@
 
 enum {
     VECTORS = HVDC_BLOCK / W,
+    QUARTER = VECTORS / 4,
     GROUP = 16 / W, /* vectors in a group of 16 values, the unit of packing */
     GROUPS = HVDC_BLOCK / 16,
     LAST_RADIX = VECTORS > 64 ? VECTORS / 64 : VECTORS / 8,

@@ -4,7 +4,6 @@
  * last. So the other seven are needed only in the quarters that are sent.
  */
 
-enum { QUARTER = VECTORS / 4 };
 enum { SKETCH_HEAD = 2 }; /* The bytes of a sketch's scale. */
 
 INLINE void transform_quarter(vf *y) {
@@ -14,7 +13,7 @@ INLINE void transform_quarter(vf *y) {
 
 /* For each vector of the last quarter that is sent, the lanes that are. */
 INLINE void mask_last_quarter(const hvdc_format *f, vu *masks) {
-    const int kept = (f->levels - 1) % (HVDC_BLOCK / 4) + 1;
+    const int kept = (f->levels - 1) % QUARTER_SIZE + 1;
     vi lanes;
     UNROLL for (int lane = 0; lane < W; lane++) lanes[lane] = lane;
     for (int k = 0; k < QUARTER; k++) masks[k] = (vu)(lanes + k * W < kept);
@@ -25,7 +24,7 @@ INLINE vf if_sent(vf v, const vu *masks, int quarters, unsigned i) {
 }
 
 /* The inverse rotation of `y` is stored in `out`, or else taken out of it. Gives its magnitudes. */
-INLINE vi turn_back(vf *y, int quarters, const signs *s, const float *scales, float *out,
+INLINE vi turn_back(vf *y, int quarters, const signs *s, const factors *scales, float *out,
                     int subtracts) {
     vi top = {0};
     UNROLL_1 for (int q = 0; q < quarters; q++) {
@@ -40,7 +39,7 @@ INLINE vi turn_back(vf *y, int quarters, const signs *s, const float *scales, fl
         butterflies(r, 4);
         EACH_OF(4,
             const unsigned at = run * W + k * QUARTER * W;
-            const vf v = flip(r[k], sign_bits(s, run, k * QUARTER)) * load(scales + at, W);
+            const vf v = flip(r[k], sign_bits(s, run, k * QUARTER)) * factor(scales, run, k * QUARTER);
             top = max_int(top, magnitude(v));
             store(out + at, subtracts ? load(out + at, W) - v : v, W);)
     }
@@ -49,7 +48,7 @@ INLINE vi turn_back(vf *y, int quarters, const signs *s, const float *scales, fl
 
 /* Add the residual, and rotate as far as it is sent. */
 INLINE void turn(const hvdc_job *j, int quarters, const signs *s, const float *x, int feeds_back,
-                 float *residual, const float *inverses, vf *y) {
+                 float *residual, const factors *inverses, vf *y) {
     const float gain = j->gain, residual_scale = j->residual_scale;
     const float feedback_rate = j->feedback_rate;
     UNROLL_1 for (unsigned run = 0; run < QUARTER; run++) {
@@ -64,7 +63,7 @@ INLINE void turn(const hvdc_job *j, int quarters, const signs *s, const float *x
                 store(residual + at, own + carried, W);
                 v += feedback_rate * carried;
             }
-            r[k] = flip(v * load(inverses + at, W), sign_bits(s, run, k * QUARTER));)
+            r[k] = flip(v * factor(inverses, run, k * QUARTER), sign_bits(s, run, k * QUARTER));)
         butterflies(r, 4);
         EACH_OF(4, if ((int)k < quarters) y[run + k * QUARTER] = r[k];)
     }
@@ -104,7 +103,8 @@ INLINE void encode_sketch_block(const hvdc_job *j, int quarters, const vu *masks
     uint8_t *out = j->bytes + index * length, plane[PLANE] = {0};
     vf y[VECTORS];
     factor_room room;
-    turn(j, quarters, &s, x, feeds_back, residual, inverses_of(j, index, &room), y);
+    const factors inverses = inverses_of(j, index, &room);
+    turn(j, quarters, &s, x, feeds_back, residual, &inverses, y);
     EACH_OF(QUARTER, const unsigned i = (unsigned)(quarters - 1) * QUARTER + k;
                      y[i] = if_sent(y[i], masks, quarters, i);)
     const float scale = sketch_scale(y, quarters, j->format->levels);
@@ -120,13 +120,14 @@ INLINE void encode_sketch_block(const hvdc_job *j, int quarters, const vu *masks
         const vu size = splat(float_bits(scale)), sign = splat(scale > 0 ? SIGN_BIT : 0);
         EACH_OF((unsigned)quarters * QUARTER,
             y[k] = if_sent((vf)(((vu)y[k] & sign) | size), masks, quarters, k);)
-        turn_back(y, quarters, &s, scales_of(j, index, &room), residual, 1);
+        const factors scales = scales_of(j, index, &room);
+        turn_back(y, quarters, &s, &scales, residual, 1);
     }
 }
 
 /* Run the statements with the constant `quarters`, which is how many have values that are sent. */
 #define BY_QUARTERS(f, ...)                                     \
-    switch (((f)->levels - 1) / (HVDC_BLOCK / 4)) {             \
+    switch (((f)->levels - 1) / QUARTER_SIZE) {             \
     case 0: { enum { quarters = 1 }; __VA_ARGS__ break; }       \
     case 1: { enum { quarters = 2 }; __VA_ARGS__ break; }       \
     case 2: { enum { quarters = 3 }; __VA_ARGS__ break; }       \
@@ -173,10 +174,10 @@ static int decode_sketch(const hvdc_job *job, size_t begin, size_t end) {
         const signs s = draw_signs(j.key, j.first_block + at / HVDC_BLOCK);
         vf y[VECTORS];
         factor_room room;
-        const float *scales = scales_of(job, at / HVDC_BLOCK, &room);
+        const factors scales = scales_of(job, at / HVDC_BLOCK, &room);
         BY_QUARTERS(j.format,
             status |= sum_sketches(&j, quarters, masks, at / HVDC_BLOCK, y);
-            top = max_int(top, turn_back(y, quarters, &s, scales, out, 0));)
+            top = max_int(top, turn_back(y, quarters, &s, &scales, out, 0));)
         if (out == tail) memcpy(j.out + at, tail, (end - at) * sizeof(float));
     }
     return status | finite_status(top);
