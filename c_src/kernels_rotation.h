@@ -81,13 +81,14 @@ INLINE void butterflies(vf *r, int radix) {
 #define EACH_OF(count, ...) UNROLL for (unsigned k = 0; k < (count); k++) { __VA_ARGS__ }
 
 /* A core has few loads in flight, so memory is kept busy only by asking for it evenly. Each run of
- * a pass asks for its share of one half of a later block. */
+ * a pass asks for its share of one half of a later block. A fetch into the first-level cache
+ * would hold up the loads of a matrix's scales. */
 INLINE void fetch_share(const float *block, unsigned half, unsigned run, unsigned runs) {
     const unsigned lines = HVDC_BLOCK / 2 / 16;
     if (runs <= lines)
-        EACH_OF(lines / runs, prefetch(block + 16 * (half * lines + run * (lines / runs) + k));)
+        EACH_OF(lines / runs, prefetch_to_l2(block + 16 * (half * lines + run * (lines / runs) + k));)
     else if (run % (runs / lines) == 0)
-        prefetch(block + 16 * (half * lines + run / (runs / lines)));
+        prefetch_to_l2(block + 16 * (half * lines + run / (runs / lines)));
 }
 
 /* The transform alone, in place. Meanwhile it fetches a later block of `next`. */
