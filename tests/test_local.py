@@ -48,7 +48,7 @@ def test_a_jump_is_found_at_its_step_and_a_rising_rate_is_none(seed):
     rng, jumps, weights = np.random.default_rng(seed), Jumps(), {4: torch.zeros(0)}
     weights[1] = torch.zeros(30, 10).T
     length, step = int(rng.integers(2, 40)), 0
-    jumps.note(weights)
+    jumps.note(weights, None)
     for jump in (None, int(rng.integers(length)), None, length - 1, None):
         assert not jumps.have_moved()
         for move in range(length):
@@ -57,12 +57,31 @@ def test_a_jump_is_found_at_its_step_and_a_rising_rate_is_none(seed):
                 size = 10 * step if (index, move) == (1, jump) else step
                 weight += size * torch.from_numpy(rng.choice([-1.0, 1.0], weight.shape))
             weights.setdefault(0, torch.zeros(3))  # It is thawed in the first step.
-            jumps.note(weights)
-        assert jumps.have_moved() and jumps.find() == ({} if jump is None else {1: jump + 1})
+            jumps.note(weights, move)
+        assert jumps.have_moved() and jumps.find() == ({} if jump is None else {1: [jump]})
         jumps.begin_round(weights)
     weights[1] += 1e9
-    jumps.note(weights, by_optimizer=True)
+    jumps.note(weights, None)
     assert not jumps.find()
+
+
+@pytest.mark.parametrize("spike", [300.0, float("inf"), float("nan")])
+@pytest.mark.parametrize("meets", [False, True])
+def test_no_spike_or_other_load_hides_a_load(spike, meets):
+    jumps, weights = Jumps(), {0: torch.zeros(50)}
+    jumps.note(weights, None)
+    for update in (1, 1, 1, spike):
+        weights[0] += update
+        jumps.note(weights, None)
+    if meets:
+        jumps.begin_round(weights)
+    for step, value in enumerate((0, 50)):
+        weights[0].fill_(value)
+        jumps.note(weights, step)
+        for _ in range(3):
+            weights[0] += 1
+            jumps.note(weights, None)
+    assert jumps.find() == {0: [0, 1]}
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -123,7 +123,13 @@ NEEDS: dict[str, tuple[Has, ...]] = {
         Uses("Accelerator", "_is_accelerate_prepared"),
         Has("optimizer.AcceleratedOptimizer", "optimizer"),
     ),
-    "transformers": (Has("Trainer", _CHECKPOINTS), Uses("Trainer", _CHECKPOINTS)),
+    "transformers": (
+        Has("Trainer", _CHECKPOINTS),
+        Uses("Trainer", _CHECKPOINTS),
+        Uses(
+            "trainer_jit_checkpoint.CheckpointManager", "_enable_checkpoint is_checkpoint_requested"
+        ),
+    ),
     "lightning": (
         Has("Trainer", "_logger_connector _signal_connector"),
         Uses("trainer.connectors.signal_connector._SignalConnector", "_slurm_sigusr_handler_fn"),

@@ -194,13 +194,18 @@ def test_a_host_that_is_not_finite_takes_the_others_weights_and_goes_on(front_en
 
 
 @main_front_ends
-def test_weights_that_were_loaded_are_not_coded(front_end):
+@pytest.mark.parametrize("before_update", [False, True])
+def test_weights_that_were_loaded_are_not_coded(front_end, before_update):
     job = Job(front_end, hc.OneBit(local_steps=3, outer_momentum=0.5), optimizer=sgd)
     job.train(range(4))
+    job.optimizer.param_groups[0]["lr"] = 1e-9
+    if before_update:
+        job.backward(4)
     for weight in job.network.parameters():
         local(weight).fill_(0.25)
-    job.optimizer.param_groups[0]["lr"] = 1e-9
-    close([got := flat(job.train(range(4, 9)))], [np.full_like(got, 0.25)])
+    if before_update:
+        job.optimizer.step()
+    close([got := flat(job.train(range(4 + before_update, 9)))], [np.full_like(got, 0.25)])
     assert "uncompressed" in str(job.compression.stats())
 
 

@@ -3,10 +3,14 @@
 # ruff: noqa: F811
 
 import functools
+import os
+import signal
+import time
 
 import accelerate
 import lightning
 import pytest
+import safetensors.torch
 import torch
 import transformers
 
@@ -64,6 +68,32 @@ def test_hugging_face_evaluates_and_ends_with_shared_weights(folder, monkeypatch
     arguments.eval_strategy = "no"
     trainer.train()
     assert seen[3:] == [False, False] and are_equal(model)
+
+
+@fresh_accelerate()
+def test_a_signal_that_finds_the_hosts_at_different_steps_gives_one_whole_checkpoint(folder):
+    class Signaller(transformers.TrainerCallback):
+        def on_step_begin(self, arguments, state, control, **others):
+            time.sleep(0.1 * RANK)
+            if state.global_step == 1 + 2 * RANK:
+                os.kill(os.getpid(), signal.SIGTERM)
+                time.sleep(0.2)
+
+    how = {"enable_jit_checkpoint": True, "save_strategy": "no", "report_to": []}
+    arguments = transformers.TrainingArguments(str(folder()), use_cpu=True, max_steps=30, **how)
+    model, data = Network(), Job(None).data
+    trainer = transformers.Trainer(model, arguments, None, data, callbacks=[Signaller()])
+    for callback in trainer.callback_handler.callbacks:
+        if manager := getattr(callback, "jit_manager", None):
+            manager.kill_wait = 0
+    attach(hc.OneBit(local_steps=9), trainer)
+    trainer.train()
+    (step,) = set(everyones(trainer.state.global_step))
+    assert 4 < step <= 10 and os.listdir(arguments.output_dir) == [f"checkpoint-{step}"]
+    files = os.listdir(saved := f"{arguments.output_dir}/checkpoint-{step}")
+    assert "compression.hvdc" in files and "checkpoint-is-incomplete.txt" not in files
+    stored = safetensors.torch.load_file(f"{saved}/model.safetensors")
+    assert stored["first.weight"].equal(model.first.weight) and are_equal(model)
 
 
 def test_lightning_validates_and_ends_with_shared_weights(folder):

@@ -58,7 +58,7 @@ class SharedWeights:
         #: Of the weights that were copied since the last meeting, and so may differ among hosts.
         self._marks: dict[int, str] = {}
         self._loads = runtime.store.loads
-        self._jumps = Jumps()
+        self._jumps, self._steps = Jumps(), 0
         #: The weights that have ever had a copy, in that order.
         self._followed: dict[int, None] = {}
 
@@ -92,11 +92,16 @@ class SharedWeights:
         for index in self._trained - self._parts.keys():
             self._parts[index] = self._part_of(local(weights[index])).clone()
             self._marks[index], self._followed[index] = mark_of(weights[index]), None
-        self._jumps.note(self._sample())
+        self.note_edits()
+        self._steps += 1
+
+    def note_edits(self) -> None:
+        """No optimizer has moved the weights since the last note."""
+        self._jumps.note(self._sample(), self._steps)
 
     def note_update(self) -> None:
         """After an optimizer's step."""
-        self._jumps.note(self._sample(), by_optimizer=True)
+        self._jumps.note(self._sample(), None)
 
     def survey(self) -> Survey:
         """Before a meeting."""
@@ -105,7 +110,7 @@ class SharedWeights:
         for index in self._parts.keys() - self._trained if self._trained else ():
             del self._parts[index]
             self._marks.pop(index, None)
-        self._jumps.note(self._sample())
+        self.note_edits()
         sums = [weight.sum(dtype=torch.float32) for weight in self._own(sorted(self._parts))]
         finite = bool(torch.stack([each.to(sums[0].device) for each in sums]).isfinite().all())
         marks = sorted((self._key_of(index), self._marks.get(index, "")) for index in self._parts)
@@ -124,7 +129,7 @@ class SharedWeights:
         group, weights, jumps = self._replica.group, self._replica.weights(), self._jumps.find()
         indices = {self._key_of(index): index for index in self._parts}
         own = {
-            key: [self._marks.get(index), jumps.get(index), mark_of(weights[index])]
+            key: [self._marks.get(index), jumps.get(index, []), mark_of(weights[index])]
             for key, index in indices.items()
         }
         with self._runtime.ledger.waiting():
@@ -135,7 +140,7 @@ class SharedWeights:
         baseless, equal = set(), set()
         for key, index in indices.items():
             copies, steps, values = zip(*(theirs[key] for theirs in everyone))
-            jumped = len(found := {steps[rank] for rank in sound}) == 1 and None not in found
+            jumped = bool(set.intersection(*(set(steps[rank]) for rank in sound)))
             if (jumped or edited) and len(set(values)) == 1:
                 equal.add(index)
             elif jumped or len(set(copies)) > 1:
@@ -222,7 +227,7 @@ class SharedWeights:
             weight.copy_(shared.view(weight.shape))
 
     def _begin_round(self) -> None:
-        self._trained = set()
+        self._trained, self._steps = set(), 0
         self._jumps.begin_round(self._sample())
         self._replica.after_meeting()
 

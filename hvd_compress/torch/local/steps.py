@@ -128,7 +128,10 @@ class LocalSteps:
     def before_step(self, optimizer: Optimizer) -> None:
         if self._step and optimizer not in self._trains and not is_capturing():
             self._trains[optimizer] = self._examine(optimizer)
-        self._depth += self._trains.get(optimizer, False)
+        if self._trains.get(optimizer) and not is_capturing():
+            if not self._depth:
+                self.shared.note_edits()
+            self._depth += 1
 
     def gains(self, optimizer: Optimizer) -> list[float]:
         """The gradients hold no coding noise."""
@@ -142,9 +145,11 @@ class LocalSteps:
         if not self._trains.get(optimizer) or is_capturing():
             return
         self._depth = max(self._depth - 1, 0)
-        if self._depth or id(optimizer) in self._stepped:
+        if self._depth:
             return
         self.shared.note_update()
+        if id(optimizer) in self._stepped:
+            return
         self._stepped.add(id(optimizer))
         self._update_seconds = time.perf_counter() - self._backward_ended
         if self._ballot and self._stepped >= self._expected:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback
+from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 
 from ... import checkpoint
 from ...checkpoint import companion
@@ -19,6 +20,7 @@ from ...seams import internals
 from ..models import replicated_parts
 from . import accelerator
 from .attachment import Attachment, too_late, wrap
+from .rendezvous import CommonStep
 
 FILE = "compression.hvdc"
 # After a checkpoint that a signal has asked for, every rank of the trainer looks for this file and
@@ -58,11 +60,32 @@ def allow_ddp(trainer: Any) -> None:
         vars(trainer.model_wrapped).pop("_is_accelerate_prepared", None)
 
 
+class _SignalsInStep:
+    """Holds back the checkpoint that a signal asks for, until all ranks end the same step.
+
+    The trainer saves at its next callback, and under local steps each host is at another one.
+    """
+
+    def __init__(self, trainer: Any) -> None:
+        self._common, callbacks = CommonStep(), trainer.callback_handler.callbacks
+        self._managers: list[Any] = [
+            each.jit_manager for each in callbacks if isinstance(each, JITCheckpointCallback)
+        ]
+        for manager in self._managers:
+            wrap(manager, "_enable_checkpoint", lambda original: self._common.ask())
+
+    def end_step(self) -> None:
+        if self._common.end_step():
+            for manager in self._managers:
+                manager.is_checkpoint_requested = True
+
+
 class Hooks(TrainerCallback):
     def __init__(self, attachment: Attachment, trainer: Any) -> None:
         self._attachment, self._trainer = attachment, trainer
         #: Where the checkpoint that is being saved has the optimizer's state, if it has any.
         self._folder: Path | None = None
+        self._signals: _SignalsInStep | None = None
 
     def train(self, original: Callable[..., Any], *args: object, **kwargs: object) -> Any:
         allow_ddp(self._trainer)
@@ -75,6 +98,13 @@ class Hooks(TrainerCallback):
         else:
             self._attachment.begin_run(trainer.model_wrapped)
             self._attachment.serve(trainer.model_wrapped, [trainer.optimizer])
+            options = self._attachment.compression._runtime.options
+            if options.local_steps and trainer.args.enable_jit_checkpoint:
+                self._signals = self._signals or _SignalsInStep(trainer)
+
+    def on_step_end(self, *args: object, **kwargs: object) -> None:
+        if self._signals:
+            self._signals.end_step()
 
     def on_epoch_end(self, args: object, state: object, control: Any, **kwargs: object) -> None:
         """`on_train_end` comes only after the best model has been loaded."""
@@ -93,8 +123,7 @@ class Hooks(TrainerCallback):
     def save(self, original: Callable[..., None], *args: object, **kwargs: object) -> None:
         """The trainer's own files come first, so that a kill within ours leaves them whole."""
         self._folder = None
-        if self._trainer.control.should_save:  # A signal may reach the hosts at different steps.
-            self._attachment.compression.meet()
+        self._attachment.compression.meet()
         original(*args, **kwargs)
         if self._folder:
             (self._folder / _UNFINISHED).unlink(missing_ok=True)
