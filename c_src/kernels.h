@@ -31,9 +31,7 @@ INLINE int finite_status(vi top) {
 }
 
 /* Ask for the line that lies some way after `p`. Hardware prefetchers stop at each page. */
-INLINE const void *ahead_of(const void *p) { return (const void *)((uintptr_t)p + 4096); }
-INLINE void prefetch(const void *p) { __builtin_prefetch(ahead_of(p), 0, 3); }
-INLINE void prefetch_to_l2(const void *p) { __builtin_prefetch(ahead_of(p), 0, 2); }
+INLINE void prefetch(const void *p) { __builtin_prefetch((const void *)((uintptr_t)p + 4096), 0, 3); }
 
 #include "kernels_rotation.h"
 #include "kernels_scales.h"

@@ -80,15 +80,20 @@ INLINE void butterflies(vf *r, int radix) {
 
 #define EACH_OF(count, ...) UNROLL for (unsigned k = 0; k < (count); k++) { __VA_ARGS__ }
 
+/* Ask for the line that lies a chunk after `p`, since a step may scan a whole chunk before it codes
+ * it. A fetch into the first-level cache would hold up the loads of a matrix's scales. */
+INLINE void prefetch_chunk(const float *p) {
+    __builtin_prefetch((const void *)((uintptr_t)p + HVDC_CHUNK * sizeof *p), 0, 2);
+}
+
 /* A core has few loads in flight, so memory is kept busy only by asking for it evenly. Each run of
- * a pass asks for its share of one half of a later block. A fetch into the first-level cache
- * would hold up the loads of a matrix's scales. */
+ * a pass asks for its share of one half of a later block. */
 INLINE void fetch_share(const float *block, unsigned half, unsigned run, unsigned runs) {
     const unsigned lines = HVDC_BLOCK / 2 / 16;
     if (runs <= lines)
-        EACH_OF(lines / runs, prefetch_to_l2(block + 16 * (half * lines + run * (lines / runs) + k));)
+        EACH_OF(lines / runs, prefetch_chunk(block + 16 * (half * lines + run * (lines / runs) + k));)
     else if (run % (runs / lines) == 0)
-        prefetch_to_l2(block + 16 * (half * lines + run / (runs / lines)));
+        prefetch_chunk(block + 16 * (half * lines + run / (runs / lines)));
 }
 
 /* The transform alone, in place. Meanwhile it fetches a later block of `next`. */
