@@ -105,7 +105,8 @@ def _time(
     if compression.codec.name in ("fp16", "bf16"):
         half = out.view(getattr(torch, compression.codec.wire_dtype))[: len(x)]
         peer, limit = "copy_", functools.partial(half.copy_, x)
-    arrays = [kernels.adopt(array) for array in (x, residual.zero_(), out)]
+    # A slow codec is timed only once, so every array is written first, to take its page faults.
+    arrays = [kernels.adopt(array) for array in (x, residual.zero_(), out.zero_())]
     sent, *passes = _passes(compression, kernels, piece, *arrays)
     functions: list[Callable[[], Any]] = [limit, *passes, functools.partial(out.copy_, x)]
     functions.append(_bare_step(compression, kernels, len(x)))
@@ -137,7 +138,9 @@ def _passes(
         bucket.table.tensors.bind("mean", [0], [out[span]])
         if fed:
             bucket.table.tensors.bind("residual", [0], [residual[span]])
-        buckets.append((bucket, kernels.zeros(bucket.table.payload_bytes, "uint8")))
+        payload = kernels.zeros(bucket.table.payload_bytes, "uint8")
+        payload[:] = 0
+        buckets.append((bucket, payload))
 
     def encode() -> None:
         for bucket, payload in buckets:
