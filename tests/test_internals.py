@@ -1,7 +1,9 @@
 """A change to a private name of another package is found, and reported against that package."""
 
 import ast
+import importlib.util
 import re
+import sys
 import types
 from pathlib import Path
 
@@ -98,6 +100,16 @@ def test_each_kind_of_row(need, fault, monkeypatch):
     else:
         with pytest.raises(RuntimeError, match=fault):
             internals.check("row", "torch")
+
+
+def test_a_transformers_without_jit_checkpoints_is_told_which_release_to_install(monkeypatch):
+    internals.check("transformers", "transformers")
+    monkeypatch.setitem(sys.modules, "transformers.trainer_jit_checkpoint", None)
+    monkeypatch.setattr(sys.modules["transformers"], "trainer_jit_checkpoint", None)
+    source = importlib.util.find_spec("hvd_compress.torch.trainers.hugging_face")
+    source.loader.exec_module(importlib.util.module_from_spec(source))
+    with pytest.raises(RuntimeError, match=r"is missing.*pip install 'transformers==5"):
+        internals.check("transformers", "transformers")
 
 
 def test_a_seam_blames_the_package_of_its_class_and_not_horovod():

@@ -126,6 +126,7 @@ NEEDS: dict[str, tuple[Has, ...]] = {
     "transformers": (
         Has("Trainer", _CHECKPOINTS),
         Uses("Trainer", _CHECKPOINTS),
+        Uses("trainer_jit_checkpoint.JITCheckpointCallback", "jit_manager"),
         Uses(
             "trainer_jit_checkpoint.CheckpointManager", "_enable_checkpoint is_checkpoint_requested"
         ),

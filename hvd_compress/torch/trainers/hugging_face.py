@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback
-from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 
 from ... import checkpoint
 from ...checkpoint import companion
@@ -68,9 +67,7 @@ class _SignalsInStep:
 
     def __init__(self, trainer: Any) -> None:
         self._common, callbacks = CommonStep(), trainer.callback_handler.callbacks
-        self._managers: list[Any] = [
-            each.jit_manager for each in callbacks if isinstance(each, JITCheckpointCallback)
-        ]
+        self._managers = [each.jit_manager for each in callbacks if hasattr(each, "jit_manager")]
         for manager in self._managers:
             wrap(manager, "_enable_checkpoint", lambda original: self._common.ask())
 
