@@ -36,8 +36,8 @@ from hvd_compress.transport.group import Collective, Group, Progress
 # What makes the host wait for a GPU. On the CPU, only the calls themselves show it.
 _WAITS = {"cpu", "item", "tolist", "equal", "nonzero", "__bool__", "__int__", "__float__"}
 _FREE = {"empty", "detach", "lift_fresh", "_unsafe_view"}
-# The values that come in one call: DDP's buckets of 25 MiB, and the batches of Horovod's hooks.
-_BATCH_VALUES = {"ddp": 25 << 18, "horovod": 1 << 20}
+_FRONT_ENDS = ("ddp", "horovod")
+_DDP_BUCKET_VALUES = 25 << 18
 # Shorter messages may be a roll call or a vote, which the host reads.
 _PAYLOAD_BYTES = 4096
 # The first steps also find the silent weights, and each of them samples the scales.
@@ -155,7 +155,11 @@ def _stepper(
         loop.connect(weights, specs, group, back_ends.choose(runtime, {weights[0].device}))
     for state in runtime.store.tensors.values():
         state.step, state.learnt["silent"] = first, np.zeros(0, np.float32)
-    numbers = np.cumsum([weight.numel() for weight in weights]) // _BATCH_VALUES[front_end]
+    numbers = np.cumsum([weight.numel() for weight in weights]) // _DDP_BUCKET_VALUES
+    if front_end == "horovod":  # Its hooks hand over the first gradient, and then whole buckets.
+        reducers = loop.exchange.prepare(loop.context([])).reducers
+        ends = sorted({0, *(max(reducer.bucket.table.indices) for reducer in reducers)})
+        numbers = np.searchsorted(ends, range(len(weights)))
     batches = [np.flatnonzero(numbers == number).tolist() for number in np.unique(numbers)]
 
     def step(gradients: list[torch.Tensor]) -> None:
@@ -251,7 +255,7 @@ def gpt2_shapes() -> list[torch.Size]:
 
 def main() -> None:
     rows = [("GPT-2", "ranks", "operations", "launches", "messages", "waits", "bytes / gradients")]
-    for front_end in _BATCH_VALUES:
+    for front_end in _FRONT_ENDS:
         for ranks in (2, 16):
             step = count_step(OneBit(ef=True), gpt2_shapes(), ranks, front_end)
             # The interpreter is too slow for GPT-2, so the bytes are those of one matrix.
@@ -261,7 +265,7 @@ def main() -> None:
             rows.append((front_end, *map(str, figures), f"{moved / 4 / 256**2:.1f}"))
     print(format_table(rows))
     times = [("1B weights", "ranks", "Python ms", "with buckets of 16 MiB")]
-    for front_end in _BATCH_VALUES:
+    for front_end in _FRONT_ENDS:
         for ranks in (2, 16):
             both = (OneBit(bucket_bytes=size) for size in ("auto", DEFAULT_BUCKET_BYTES))
             seconds = [time_step(each, billion_shapes(), ranks, front_end) for each in both]

@@ -64,7 +64,8 @@ class Work:
         options = runtime.options
         self._consensus = Consensus(pipeline, bool(options.mu or options.weight_decay))
         self._added = [False] * len(pipeline.specs)
-        self._missing = list(pipeline.tensor_counts)
+        #: How many tensors each bucket still lacks.
+        self.missing = list(pipeline.tensor_counts)
         #: The numbers of the buckets that were encoded, in that order.
         self.encoded: list[int] = []
         #: The vote's flags that depend on values, which may be on a device.
@@ -140,7 +141,7 @@ class Work:
             table.bind("gradient", indices, tensors)
             if means is not None:
                 table.bind("mean", indices, means)
-            added, missing, complete = self._added, self._missing, []
+            added, missing, complete = self._added, self.missing, []
             for index in indices:
                 if not added[index]:
                     added[index] = True
@@ -199,7 +200,7 @@ class Work:
 
             vote = self._consensus.vote(own, self._conditions, self._revocable)
             with self._sending():
-                if not (detached or self.ended or any(self._missing)):
+                if not (detached or self.ended or any(self.missing)):
                     self._conditions[WOKEN] = self.pipeline.silence.find_woken()
                 scheduler.add_missing(self._buckets())
                 scheduler.add(self._buckets().stop, vote)
@@ -209,7 +210,7 @@ class Work:
         if self.ended:
             self.drain()
             raise RuntimeError("the compressor's state was replaced while this mean was in flight")
-        assert not any(self._missing)
+        assert not any(self.missing)
         try:
             with signals.deferred(), np.errstate(all="ignore"):
                 self.close(flags)

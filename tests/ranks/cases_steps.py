@@ -13,6 +13,7 @@ from torch import nn
 
 import hvd_compress as hc
 from hvd_compress.torch.horovod import overlap
+from hvd_compress.torch.horovod.speculation import Speculation
 from tests.support import make
 
 from .cases_ddp import either
@@ -84,6 +85,30 @@ def test_gradients_that_are_views_of_one_buffer_keep_the_overlap():
         optimizer.step()
     assert_close(model, train(twin, distribute(twin, make("onebit", **SMALL_BUCKETS)), range(4)))
     assert "the exchange waits" not in str(compression.stats())
+
+
+@pytest.mark.parametrize("passes", [1, 2])
+@pytest.mark.parametrize("order", [1, -1], ids=["as listed", "in reverse"])
+def test_hooks_send_each_bucket_with_its_last_gradient_and_rest_between(order, passes, monkeypatch):
+    layers = nn.Sequential(*(nn.Linear(32, 32, bias=False) for _ in range(12)))
+    compression, encoded, handed = hc.OneBit(bucket_bytes=4 * 4 * 32 * 32, min_bytes=0), [], []
+    optimizer, add = (
+        distribute(layers, compression, backward_passes_per_step=passes),
+        Speculation.add,
+    )
+
+    def noted(speculation, indices, gradients):
+        add(speculation, indices, gradients)
+        handed.append(len(indices))
+        encoded.append(len(speculation.work.attempt.encoded))
+
+    monkeypatch.setattr(Speculation, "add", noted)
+    for _ in range(2):  # The first step sends nothing early.
+        optimizer.zero_grad()
+        for _ in range(passes):
+            layers[::order](torch.ones(2, 32)).sum().backward()
+        optimizer.step()
+    assert (handed, encoded) == ([1, 3, 4, 4], [0, 1, 2, 3])
 
 
 @pytest.mark.parametrize(

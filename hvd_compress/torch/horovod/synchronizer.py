@@ -1,8 +1,8 @@
 """Takes the place of the hooks and of `synchronize` in Horovod's optimizer.
 
 The means are those of whatever the gradients hold when `synchronize` is called. Hooks only get a
-head start, by encoding and sending on the thread of the backward pass. There is no thread of our
-own. A step that needs a handshake leaves everything to `synchronize`, where ranks may wait.
+head start, by encoding and sending on the thread of the backward pass. A step that needs a
+handshake leaves everything to `synchronize`, where ranks may wait.
 """
 
 from __future__ import annotations
@@ -43,8 +43,6 @@ _REPLACED = (
     "a newer DistributedOptimizer has taken over weights of this one. Give each weight to one "
     "optimizer, or stop using the older one."
 )
-# Hooks hand over their gradients once this many values are ready.
-_BATCH_VALUES = 1 << 20
 # What a rank tells the others in the vote.
 _FROM_BACKWARD, _WAITED_LONG = 1, 2
 
@@ -67,6 +65,8 @@ class Synchronizer:
         #: The ids of the weights that were frozen in the step's backward passes.
         self._frozen: set[int] = set()
         self._speculation: Speculation | None = None
+        #: The buckets of each weight in the speculation, by its number among the arrivals.
+        self._buckets_of: list[list[int]] = []
         self._means: _Means | None = None
         self._enlist()
 
@@ -201,18 +201,25 @@ class Synchronizer:
             if not ((speculation := self._open_speculation()) or self._may_speculate()):
                 arrivals.mute()
                 return
-            arrivals.threshold = min(_BATCH_VALUES, self._runtime.options.bucket_bytes // 16)
-            if final and not speculation:
+            if not (speculation or final):
+                arrivals.await_any()
+                return
+            indices = self._indices
+            if not speculation:
                 self._frozen &= self._weights.frozen()
                 speculation = self._speculation = Speculation(self._loop.start(self._context()))
-            indices = self._indices
+                known = speculation.work.attempt.pipeline.buckets_of
+                self._buckets_of = [
+                    known[indices[key]] if key in indices else [] for key in map(id, trained)
+                ]
             dense = {
                 indices[id(p)]: g
                 for p in final
                 if id(p) in indices and (g := p.grad) is not None and not g.is_sparse
             }
-            if speculation and dense:
+            if dense:
                 speculation.add(list(dense), list(dense.values()))
+            arrivals.await_buckets(self._buckets_of, speculation.work.attempt.missing)
 
     def _open_speculation(self) -> Speculation | None:
         """Loading a state aborts it."""
