@@ -16,6 +16,7 @@ import numpy as np
 
 from hvd_compress import cli
 from hvd_compress.cli.bench.methods import DENSE, STACKS
+from hvd_compress.plan.parts import exact_columns
 from hvd_compress.stats import format_bytes, format_table
 
 from .scale import BYTES_A_SECOND, HOP_SECONDS, Cost
@@ -24,7 +25,7 @@ LEVELS, FLAT = "onebit", "onebit,exchange=sharded,hierarchical=false"
 DDP_DENSE, DDP_LEVELS = "ddp", "ddp:onebit"
 LABELS = {FLAT: "flat", LEVELS: "two levels", DDP_LEVELS: "two levels"}
 # A rank's roll call and vote.
-FRAME_BYTES = 24
+FRAME_BYTES = 32
 
 
 class HostCost(Cost):
@@ -37,13 +38,18 @@ class HostCost(Cost):
         return (math.ceil(self.buckets / each) + 1) * (3 if hosts == 2 else 4), 2
 
     def crossings(self, hosts: int, each: int) -> int:
-        """Under DDP, the messages that a rank sends to each other host."""
+        """Under DDP, the messages that the busiest rank sends to each other host."""
         return (math.ceil(self.buckets / each) + 1) * (1 if hosts == 2 else 2) + 2
+
+    def messages_to_a_host(self, hosts: int, each: int) -> int:
+        """Under DDP, from all ranks of another. Few of them have a part of the exact bucket."""
+        idle = each - exact_columns(self.exact, hosts, each)
+        return each * self.crossings(hosts, each) - idle * (1 if hosts == 2 else 2)
 
     def leaving(self, method: str, hosts: int, each: int, framing: float) -> float:
         if method == DDP_LEVELS:
-            to_a_peer = framing * self.crossings(hosts, each) + FRAME_BYTES * each
-            return (2 * (self.coded + self.exact) / hosts + each * to_a_peer) * (hosts - 1)
+            headers = framing * self.messages_to_a_host(hosts, each) + FRAME_BYTES * each
+            return (2 * (self.coded + self.exact) / hosts + headers) * (hosts - 1)
         ranks, (alltoalls, allgathers) = hosts * each, self.rounds(method, hosts, each)
         pairs = each * (ranks - each)
         copies = (pairs + ranks - 1) / ranks if method == FLAT else 2 * (hosts - 1) / hosts

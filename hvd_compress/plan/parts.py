@@ -24,6 +24,8 @@ _MOST_MESSAGE_BYTES = (1 << 31) - (1 << 24)
 _MOST_COPIES, _HARMLESS_BYTES = 2, 1 << 28
 # Each piece starts on a cache line.
 _LINE_BYTES = 64
+# A message's headers take about 700 bytes, so exact values are not cut into smaller ones than this.
+_LEAST_MESSAGE_BYTES = 4096
 _CASTS = {"float16": FP16Codec(), "bfloat16": BF16Codec()}
 
 
@@ -61,6 +63,11 @@ def drawback(
             "that, set hierarchical=True"
         )
     return ""
+
+
+def exact_columns(size: int, hosts: int, columns: int) -> int:
+    """How many columns share `size` bytes of exact values. Each has a message for every host."""
+    return max(1, min(size // (hosts * _LEAST_MESSAGE_BYTES), columns))
 
 
 class Divider:
@@ -124,7 +131,9 @@ class Divider:
         """Equal parts or, where the codec takes tensors whole, each to the least busy column."""
         loads = self._loads
         if codec.splittable:
-            return deal(pieces, len(loads))
+            size, hosts = 4 * sum(piece.size for piece in pieces), len(self._topology.hosts)
+            used = exact_columns(size, hosts, len(loads)) if codec is EXACT else len(loads)
+            return deal(pieces, used) + [[] for _ in loads[used:]]
         batched = isinstance(codec, PowerSGDCodec) and codec.batched
         parts: list[list[Piece]] = [[] for _ in loads]
         for unit in [pieces] if batched else [[piece] for piece in pieces]:

@@ -12,6 +12,7 @@ from hvd_compress.cli.hosts import Layout
 from hvd_compress.exchange import Outcome, StepContext
 from hvd_compress.kernels import Native
 from hvd_compress.kernels.torch import TorchKernels
+from hvd_compress.plan import parts
 from hvd_compress.state import TensorSpec
 from hvd_compress.transport.group import Progress
 from tests.support import make, normal
@@ -118,6 +119,25 @@ def test_in_turns_the_roll_call_the_small_tensors_and_the_vote_add_no_trip(layou
         {r for index in turn for r in next(rounds[index]).messages[0]} for turn in pipeline.turns
     ]
     assert sum(any(hosts[rank] != hosts[0] for rank in turn) for turn in peers) == trips
+
+
+@pytest.mark.parametrize("kind", GROUPS)
+@pytest.mark.parametrize(("size", "senders"), [(2048, 1), (6144, 2), (12288, 3)])
+def test_few_exact_values_cross_from_few_ranks_and_keep_their_bits(
+    size, senders, kind, monkeypatch
+):
+    def run():
+        job = on(kind, "3x3", lambda: hc.OneBit(exclude=["b"]), shapes={"b": (size,)})
+        means = job.step(job.draw(0))
+        pipelines = [exchange.prepare(StepContext()) for exchange in job.cluster.exchanges[:3]]
+        peers = [{r for c in own.collectives[1] for r in c.messages[0]} for own in pipelines]
+        return means, sum(max(own) >= 3 for own in peers)
+
+    means, crossing = run()
+    monkeypatch.setattr(parts, "_LEAST_MESSAGE_BYTES", 1)
+    from_all, everyone = run()
+    assert (crossing, everyone) == (senders, 3)
+    assert_same_means(means, from_all)
 
 
 @pytest.mark.parametrize("hierarchical", [True, False])
