@@ -12,8 +12,8 @@ PACKAGE = ROOT / "hvd_compress"
 LAYERS = """
     _version config.validation seams stats kernels transport codecs config state reducers plan
     policies exchange compressors checkpoint horovod torch.back_ends torch.work torch.loops
-    torch.local torch.average torch.horovod torch.ddp torch.fsdp torch.models torch.trainers torch
-    tensorflow keras lightning pytorch_lightning transformers run cli __init__
+    torch.callbacks torch.local torch.average torch.horovod torch.ddp torch.fsdp torch.models
+    torch.trainers torch tensorflow keras lightning pytorch_lightning transformers run cli __init__
 """.split()  # noqa: SIM905
 #: `state_dict()` may be asked for by a library that resumes on other ranks, as `load` does.
 UPWARD = ("compressors", "hvd_compress.checkpoint.dcp")

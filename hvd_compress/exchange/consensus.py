@@ -90,7 +90,8 @@ def _absence(received: np.ndarray) -> RuntimeError | None:
     if any(there) and not all(there):
         return RuntimeError(
             f"rank {there.index(True)} called hvd_compress.save or load while rank "
-            f"{there.index(False)} went on. {ON_ALL_RANKS}"
+            f"{there.index(False)} went on, or was in a step that an error had cut short. "
+            f"{ON_ALL_RANKS}"
         )
     return None
 

@@ -12,7 +12,7 @@ from ..plan.buckets import Plan
 from ..plan.traffic import make_account
 from ..reducers import REDUCERS
 from ..state import Arenas, TensorSpec
-from ..transport.group import Collective, Group
+from ..transport.group import Collective, Group, Progress
 from ..transport.relay import Routes
 from ..transport.turns import take_turns
 from .scales import Scales
@@ -70,7 +70,8 @@ class Pipeline:
         #: All of a step's messages: the roll call, those of each bucket, and the vote.
         exchanges = [[self.roll_call], *(r.collectives for r in self.reducers), [self.vote]]
         self.collectives = list(map(self.routes.add, exchanges))
-        self.turns = take_turns(list(map(len, self.collectives))) if group.ordered else None
+        rounds, pauses = list(map(len, self.collectives)), group.progress is Progress.CALLER
+        self.turns = take_turns(rounds, pauses) if group.ordered else None
         self.account = make_account(plan, specs, group, self.reducers, [self.roll_call, self.vote])
         #: Whether a step has measured the codec's error yet.
         self.sampled = False

@@ -300,7 +300,7 @@ class Work:
     def _sending(self) -> Iterator[None]:
         """A signal's handler could leave a collective half started, so it runs afterwards."""
         lock, coding = self._scheduler.lock, _coding(self.pipeline.kernels)
-        with signals.deferred(), self.meter.timing(), lock, self._group.aside(), coding:
+        with signals.deferred(), lock, self.meter.timing(), self._group.aside(), coding:
             yield
 
     def _buckets(self) -> range:

@@ -82,6 +82,7 @@ class Ledger:
         #: The part of `codec_seconds` that other threads have spent.
         self.aside_seconds = 0.0
         self._span_seconds, self._span_start = 0.0, perf_counter()
+        self._has_gradient = False
         self.notes: dict[str, str] = {}
         #: Whether coding is only queued for a device, so that its time there counts as waiting.
         self.queued = False
@@ -91,8 +92,14 @@ class Ledger:
         self._uncounted: dict[Account, int] = {}
 
     def start_span(self) -> None:
-        """Dense gradients could not have left before now. The end of a step says that too."""
-        self._span_start = perf_counter()
+        """No dense gradient could have left before now, unless this step has already had one."""
+        if not self._has_gradient:
+            self._span_start = perf_counter()
+
+    def note_gradient(self) -> None:
+        """Call it from a step's first gradient on, or never. Without it the whole step counts."""
+        self.start_span()
+        self._has_gradient = True
 
     def count(self, account: Account, finite: bool) -> None:
         if self.local_steps:
@@ -112,7 +119,7 @@ class Ledger:
 
     def _count(self, account: Account) -> None:
         self._span_seconds += perf_counter() - self._span_start
-        self.start_span()
+        self._span_start, self._has_gradient = perf_counter(), False
         if account not in self._uncounted and len(self._uncounted) >= 8:
             self._add_up()
         self._uncounted[account] = self._uncounted.pop(account, 0) + 1
@@ -183,15 +190,14 @@ class Ledger:
         self._local_bytes += sent.wire_bytes * (ranks - 1 - share)
         self.add(key, sent, share)
 
-    def count_broadcast(self, size: int, ranks: int) -> None:
+    def count_broadcast(self, size: int, ranks: int, in_tree: bool = False) -> None:
         """Count weights of which each of these ranks has sent its part to the others."""
-        if ranks > self._sharers:
-            self.count_gathered(
-                BROADCAST, TensorStats("exact: weights", *[size / ranks] * 2), ranks
-            )
+        part, crossings = size / ranks, 0.0
+        if ranks > self._sharers:  # Fewer ranks are taken to be those of one host.
+            crossings = _crossings(ranks, self._sharers, in_tree)
+            self.add(BROADCAST, TensorStats("exact: weights", part, part), crossings)
             self.notes[BROADCAST] = _BROADCAST
-        else:  # So few ranks are taken to be those of one host.
-            self._local_bytes += size * (ranks - 1) / ranks
+        self._local_bytes += part * (ranks - 1 - crossings)
 
     def totals(self) -> dict[str, TensorStats]:
         self._add_up()
@@ -272,6 +278,18 @@ class Ledger:
 def break_even_gbit(dense_bytes: float, wire_bytes: float, codec_seconds: float) -> float:
     """The link speed at which the bytes saved would have taken as long as coding did."""
     return 8 * (dense_bytes - wire_bytes) / codec_seconds / 1e9
+
+
+def _crossings(ranks: int, sharers: int, in_tree: bool) -> float:
+    """How many of a broadcast's messages leave a host, on average over its roots.
+
+    In a ring each rank sends to the next. In a binomial tree the distance doubles in each round.
+    Each host has `sharers` consecutive ranks.
+    """
+    if not in_tree:
+        return (ranks - 1) / sharers
+    distances = (1 << power for power in range((ranks - 1).bit_length()))
+    return sum(min(d, ranks - d) * min(d, ranks - d, sharers) / sharers for d in distances)
 
 
 def _relative(squares: list[tuple[float, float]]) -> float:

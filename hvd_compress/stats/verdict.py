@@ -56,16 +56,18 @@ def judge(
     steps, broadcast = stats.steps, stats.tensors.get(BROADCAST, TensorStats()).wire_bytes
     dense, wire = ((n - broadcast) * sharers / steps for n in (stats.dense_bytes, stats.wire_bytes))
     coding, waiting = stats.codec_seconds / steps, stats.wait_seconds / steps
+    # A wait that all our messages in a row cannot explain is for a slower rank. Dense gradients
+    # wait for that rank too, and may travel meanwhile. On a device it may be the coding instead.
+    sending = wire / link.size * link.slow_seconds + stats.messages / steps * link.trip
+    own_wait = waiting if queued else min(waiting, sending)
     # At best dense gradients travel behind all that follows the first, and end one trip later.
     # At worst nothing hides them, and they go twice around a ring.
     in_line = coding - stats._aside_seconds / steps
-    hidden = max(stats._span_seconds / steps - in_line - waiting, 0)
+    hidden = max(stats._span_seconds / steps - in_line - own_wait, 0)
     dense_least = max(link.least_seconds(dense) - link.burst_seconds - hidden, 0) + link.trip
     dense_most = link.most_seconds(dense) + 2 * (link.ranks - 1) * link.trip
-    # A wait that all our messages in a row cannot explain is for a slower rank, which dense
-    # gradients wait for too. On a device it may be the coding, and the host's time may be hidden.
-    sending = wire / link.size * link.slow_seconds + stats.messages / steps * link.trip
-    ours_most = coding + (waiting if queued else min(waiting, sending))
+    ours_most = coding + own_wait
+    # A device's own work may hide the host's.
     ours_least = 0 if queued else in_line + min(waiting, link.trip)
     least, most = dense_least - ours_most, dense_most - ours_least
 
@@ -89,6 +91,8 @@ def judge(
         advice = "Use Auto(), which sends dense gradients where that is quickest."
     elif least <= 0:
         advice = "To find out, time a run without it, or use Auto(), which times both."
+        if (late := waiting - own_wait) > ours_most:
+            advice = f"{format_seconds(late)} of the wait is for a slower rank. {advice}"
     elif 2 * broadcast > stats.wire_bytes:
         advice = f"Most of the bytes that are left are {BROADCAST}'s broadcast of the weights."
     elif queued:

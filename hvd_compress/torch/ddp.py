@@ -5,6 +5,7 @@ DDP compares a hook's annotations with its own types, so they must not be postpo
 
 import dataclasses
 import functools
+import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Optional, Union
@@ -21,6 +22,7 @@ from ..state import TensorSpec, user_names
 from ..stats import BYPASSED, TensorStats
 from ..transport.torch_distributed import connect
 from . import back_ends
+from .callbacks import call_after_backward
 from .local.ddp import LocalDdp
 from .local.steps import LocalSteps
 from .loops.loop import Loop, describe
@@ -37,7 +39,8 @@ _OUT_OF_ORDER = (
     "of a process group's models in the same order on all ranks."
 )
 
-
+# Making a model is collective, so the ranks that share two models number them in the same order.
+_NUMBERS = itertools.count()
 #: The state of the hook that `hvd-compress run` has given each model, until another replaces it.
 _provisional: "weakref.WeakKeyDictionary[torch.nn.Module, Union[_State, LocalDdp]]"
 _provisional = weakref.WeakKeyDictionary()
@@ -118,17 +121,20 @@ class _Pass:
     work: Optional[TensorWork]
     seen: set[int] = dataclasses.field(default_factory=set)
     unsent: list[tuple[list[int], list[torch.Tensor]]] = dataclasses.field(default_factory=list)
-    #: Each bucket's future and buffer, and the weight of one that goes around the exchange.
-    buckets: list[tuple[torch.futures.Future, torch.Tensor, Optional[torch.Tensor]]] = (
-        dataclasses.field(default_factory=list)
+    #: Each bucket's future, with the tensor that will hold its mean.
+    buckets: list[tuple[torch.futures.Future, torch.Tensor]] = dataclasses.field(
+        default_factory=list
     )
+    #: The allreduces of the sparse gradients that go around the exchange.
+    bypassing: list[Any] = dataclasses.field(default_factory=list)
 
 
 class _State:
     """DDP's buckets only deliver gradients. Ours are laid out by name, and outlast its rebuild.
 
     Nothing waits for another rank before the backward pass has ended, since that rank may be
-    waiting for this one in a collective of the model's own.
+    waiting for this one in a collective of the model's own. But the last hook starts all that is
+    left, as in dense DDP, since another rank's pass may end before this one's can.
     """
 
     def __init__(
@@ -149,6 +155,7 @@ class _State:
         if model.find_unused_parameters:
             self._usage = Usage(self._coded, model.gradient_as_bucket_view)
         self._pass: Optional[_Pass] = None
+        self._number = next(_NUMBERS)
         self.successor: Optional[Callable[[dist.GradBucket], Any]] = None
         if not runtime.provisional:  # That one may yet be replaced, so it waits for its first step.
             self._connect()
@@ -167,25 +174,36 @@ class _State:
         if (current := self._pass) is None or identities[0] in current.seen:
             self._pass, exchange = None, self.loop.exchange
             self.loop.note_backward()
+            self._runtime.ledger.note_gradient()
             work = self._start() if exchange and not exchange.busy else None
             current = self._pass = _Pass(torch._C._current_graph_task_id() < 0, work)
         current.seen.update(identities)
-        if coded := identities[0] in self._indices:
+        if identities[0] in self._indices:
             gradients = [buffer] if buffer.is_sparse else bucket.gradients()
             if not (buffer.is_sparse or all(map(torch.Tensor.is_contiguous, parameters))):
                 gradients = list(map(_in_layout_of, parameters, gradients))
             given = [self._indices[identity] for identity in identities], gradients
             current.work.add(*given) if current.work else current.unsent.append(given)
+        else:
+            buffer = self._reduce_sparse(current, parameters[0], buffer)
         devices: Any = None if buffer.is_cpu else [buffer.device]
         future: torch.futures.Future = torch.futures.Future(devices=devices)
-        current.buckets.append((future, buffer, None if coded else parameters[0]))
+        current.buckets.append((future, buffer))
         if len(current.seen) == len(self._specs):
-            self._pass, finish = None, functools.partial(self._finish, current)
-            if self._must_finish_now():
-                finish()
-            else:  # DDP queues the callback in which it waits after this one.
-                torch.autograd.Variable._execution_engine.queue_callback(finish)
+            self._pass = None
+            self._close(current)
         return future
+
+    def _close(self, current: _Pass) -> None:
+        joined = current.joined
+        unused = self._usage.ask(self._group, self._device, joined) if self._usage else Unused
+        if current.work:
+            self.loop.close(current.work, int(joined))
+        finish = functools.partial(self._finish, current, unused)
+        if self._must_finish_now():
+            finish()
+        else:  # DDP queues the callback in which it waits after this one.
+            call_after_backward(self._number, finish)
 
     def _must_finish_now(self) -> bool:
         """Unless a gradient's arrival has called the hook, DDP waits as soon as that returns.
@@ -209,18 +227,15 @@ class _State:
         frozen = [index for index, p in enumerate(self._coded) if not p.requires_grad]
         return self.loop.start(self.loop.context(frozen))
 
-    def _finish(self, current: _Pass) -> None:
+    def _finish(self, current: _Pass, unused: Callable[[], Unused]) -> None:
         work, joined, options = current.work or self._start(), current.joined, self._runtime.options
         for given in current.unsent:
             work.add(*given)
-        futures = [
-            (future, buffer if around is None else self._reduce_sparse(around, buffer))
-            for future, buffer, around in current.buckets
-        ]
-        unused = self._usage.ask(self._group, self._device, joined) if self._usage else Unused
+        for allreduce in current.bypassing:
+            allreduce.wait()
         if not self.loop.wait(work, int(joined), unused).has_means:
             raise RuntimeError(_OUT_OF_ORDER)
-        flags, model = work.attempt.flags, self._model()
+        flags, model, futures = work.attempt.flags, self._model(), current.buckets
         absent = sum(theirs & 1 for theirs in flags)
         by_active = absent and not getattr(model, "_divide_by_initial_world_size", True)
         if options.weight_decay and absent and (options.momentum or by_active):
@@ -236,13 +251,15 @@ class _State:
         for future, buffer in futures:
             future.set_result(buffer)
 
-    def _reduce_sparse(self, parameter: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+    def _reduce_sparse(
+        self, current: _Pass, parameter: torch.Tensor, gradient: torch.Tensor
+    ) -> torch.Tensor:
         ranks = dist.get_world_size(self._group)
         mean = gradient.coalesce() / ranks
         size = mean._indices().nbytes + mean._values().nbytes
         key, sent = self._specs[parameter].key, TensorStats(BYPASSED, size, size)
         self._runtime.count_sparse(key, sent, dist.get_rank(self._group), ranks)
-        dist.all_reduce(mean, group=self._group)
+        current.bypassing.append(dist.all_reduce(mean, group=self._group, async_op=True))
         return mean
 
 

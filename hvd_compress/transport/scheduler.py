@@ -158,6 +158,15 @@ class Scheduler:
             self.broken = True
             raise
 
+    @contextlib.contextmanager
+    def _keeping_error(self) -> Iterator[None]:
+        """A thread leaves its error for the caller to raise."""
+        try:
+            yield
+        except Exception as error:
+            with self.lock:
+                self.broken, self._unraised = True, error
+
     def _awaitable(self) -> bool:
         """Until the roll call has ended, nothing says that the other messages will ever come."""
         return bool(self._flying) and _ROLL_CALL not in self._lanes
@@ -224,15 +233,13 @@ class Scheduler:
     def _watch(self, lane: int) -> None:
         flights = self._lanes[lane]
         while True:
-            try:
+            with self._keeping_error():
                 self._landed.append((flights[0].exchange, self._group.result(flights[0].handle)))
-                with self.lock, self._coding():
+                # The caller must not find the group broken before it can find the error.
+                with self.lock, self._keeping_error(), self._coding():
                     started = time.perf_counter()
                     self.advance()
                     self.thread_seconds += time.perf_counter() - started
-            except Exception as error:
-                with self.lock:
-                    self.broken, self._unraised = True, error
             with self.lock:
                 flights.popleft()
                 self.lock.notify()

@@ -104,6 +104,16 @@ def test_all_rounds_of_a_bucket_start_while_the_caller_is_away(layout, kind, mon
     assert all(job.cluster.world.each(step))
 
 
+@pytest.mark.parametrize(("layout", "rounds"), [("3x1", 2), ("3x2", 4)])
+def test_where_only_the_caller_sends_no_first_round_waits_for_a_later_one(layout, rounds):
+    size = 2048 * 4 // int(layout[-1])
+    job = on("mpi", layout, lambda: make("onebit", bucket_bytes=size), shapes=LAYERS)
+    job.train([0])
+    turns = job.cluster.exchanges[0].prepare(StepContext()).turns
+    assert turns[:4] == [[0, 1], [2], [3], [4]]
+    assert len(turns) == 4 + rounds
+
+
 @pytest.mark.parametrize(
     ("layout", "exchange", "trips"),
     [("3x1", "gather", 1), ("3x1", "sharded", 2), ("2x2", "gather", 1), ("2+3+2", "sharded", 2)],

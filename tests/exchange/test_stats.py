@@ -56,7 +56,8 @@ def judged(found, coding, waiting, backward=0.0, queued=False, aside=0.0):
         (timed(1e7), (0.002, 0.003), 0.045, "Nothing needs changing"),
         (timed(1e7), (0.002, 0.003, 0.03), 0.015, "would add 20 ms to 100 ms"),
         (timed(1e7), (0.002, 0.0, 0.2), 0, "may lose up to 2.0 ms a step or save up to 98 ms"),
-        (timed(1e7), (0.002, 0.5), 0.0447, "497 ms of the wait is for latency, slower ranks"),
+        (timed(1e7), (0.002, 0.023), 0.025, "20 ms of the wait is for latency, slower ranks"),
+        (timed(1e7), (0.002, 0.5), 0, "497 ms of the wait is for a slower rank"),
         (timed(1e7), (0.002, 0.02, 0, True), 0.028, "includes the GPU's own work"),
         (timed(1e9), (0.005, 0.0), -0.004, "loses at least 4.0 ms a step"),
         (timed(1e9), (0.005, 0.0), -0.004, "Use Auto()"),
@@ -98,8 +99,12 @@ def test_dense_gradients_hide_only_behind_what_follows_the_first(monkeypatch):
         before = compression.stats()
         now[0] += 0.5
         if told:
+            book.note_gradient()
+        now[0] += 0.125
+        if told:  # A second model has its first gradient, and makes its handshake.
+            book.note_gradient()
             book.start_span()
-        now[0] += 0.25
+        now[0] += 0.125
         job.train([before.steps])
         book.codec_seconds, book.wait_seconds = before.codec_seconds, before.wait_seconds
         book.aside_seconds = before._aside_seconds
@@ -129,6 +134,25 @@ def test_a_broadcast_of_the_weights_lowers_the_ratio_and_not_the_saving():
     assert stats.ratio == pytest.approx(2.8, abs=0.03)
     assert stats.saved_range == pytest.approx(before.saved_range)
     assert "ZeroRedundancyOptimizer" in stats.verdict and "plain optimizer" in str(stats)
+
+
+@pytest.mark.parametrize(("hosts", "each"), [(2, 1), (5, 1), (2, 4), (3, 2), (3, 5), (4, 8)])
+def test_a_broadcast_in_a_tree_counts_each_message_that_leaves_a_host(hosts, each):
+    ranks, book = hosts * each, ledger.Ledger()
+    # Counted from the root, a rank hears from the one whose number lacks its highest bit.
+    pairs = [(rank, rank - (1 << rank.bit_length() - 1)) for rank in range(1, ranks)]
+    leaving = sum(
+        (root + one) % ranks // each != (root + other) % ranks // each
+        for root in range(ranks)
+        for one, other in pairs
+    )
+    book.note_layout("", each)
+    book.count_broadcast(1000 * ranks**2, ranks, in_tree=True)
+    stats = book.report()
+    assert (stats.wire_bytes, stats.local_bytes) == (
+        1000 * leaving,
+        1000 * (ranks * (ranks - 1) - leaving),
+    )
 
 
 def test_a_broadcast_within_a_host_does_not_cross_the_link():

@@ -32,6 +32,7 @@ from .fsdp_world import (
     job,
     loss,
     mesh,
+    shard,
     train,
 )
 
@@ -130,6 +131,70 @@ def test_a_collective_in_the_backward_pass_may_follow_one_ranks_last_bucket(late
 
     tables = dist.new_group()
     assert_close(run(make("none")), run(None))
+
+
+@pytest.mark.parametrize("late_handshake", [False, True])
+def test_two_models_may_get_their_last_gradients_in_another_order_on_each_rank(late_handshake):
+    class Backbone(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.images, self.head = nn.Linear(48, 48), nn.Linear(48, 1)
+
+        def forward(self, x, experts):
+            return self.head(experts(x + self.images(x) if RANK else x))
+
+    def run(name):
+        torch.manual_seed(0)
+        experts = DistributedDataParallel(nn.Linear(48, 48), process_group=dist.new_group())
+        backbone = DistributedDataParallel(Backbone(), find_unused_parameters=True)
+        for model in (experts, backbone) if name else ():
+            (compression := make(name))._runtime.provisional = late_handshake
+            attach(compression, model)
+        loss(backbone, 0, experts=experts).backward()
+        return [weight.grad for model in (experts, backbone) for weight in model.parameters()]
+
+    assert_close(run("none"), run(None))
+    assert all(gradient.any() for gradient in run("onebit"))  # Its first step has more messages.
+
+
+def test_one_ranks_last_gradient_may_come_in_a_nested_pass_before_a_collective():
+    class Recomputed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            self.head = nn.Linear(48, 1)
+
+        def forward(self, x, table):
+            rows = all_to_all_single(torch.empty(16, 48), table * x, group=tables)
+            return self.head(rows) if RANK else checkpoint(self.head, rows, use_reentrant=True)
+
+    def run(compression):
+        model = DistributedDataParallel(Recomputed())
+        optimizer = torch.optim.SGD(model.parameters(), 0.05)
+        if compression:
+            attach(compression, model, optimizer)
+        table = torch.ones(48, requires_grad=True)
+        return train(model, optimizer, range(2), lambda m, s: loss(m, s, table=table).backward())
+
+    tables = dist.new_group()
+    assert_close(run(make("none")), run(None))
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_dense_gradients_may_hide_behind_a_pass_that_ours_wait_for(sharded, monkeypatch):
+    now = [0]
+    monkeypatch.setattr("hvd_compress.stats.ledger.perf_counter", lambda: now[0])
+    (compression := make("onebit"))._runtime.provisional = True  # So DDP's handshake comes last.
+    network, how = Network(), {"find_unused_parameters": True, "bucket_cap_mb": 0.005}
+    attach(
+        compression, model := shard(network) if sharded else DistributedDataParallel(network, **how)
+    )
+    network.first.register_forward_hook(
+        lambda module, *_: module.weight.register_hook(lambda _: now.insert(0, 1)) and None,
+        prepend=True,
+    )
+    loss(model, 0).backward()
+    assert compression.stats()._span_seconds == 1
 
 
 def test_two_models_in_one_pass_keep_their_roll_calls_apart(monkeypatch):
@@ -288,7 +353,7 @@ SURPRISES = {
 
 
 @pytest.mark.parametrize("surprise", SURPRISES)
-def test_fsdps_forecast_never_changes_a_bit(surprise, monkeypatch):
+def test_fsdps_forecast_changes_no_bit_where_the_residuals_have_a_copy(surprise, monkeypatch):
     def backward(model, step):
         unusual(model) if step == 3 else loss(model, step).backward()
 

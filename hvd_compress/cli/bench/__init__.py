@@ -120,7 +120,7 @@ def _check(args: argparse.Namespace) -> None:
             )
         return
     if any(args.rtt or ()) and (args.ranks or not args.hosts):
-        raise CommandError("--rtt is between hosts; give a layout such as --hosts 2x1, not --ranks")
+        raise CommandError("--rtt is between hosts; lay all ranks out with --hosts, such as 2x1")
     for path in (args.json, args.plot):
         if path.is_dir() or not os.access(path.parent, os.W_OK):
             raise CommandError(f"cannot write {path}; give a file in a folder that exists")

@@ -88,6 +88,7 @@ class _Averager:
             self._attempt.expect_more(shards)
 
     def after_reduction(self, shards: list[Shard]) -> None:
+        self._runtime.ledger.note_gradient()
         if final := self._forecast.final(shards):
             self._open_attempt().send(final)
 

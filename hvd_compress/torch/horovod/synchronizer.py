@@ -206,6 +206,7 @@ class Synchronizer:
                 return
             indices = self._indices
             if not speculation:
+                self._runtime.ledger.note_gradient()
                 self._frozen &= self._weights.frozen()
                 speculation = self._speculation = Speculation(self._loop.start(self._context()))
                 known = speculation.work.attempt.pipeline.buckets_of

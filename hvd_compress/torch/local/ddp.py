@@ -69,7 +69,7 @@ class LocalDdp(Replica):
         identities = list(map(id, bucket.parameters()))
         if not self._seen or identities[0] in self._seen:  # An error may have cut a pass short.
             self._seen = set()
-            self.loop.compression._runtime.ledger.start_span()
+            self.loop.compression._runtime.ledger.note_gradient()
         self._seen.update(identities)
         mean = allreduce_hook(self.host, bucket)
         if len(self._seen) == len(self._weights):

@@ -19,7 +19,14 @@ from ...state import TensorSpec, check_dtype
 from ...transport.group import Group
 from ..work import TensorWork, dtype_name, local
 from . import gains, norms, scalers
-from .optimizers import DECAY_KEY, Optimizers, broadcasting_ranks, listen, weights_of
+from .optimizers import (
+    DECAY_KEY,
+    Optimizers,
+    broadcasting_ranks,
+    broadcasts_in_tree,
+    listen,
+    weights_of,
+)
 from .restores import Restores
 from .samples import mark_of
 from .unused import Unused
@@ -38,6 +45,10 @@ def describe(runtime: Runtime, name: str, alias: str, parameter: torch.Tensor) -
     if shape != spec.shape:
         raise ValueError(f"{name} changed its shape from {spec.shape}; make a new compressor")
     return dataclasses.replace(spec, dtype=check_dtype(name, dtype))
+
+
+def _with_habits(work: TensorWork, flags: int) -> int:
+    return flags | _HAS_OWN_CLIP * clipping.has_own_clip(work.attempt.habits)
 
 
 class Loop:
@@ -119,8 +130,6 @@ class Loop:
 
     def start(self, context: StepContext) -> TensorWork:
         assert self.exchange is not None
-        if torch._C._current_graph_task_id() >= 0:  # The backward pass has its first gradients.
-            self._runtime.ledger.start_span()
         adds, accumulated = self.updates.hand_over()
         if not adds:
             self._means_summed = 0
@@ -133,6 +142,10 @@ class Loop:
             self.exchange.forget()
         return TensorWork(self.exchange, context, accumulated)
 
+    def close(self, work: TensorWork, flags: int = 0) -> None:
+        """After the last `add`, send the vote ahead of `wait`, which must get the same flags."""
+        work.attempt.close(_with_habits(work, flags))
+
     def wait(
         self, work: TensorWork, flags: int = 0, unused: Callable[[], Unused] = Unused
     ) -> Outcome:
@@ -141,8 +154,7 @@ class Loop:
         if default := self._runtime.options.weight_decay:
             rates = self.optimizers.setting(self.parameters, DECAY_KEY, default)
             decays = {i: (local(self.parameters[i]), rate) for i, rate in enumerate(rates) if rate}
-        flags |= _HAS_OWN_CLIP * clipping.has_own_clip(work.attempt.habits)
-        outcome, (idle, occupied) = work.wait(flags, decays), unused()
+        outcome, (idle, occupied) = work.wait(_with_habits(work, flags), decays), unused()
         if outcome is Outcome.FINITE:
             work.attempt.undelivered = {*idle, *occupied}
             # What such a codec sends of an idle weight's residual need not be sent again.
@@ -238,7 +250,8 @@ class Loop:
             own = (
                 w for w in weights_of(optimizer) if id(w) in self._indices or not w.requires_grad
             )
-            self._runtime.ledger.count_broadcast(sum(weight.nbytes for weight in own), ranks)
+            size, in_tree = sum(weight.nbytes for weight in own), broadcasts_in_tree(optimizer)
+            self._runtime.ledger.count_broadcast(size, ranks, in_tree)
 
     def _indices_of(self, optimizer: Optimizer) -> set[int]:
         known = self._indices.keys() & map(id, weights_of(optimizer))

@@ -117,6 +117,12 @@ def broadcasting_ranks(optimizer: Optimizer) -> int:
     return int(vars(optimizer)["world_size"]) if isinstance(optimizer, sharded) else 1
 
 
+def broadcasts_in_tree(optimizer: Optimizer) -> bool:
+    """Whether such a broadcast goes through Gloo, whose tree ignores the hosts."""
+    backends = torch.distributed.get_backend_config(vars(optimizer)["process_group"])
+    return f"{next(weights_of(optimizer)).device.type}:gloo" in backends
+
+
 def trains_any(optimizer: Optimizer, parameters: Iterable[torch.Tensor]) -> bool:
     return not set(map(id, parameters)).isdisjoint(map(id, weights_of(optimizer)))
 
