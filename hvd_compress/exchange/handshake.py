@@ -15,7 +15,7 @@ from ..transport.group import Group, complete
 from .runtime import Runtime
 
 # Ranks compare this before they exchange. Raise it when any payload or message changes.
-WIRE_VERSION = 9
+WIRE_VERSION = 10
 NAME = "hvd_compress.handshake"
 STATE_DIFFERS = (
     "Each rank needs its own state of the same step: restore it with "

@@ -18,7 +18,7 @@ class _Ending:
 
     def run(self) -> None:
         while self.calls:
-            self.calls.pop(min(self.calls))()
+            self.calls.pop(max(self.calls))()
 
 
 #: By backward pass. Only autograd keeps them alive, so a pass that fails leaves none behind.
@@ -26,7 +26,7 @@ _endings: weakref.WeakValueDictionary[int, _Ending] = weakref.WeakValueDictionar
 
 
 def call_after_backward(number: int, call: Callable[[], None]) -> None:
-    """Calls go by their numbers. Each comes before any callback that is queued after it."""
+    """The highest number goes first. Each comes before any callback that is queued after it."""
     ending = _endings.setdefault(torch._C._current_graph_task_id(), _Ending())
     ending.calls[number] = call
     torch.autograd.Variable._execution_engine.queue_callback(ending.run)

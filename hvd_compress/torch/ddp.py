@@ -40,6 +40,7 @@ _OUT_OF_ORDER = (
 )
 
 # Making a model is collective, so the ranks that share two models number them in the same order.
+# The last is awaited first, as it mostly is on a rank that a nested backward pass leaves no choice.
 _NUMBERS = itertools.count()
 #: The state of the hook that `hvd-compress run` has given each model, until another replaces it.
 _provisional: "weakref.WeakKeyDictionary[torch.nn.Module, Union[_State, LocalDdp]]"

@@ -180,6 +180,28 @@ def test_one_ranks_last_gradient_may_come_in_a_nested_pass_before_a_collective()
     assert_close(run(make("none")), run(None))
 
 
+def test_the_second_of_two_models_may_be_recomputed_on_one_rank():
+    class Head(nn.Linear):
+        def forward(self, x):
+            return (
+                checkpoint(super().forward, x, use_reentrant=True)
+                if RANK == nested
+                else super().forward(x)
+            )
+
+    def run():
+        torch.manual_seed(0)
+        models = list(map(DistributedDataParallel, [nn.Linear(48, 48), Head(48, 1)]))
+        for model in models:
+            attach(make("onebit"), model)
+        loss(chain := nn.Sequential(*models), 0).backward()
+        return [weight.grad for weight in chain.parameters()]
+
+    nested = None
+    wanted, nested = run(), 0
+    assert_identical(run(), wanted)
+
+
 @pytest.mark.parametrize("sharded", [False, True])
 def test_dense_gradients_may_hide_behind_a_pass_that_ours_wait_for(sharded, monkeypatch):
     now = [0]
