@@ -185,7 +185,7 @@ def test_the_second_of_two_models_may_be_recomputed_on_one_rank():
         def forward(self, x):
             return (
                 checkpoint(super().forward, x, use_reentrant=True)
-                if RANK == nested
+                if nested == RANK
                 else super().forward(x)
             )
 
